@@ -1,0 +1,141 @@
+"""Reductions, gathers and broadcasts over mesh axes. Every rank ends with the same bits."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..layout.cut import Axes, Coordinate, along
+from .grid import Grid
+from .wire import Exchange, as_bytes, count
+
+# Up to these sizes a direct exchange, which takes one round, beats a collective.
+DIRECT_RANKS, DIRECT_BYTES = 8, 1 << 16
+
+FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+Pending = Callable[[], torch.Tensor]  # waits, and gives the result
+
+
+def identity(reduction: str, dtype: torch.dtype) -> float:
+    """What a rank without data contributes."""
+    if reduction in ("sum", "product"):
+        return int(reduction == "product")
+    if dtype == torch.bool:
+        return reduction == "min"
+    if dtype.is_floating_point:
+        return -math.inf if reduction == "max" else math.inf
+    return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
+
+
+def _size(grid: Grid, axes: Axes) -> int:
+    return math.prod(grid.shape[axis] for axis in axes)
+
+
+def _start_direct(grid: Grid, tensor: torch.Tensor, axes: Axes) -> Callable[[], list[torch.Tensor]]:
+    tensor = tensor.contiguous()
+    shares = {
+        peer: tensor if peer == grid.me else torch.empty_like(tensor) for peer in along(grid.shape, axes, grid.me)
+    }
+    others = [(peer, share) for peer, share in shares.items() if peer != grid.me]
+    exchange = Exchange(grid, [(peer, tensor) for peer, _ in others], others)
+
+    def finish() -> list[torch.Tensor]:
+        exchange.wait()
+        return list(shares.values())
+
+    return finish
+
+
+def gather_stack(grid: Grid, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
+    """Equally shaped tensors of the ranks along `axes`, stacked in the order of their parts."""
+    if _size(grid, axes) <= DIRECT_RANKS:
+        return torch.stack(_start_direct(grid, tensor, axes)())
+    stack = tensor.contiguous()
+    for axis in reversed(axes):
+        count(stack)
+        share, stack = stack, stack.new_empty(grid.shape[axis], *stack.shape)
+        group = grid.mesh.get_group(axis)
+        ranks = [grid.ranks[peer] for peer in along(grid.shape, (axis,), grid.me)]
+        rows = [as_bytes(stack[ranks.index(rank)]) for rank in dist.get_process_group_ranks(group)]
+        dist.all_gather(rows, as_bytes(share), group=group)
+    return stack.view(-1, *tensor.shape)
+
+
+def start_reduce(grid: Grid, tensor: torch.Tensor, axes: Axes, reduction: str = "sum") -> Pending:
+    """Begin to reduce into a new tensor. Half types are summed in float32."""
+    if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
+        return tensor.clone
+    size, dtype, fold = _size(grid, axes), tensor.dtype, FOLDS[reduction]
+    wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    if size == 2 or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
+        shares = _start_direct(grid, tensor, axes)
+        return lambda: functools.reduce(fold, (share.to(wide) for share in shares())).to(dtype)
+    if reduction != "sum" or not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):
+        # Backends disagree on NaN in a maximum, and on the small integer types.
+        for axis in axes:
+            tensor = functools.reduce(fold, gather_stack(grid, tensor, (axis,)))
+        return lambda: tensor
+    total = tensor.to(wide, memory_format=torch.contiguous_format, copy=True)
+    real = torch.view_as_real(total) if dtype.is_complex else total
+
+    def start(axis: int) -> Any:
+        count(real)
+        return dist.all_reduce(real, group=grid.mesh.get_group(axis), async_op=True)
+
+    first = start(axes[0])
+
+    def finish() -> torch.Tensor:
+        first.wait()
+        for axis in axes[1:]:
+            start(axis).wait()
+        return total.to(dtype)
+
+    return finish
+
+
+def broadcast(grid: Grid, tensors: Sequence[torch.Tensor], source: Coordinate | None = None) -> None:
+    """Overwrite `tensors` with those of one rank, the mesh's first by default."""
+    source = source or (0,) * len(grid.shape)
+    for tensor in tensors:
+        if tensor.numel() == 0 or len(grid.ranks) == 1:
+            continue
+        buffer = tensor.detach().to(grid.device).contiguous()
+        for axis in range(len(grid.shape)):
+            root = (*grid.me[:axis], source[axis], *grid.me[axis + 1 :])
+            dist.broadcast(as_bytes(buffer), grid.ranks[root], group=grid.mesh.get_group(axis))
+        if buffer.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(buffer)
+
+
+def share_notes(grid: Grid, note: Any) -> dict[Coordinate, Any]:
+    """Every rank's JSON-like `note`, by coordinate. Short notes take one round."""
+    axes, text, room = tuple(range(len(grid.shape))), json.dumps(note).encode(), 248
+    while True:
+        packet = bytearray(len(text).to_bytes(8, "little") + text[:room].ljust(room))
+        stack = gather_stack(grid, torch.frombuffer(packet, dtype=torch.uint8).to(grid.device), axes)
+        rows = [bytes(row) for row in stack.tolist()]
+        longest = max(int.from_bytes(row[:8], "little") for row in rows)
+        if longest <= room:
+            return {coordinate: json.loads(row[8:]) for coordinate, row in zip(grid.ranks, rows, strict=True)}
+        room = longest
+
+
+def synchronise_generators(grid: Grid) -> None:
+    """Give all ranks the first rank's random state, so that plain draws are replicas too."""
+    broadcast(grid, [state := torch.get_rng_state()])
+    torch.set_rng_state(state)
+    if grid.device.type == "cuda":
+        broadcast(grid, [state := torch.cuda.get_rng_state()])
+        torch.cuda.set_rng_state(state)

@@ -1,0 +1,100 @@
+"""A device mesh as the library uses it, and the process group beneath it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..errors import LayoutError
+from ..layout.cut import Coordinate, Layout, Shape, coordinates
+from ..layout.recut import Habits
+
+DATA_AXIS = "data"
+
+
+class Grid:
+    """One for each distinct mesh; get it with `grid_of`."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            raise LayoutError(f"rank {dist.get_rank()} is not part of {mesh}. Use a mesh that contains every rank.")
+        self.mesh = mesh
+        self.shape: Shape = tuple(mesh.shape)
+        self.me: Coordinate = tuple(coordinate)
+        self.ranks = dict(zip(coordinates(self.shape), mesh.mesh.flatten().tolist(), strict=True))
+        self.habits = Habits()
+        self.device = torch.empty(0, device=mesh.device_type).device
+        names = mesh.mesh_dim_names or ()
+        self.data_axis = names.index(DATA_AXIS) if DATA_AXIS in names else None
+        self.domain_axes = tuple(axis for axis in range(mesh.ndim) if axis != self.data_axis)
+        if self.device.type == "cpu":
+            _let_gloo_wait_its_turn()
+        elif len(self.ranks) == dist.get_world_size() > 1:
+            # NCCL wants every rank in a group's first operation, and a halo exchange may leave some out.
+            dist.all_reduce(torch.zeros(1, device=self.device))
+
+    def whole(self, shape: Shape) -> Layout:
+        return Layout(self.shape, tuple(shape))
+
+    def __str__(self) -> str:
+        names = self.mesh.mesh_dim_names
+        return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}"
+
+
+_grids: dict[tuple[DeviceMesh, int], Grid] = {}
+
+
+def grid_of(mesh: DeviceMesh) -> Grid:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"expected a DeviceMesh, such as init_mesh() returns, but got {type(mesh).__name__}")
+    key = (mesh, id(dist.group.WORLD))  # a mesh does not outlive its process group
+    if key not in _grids:
+        _grids[key] = Grid(mesh)
+    return _grids[key]
+
+
+def _let_gloo_wait_its_turn() -> None:
+    """When ranks fill all cores, gloo's I/O thread pre-empts the thread that it then waits for."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # only a matter of speed; threads come and go
+            if name.read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def default_device_type() -> str:
+    """CUDA if the process group is NCCL's or, before there is one, if each local rank has a GPU."""
+    if dist.is_initialized():
+        return "cuda" if "nccl" in dist.get_backend() and torch.cuda.is_available() else "cpu"
+    return "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1")) else "cpu"
+
+
+def join(device_type: str) -> None:
+    """Start the process group from torchrun's environment, or for this process alone."""
+    if dist.is_initialized():
+        return
+    backend = "gloo"
+    if device_type == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+        backend = "cpu:gloo,cuda:nccl"
+    if "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    _grids.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,80 @@
+"""The one way to move data: each rank fetches the indices that it wants from those who hold them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..layout.cut import Box, Layout, Runs
+from ..layout.transfer import Overlap, Wants, plan_transfer
+from .grid import Grid
+from .wire import Exchange
+
+
+def indices(runs: Runs, device: torch.device) -> torch.Tensor:
+    starts = torch.tensor([run.start for run in runs], dtype=torch.int64)
+    lengths = torch.tensor([len(run) for run in runs], dtype=torch.int64)
+    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    return (shifts + torch.arange(len(shifts))).to(device)
+
+
+def _subscript(box: Box, device: torch.device) -> tuple[Any, ...]:
+    if sum(len(runs) > 1 for runs in box) <= 1:
+        return tuple(slice(runs[0].start, runs[0].stop) if len(runs) == 1 else indices(runs, device) for runs in box)
+    return tuple(indices(runs, device).view(-1, *[1] * (len(box) - dim - 1)) for dim, runs in enumerate(box))
+
+
+class Route:
+    """This rank's part in a move. Worth caching: it depends on layouts alone."""
+
+    def __init__(self, grid: Grid, source: Layout, wants: Wants) -> None:
+        self.grid = grid
+        self.own, self.sends, self.receives = plan_transfer(source, wants, grid.me)
+
+    def start(self, piece: torch.Tensor) -> Delivery:
+        return Delivery(self, piece)
+
+
+class Delivery:
+    """A move in flight. The rank may compute before it asks for the blocks."""
+
+    def __init__(self, route: Route, piece: torch.Tensor) -> None:
+        self._route, self._piece = route, piece
+        self._buffers = [(overlap.peer, piece.new_empty(overlap.shape)) for overlap in route.receives]
+        sends = [(overlap.peer, piece[_subscript(overlap.held, piece.device)]) for overlap in route.sends]
+        self._exchange = Exchange(route.grid, sends, self._buffers)
+
+    def blocks(self) -> Iterator[tuple[Overlap, torch.Tensor]]:
+        """Wait, then give what the other ranks sent."""
+        self._exchange.wait()
+        return zip(self._route.receives, (buffer for _, buffer in self._buffers), strict=True)
+
+    def assemble(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """The wanted box. It is a view of the piece if all of it was here."""
+        piece, own = self._piece, self._route.own
+        kept = piece[_subscript(own.held, piece.device)] if own else None
+        if kept is not None and kept.shape == shape:
+            self._exchange.wait()
+            return kept
+        result = piece.new_empty(shape)
+        if own and kept is not None:
+            result[_subscript(own.wanted, piece.device)] = kept
+        for overlap, block in self.blocks():
+            result[_subscript(overlap.wanted, piece.device)] = block
+        return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _route(grid: Grid, source: Layout, target: Layout) -> tuple[Route, tuple[int, ...]]:
+    return Route(grid, source, target.box), target.local_shape(grid.me)
+
+
+def move(grid: Grid, piece: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor:
+    """This rank's piece under `target`. It may share memory with `piece`."""
+    if source.splits == target.splits:
+        return piece
+    route, shape = _route(grid, source, target)
+    return route.start(piece).assemble(shape)

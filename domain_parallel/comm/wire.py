@@ -1,0 +1,61 @@
+"""Point-to-point messages, within NCCL's rules: matched by order, untagged, real, in logical order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from ..layout.cut import Coordinate
+from .grid import Grid
+
+Message = tuple[Coordinate, torch.Tensor]
+
+
+@dataclass(eq=False)
+class Traffic:
+    bytes: int = 0
+    messages: int = 0
+
+
+_meters: list[Traffic] = []
+
+
+@contextlib.contextmanager
+def traffic() -> Iterator[Traffic]:
+    """Count what this rank sends. A collective counts as one message of its input's size."""
+    _meters.append(meter := Traffic())
+    try:
+        yield meter
+    finally:
+        _meters.remove(meter)
+
+
+def count(tensor: torch.Tensor) -> None:
+    for meter in _meters:
+        meter.bytes += tensor.nbytes
+        meter.messages += 1
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a contiguous tensor, which every backend can carry whatever its dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class Exchange:
+    """Messages in flight. Receive buffers must be contiguous, and sent tensors stay unchanged until `wait`."""
+
+    def __init__(self, grid: Grid, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        self._ops = [dist.P2POp(dist.irecv, as_bytes(buffer), grid.ranks[peer]) for peer, buffer in receives]
+        for peer, tensor in sends:
+            count(tensor)
+            self._ops.append(dist.P2POp(dist.isend, as_bytes(tensor.contiguous()), grid.ranks[peer]))
+        self._works = dist.batch_isend_irecv(self._ops) if self._ops else []
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
+        self._ops, self._works = [], []

@@ -1,0 +1,181 @@
+"""Torch's private APIs and the differences between its versions. No other file uses either."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Placement
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
+
+Op = torch._ops.OpOverload
+OpPacket = torch._ops.OpOverloadPacket
+_Key = torch._C.DispatchKey
+
+no_torch_function = torch._C.DisableTorchFunction
+no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+with_torch_function: Any = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+
+# Tensors
+
+
+def make_wrapper(
+    cls: type[torch.Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    """Change a wrapper's own sizes, as an in-place view does."""
+    with torch._C._DisableTorchDispatch():
+        wrapper.as_strided_(shape, strides, offset)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def local_of(dtensor: DTensor) -> torch.Tensor:
+    local = dtensor._local_tensor
+    return local.wait() if hasattr(local, "wait") else local  # it may be a collective in flight
+
+
+def is_plain_shard(placement: Placement) -> bool:
+    """Whether this is `Shard` itself. Its private strided kin orders the pieces differently."""
+    return type(placement).__name__ == "Shard"
+
+
+# Ops
+
+
+def is_composite(op: Op) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _Key.CompositeImplicitAutograd
+    )
+
+
+def composite_kernel(op: Op) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+
+
+def decomposition(op: Op) -> Callable[..., Any]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]
+
+
+@functools.cache
+def argument_names(op: Op) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@functools.cache
+def written_arguments(op: Op) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)
+
+
+@functools.cache
+def out_arguments(op: Op) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+@functools.cache
+def input_signature(op: Op) -> tuple[tuple[str, str], ...]:
+    return tuple((argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out)
+
+
+# Autograd
+
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+graph_task: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def custom_function_of(node: Any) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def inside_ddp() -> bool:
+    return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def wrap_engine(wrapper: Callable[..., Any]) -> None:
+    """Send every `backward` and `grad` call through `wrapper(engine, roots, gradients, ...)`."""
+    engine = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = functools.partial(wrapper, engine)
+
+
+# Attention kernels. Each returns the log-sum-exp of a row's scores, with shape (batch, heads, queries).
+
+aten = torch.ops.aten
+flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
+flash_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_LSE_ALIGNMENT, _BIAS_ALIGNMENT = 32, 16
+
+
+def _aligned_bias(mask: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor | None:
+    if mask is None:
+        return None
+    keys = mask.shape[-1]
+    return torch.nn.functional.pad(mask, (0, -keys % _BIAS_ALIGNMENT))[..., :keys].expand(*q.shape[:3], keys)
+
+
+def fused_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if q.device.type == "cpu":
+        return flash_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    bias = _aligned_bias(mask, q)
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, 0.0, causal, scale=scale)
+    return out, lse[..., : q.shape[2]]
+
+
+def fused_attention_backward(
+    grad: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[torch.Tensor, ...]:
+    if q.device.type == "cpu":
+        return flash_attention_backward(grad, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
+    lse = torch.nn.functional.pad(lse, (0, -lse.shape[2] % _LSE_ALIGNMENT), value=torch.inf)
+    # The kernel reads these two as (batch, queries, heads, width).
+    grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
+    unused_seed = torch.zeros((), dtype=torch.int64)
+    wanted = [True, True, True, False]
+    return aten._scaled_dot_product_efficient_attention_backward(
+        grad, q, k, v, _aligned_bias(mask, q), out, lse, unused_seed, unused_seed, 0.0, wanted, causal, scale=scale
+    )[:3]
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """The state that rules run in, for the code that reaches pieces from outside the dispatcher."""
+    with no_torch_function(), torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
+        yield

@@ -1,0 +1,1 @@
+"""The ShardTensor, its dispatcher and its place in autograd."""

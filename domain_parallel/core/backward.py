@@ -1,0 +1,169 @@
+"""The door of the backward pass: every gradient is of the kind of its tensor, whatever kind the user supplies.
+
+A loss may be a plain tensor, and the engine adds gradients up before any of our code sees them. So the call of
+the engine itself is wrapped. It looks for the places where user code hands gradients to the graph, and converts there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import compat
+from . import history
+from .boundary import conformed, from_dtensor, to_plain
+from .buckets import Buckets, bucketed
+from .carrier import Carrier
+from .factories import BackwardZeros, Factories
+
+Gradients = tuple[Any, ...]
+
+EXPOSED, COMPLETES = "domain_parallel.exposed", "domain_parallel.completes"  # keys in a node's metadata
+_REPEATING = ("ExpandBackward0", "RepeatBackward0")
+
+_passes: list[Buckets | None] = []  # a stack: reentrant checkpointing nests backward passes
+
+
+class _Completed(torch.autograd.Function):
+    """The identity on a plain operand. Its gradient comes back plain and complete."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        if compat.inside_ddp():  # it needs each gradient in time for its own hooks
+            bucketed.pop(tensor, None)
+        ctx.leaf = tensor if tensor.is_leaf else None
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
+        buckets = _passes[-1] if _passes and ctx.leaf is not None else None
+        if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
+            return None
+        return to_plain(grad)
+
+
+def plain_operand(tensor: torch.Tensor) -> torch.Tensor:
+    """Prepare a plain tensor that requires a gradient to meet a ShardTensor."""
+    node = tensor.grad_fn
+    if node is None or node.name() not in _REPEATING or tensor.retains_grad:
+        return _Completed.apply(tensor)
+    # It may be as large as the domain, so its gradient stays split until this node has summed it.
+    if not node.metadata.get(COMPLETES):
+        node.metadata[COMPLETES] = True
+        node.register_hook(lambda grads, _: tuple(grad if grad is None else to_plain(grad) for grad in grads))
+    return tensor
+
+
+def _adopted(grads: Gradients) -> Gradients:
+    return tuple(from_dtensor(grad) if isinstance(grad, DTensor) else grad for grad in grads)
+
+
+def _module_of(node: Any) -> str:
+    function = compat.custom_function_of(node)
+    return function.__module__ if function else ""
+
+
+def _for_edge(grad: Any, node: Any) -> Any:
+    """A gradient from user code, in a kind that `node` can take."""
+    if not isinstance(grad, Carrier | DTensor) or node is None:
+        return grad
+    if hasattr(node, "variable"):
+        return conformed(grad, node.variable)
+    module = _module_of(node)
+    if module.startswith("torch.distributed.tensor"):
+        return grad.to_dtensor() if isinstance(grad, Carrier) else grad  # type: ignore[attr-defined]
+    if module or history.operands_of(node) or node.name().endswith("CopySlices"):
+        return _adopted((grad,))[0]
+    return to_plain(grad) if isinstance(grad, Carrier) else grad
+
+
+def _convert_outputs(edges: Sequence[Any], grads: Gradients, _: Gradients) -> Gradients:
+    return tuple(_for_edge(grad, node) for grad, (node, _) in zip(grads, edges, strict=True))
+
+
+def _conform_leaf(leaf: torch.Tensor, grads: Gradients) -> Gradients:
+    return tuple(grad if grad is None else conformed(grad, leaf) for grad in grads)
+
+
+def _nodes(roots: Sequence[Any]) -> list[Any]:
+    nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    nodes = list(dict.fromkeys(filter(None, nodes)))
+    seen = set(nodes)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def _guard(nodes: list[Any], stack: contextlib.ExitStack) -> None:
+    for node in nodes:
+        if hasattr(node, "variable"):
+            if isinstance(node.variable, Carrier):
+                stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, node.variable)))
+            continue
+        module, exposed = _module_of(node), node.metadata.get(EXPOSED)
+        if exposed:
+            stack.enter_context(node.register_prehook(_adopted))
+        if exposed or (module and not module.startswith(("domain_parallel.core", "torch.distributed.tensor"))):
+            stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
+        if node.name().startswith(BackwardZeros.NODES) and (operands := history.operands_of(node)):
+            zeros = BackwardZeros(operands[0].grid)
+            stack.enter_context(node.register_prehook(zeros.before_node))
+            stack.enter_context(node.register_hook(zeros.after_node))
+
+
+def _is_sharded(node: Any) -> bool:
+    if hasattr(node, "variable"):
+        return isinstance(node.variable, Carrier)
+    return bool(history.operands_of(node)) or _module_of(node).startswith("domain_parallel.core")
+
+
+def run_backward(
+    engine: Callable[..., Any],
+    roots: Sequence[Any],
+    grads: Gradients,
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with compat.no_torch_function():
+        nodes = _nodes(roots)
+    if not any(isinstance(tensor, Carrier) for tensor in (*roots, *grads)) and not any(map(_is_sharded, nodes)):
+        return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
+
+    def conform(grads: Gradients, tensors: Sequence[Any]) -> Gradients:
+        with torch.set_grad_enabled(create_graph):
+            pairs = zip(grads, tensors, strict=True)
+            return tuple(conformed(g, t) if g is not None and isinstance(t, torch.Tensor) else g for g, t in pairs)
+
+    with compat.below_autograd():
+        for root in roots:  # so that one rank alone may read the loss afterwards
+            if isinstance(root, Carrier):
+                root._value.resolve()
+    buckets = None if create_graph or inputs else Buckets()
+    with contextlib.ExitStack() as stack:
+        _guard(nodes, stack)
+        del nodes
+        stack.enter_context(compat.with_torch_function())  # hooks and recomputations are user code
+        stack.enter_context(Factories.resumed())
+        _passes.append(buckets)
+        stack.callback(_passes.pop)
+        results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
+    if buckets:
+        buckets.finish()
+    return results if kwargs.get("accumulate_grad") else conform(results, inputs)
+
+
+@functools.cache
+def install() -> None:
+    compat.wrap_engine(run_backward)

@@ -1,0 +1,155 @@
+"""Differentiable steps between plain tensors, DTensors and ShardTensors, and between layouts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from .. import compat
+from ..comm.collective import identity
+from ..comm.grid import Grid, grid_of
+from ..layout.cut import Layout
+from .carrier import Carrier, spec, value_of, value_of_dtensor, wrap, wrap_piece
+from .placements import chunk_layout
+from .spec import Form, copy_form
+
+
+class _FromPiece(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None) -> torch.Tensor:
+        ctx.layout, ctx.grid, ctx.shape = layout.complete, grid, piece.shape
+        piece = piece.detach().resolve_conj().resolve_neg()
+        tensor = wrap_piece(
+            piece if piece.numel() else piece.new_empty(layout.local_shape(grid.me)), layout, grid, form
+        )
+        tensor._value.pinned = True
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return to_piece(moved(grad, ctx.layout, ctx.grid)).reshape(ctx.shape), None, None, None
+
+
+class _ToPiece(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Carrier, grad_layout: Layout | None) -> torch.Tensor:
+        with compat.below_autograd():
+            piece = tensor._value.pin()
+        ctx.layout, ctx.grid = grad_layout or tensor._value.spec.layout.complete, tensor._value.spec.grid
+        return piece.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        # The copy keeps the incoming gradient, which others may hold, apart from one that may become a `.grad`.
+        return from_piece(to_plain(grad).clone(), ctx.layout, ctx.grid), None
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Carrier, layout: Layout) -> torch.Tensor:
+        with compat.below_autograd():
+            value = tensor._value.fresh()
+            source, grid = value.spec.layout, value.spec.grid
+            ctx.layout, ctx.grid = source.complete, grid
+            if (layout.partial, layout.reduction) == (source.partial, source.reduction):
+                piece = value.copy(layout)
+            else:
+                piece = value.copy(layout.complete)
+                if any(grid.me[axis] for axis in layout.partial):
+                    piece.fill_(identity(layout.reduction, piece.dtype))
+            return wrap_piece(piece, layout, grid, copy_form(value.spec.form))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return moved(grad, ctx.layout, ctx.grid), None
+
+
+class _FromDTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtensor: DTensor) -> torch.Tensor:
+        ctx.grid, ctx.placements = grid_of(dtensor.device_mesh), gradient_placements(dtensor)
+        return wrap(value_of_dtensor(dtensor))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return to_dtensor(grad, ctx.grid, ctx.placements)
+
+
+class _ToDTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Carrier, grid: Grid, placements: tuple[Placement, ...]) -> DTensor:
+        shape = tensor._value.spec.shape
+        with compat.below_autograd():
+            value = value_of(tensor, grid)
+            piece = value.copy(chunk_layout(grid, placements, shape)[0]).contiguous()
+        ctx.layout, ctx.grid = spec(tensor).layout.complete, spec(tensor).grid
+        strides = Form.contiguous(shape, piece.dtype, piece.device).strides
+        return DTensor.from_local(piece, grid.mesh, placements, shape=torch.Size(shape), stride=strides)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return moved(grad, ctx.layout, ctx.grid), None, None
+
+
+def from_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None = None) -> Any:
+    return _FromPiece.apply(piece, layout, grid, form)
+
+
+def to_piece(tensor: Carrier, grad_layout: Layout | None = None) -> torch.Tensor:
+    return _ToPiece.apply(tensor, grad_layout)
+
+
+def from_dtensor(dtensor: DTensor) -> Any:
+    return _FromDTensor.apply(dtensor)
+
+
+def gradient_placements(dtensor: DTensor) -> tuple[Placement, ...]:
+    return tuple(Replicate() if placement.is_partial() else placement for placement in dtensor.placements)
+
+
+def on_grid(tensor: torch.Tensor, grid: Grid) -> Carrier:
+    """Any kind of tensor as a ShardTensor on this mesh."""
+    if isinstance(tensor, DTensor):
+        tensor = from_dtensor(tensor)
+    if isinstance(tensor, Carrier):
+        if tensor._value.spec.grid is grid:
+            return tensor
+        value_of(tensor, grid)  # raises unless it is a replica
+        tensor = to_plain(tensor)
+    return from_piece(tensor, grid.whole(tensor.shape), grid, copy_form(Form.of(tensor)))
+
+
+def moved(tensor: torch.Tensor, layout: Layout, grid: Grid) -> Any:
+    """The same values under `layout`; the tensor itself if it has that already."""
+    tensor = on_grid(tensor, grid)
+    present = tensor._value.peek()
+    return tensor if present.layout == layout and not present.deferred else _Moved.apply(tensor, layout)
+
+
+def to_plain(tensor: torch.Tensor, grad_layout: Layout | None = None) -> torch.Tensor:
+    """The whole tensor, in memory of its own unless it was plain."""
+    if isinstance(tensor, DTensor):
+        tensor = from_dtensor(tensor)
+    if not isinstance(tensor, Carrier):
+        return tensor
+    return to_piece(_Moved.apply(tensor, tensor._value.spec.layout.whole), grad_layout)
+
+
+def to_dtensor(tensor: torch.Tensor, grid: Grid, placements: tuple[Placement, ...]) -> DTensor:
+    return _ToDTensor.apply(tensor if isinstance(tensor, Carrier) else on_grid(tensor, grid), grid, placements)
+
+
+def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A gradient of the kind and the cut of the tensor that it belongs to."""
+    if isinstance(tensor, Carrier):
+        present = tensor._value.peek()
+        return moved(grad, present.layout.complete, present.grid)
+    if isinstance(tensor, DTensor):
+        return (
+            to_dtensor(grad, grid_of(tensor.device_mesh), gradient_placements(tensor))
+            if isinstance(grad, Carrier)
+            else grad
+        )
+    return to_plain(grad)

@@ -1,0 +1,102 @@
+"""An op on specs, as its rule sees it, and the table of rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from .. import compat
+from ..comm.grid import Grid
+from .spec import Form, Spec
+from .value import Value
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+# Runs an op on its arguments. The values are those of all tensors among them, in order.
+Runner = Callable[[Args, Kwargs, list[Value]], Any]
+
+
+def substitute(args: Args, kwargs: Kwargs, items: Iterator[Any], kind: type = torch.Tensor) -> tuple[Args, Kwargs]:
+    """Put `items` in the places of the arguments of one `kind`."""
+
+    def fill(arg: Any) -> Any:
+        if isinstance(arg, kind):
+            return next(items)
+        return [fill(item) for item in arg] if type(arg) in (list, tuple) else arg
+
+    return tuple(map(fill, args)), {name: fill(arg) for name, arg in kwargs.items()} if kwargs else kwargs
+
+
+class Call:
+    """Plans are cached for all finite, non-zero floats alike, so a rule must not look at such a value."""
+
+    def __init__(self, op: compat.Op, args: Args, kwargs: Kwargs, specs: list[Spec], grid: Grid) -> None:
+        self.op, self.specs, self.grid = op, specs, grid
+        self.args, self.kwargs = substitute(args, kwargs, iter(specs))
+
+    @functools.cached_property
+    def _meta(self) -> Any:
+        args, kwargs = substitute(self.args, self.kwargs, (spec.form.meta() for spec in self.specs), Spec)
+        if kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": torch.device("meta"), "pin_memory": None}
+        return self.op(*args, **kwargs)
+
+    @functools.cached_property
+    def results(self) -> list[Form | None]:
+        """The global forms of the results. Asking raises the errors that one device would raise."""
+        device = (
+            self.kwargs.get("device") or max(self.specs, key=lambda spec: (spec.ndim > 0, not spec.loose)).form.device
+        )
+        metas = self._meta if isinstance(self._meta, list | tuple) else [self._meta]
+        forms = [None if meta is None else Form.of(meta, torch.empty(0, device=device).device) for meta in metas]
+        if self.op.is_view or compat.written_arguments(self.op):
+            return forms
+        return [form and form._replace(offset=0, conj=False, neg=False) for form in forms]
+
+    @property
+    def result(self) -> Form:
+        assert self.results[0] is not None
+        return self.results[0]
+
+    def pack(self, tensors: list[Any]) -> Any:
+        """Results in the container that the op returns them in."""
+        if isinstance(self._meta, list | tuple):
+            return tensors if isinstance(self._meta, list) else tuple(tensors)
+        return tensors[0]
+
+
+Rule = Callable[..., Runner | None]  # takes a Call and the op's arguments; None means that it must gather
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+RULES: dict[compat.Op, Rule] = {}
+FAMILIES: list[tuple[Callable[[compat.Op], bool], Rule]] = []
+
+
+def rule(*ops: Any) -> Callable[[AnyRule], AnyRule]:
+    """Register a rule for ops, or for all overloads of a packet but the composite and `out=` ones."""
+
+    def register(function: AnyRule) -> AnyRule:
+        for op in ops:
+            if isinstance(op, compat.OpPacket):
+                overloads = (getattr(op, name) for name in op.overloads())
+                RULES.update(
+                    (o, function) for o in overloads if not (compat.out_arguments(o) or compat.is_composite(o))
+                )
+            else:
+                RULES[op] = function
+        return function
+
+    return register
+
+
+def family(test: Callable[[compat.Op], bool]) -> Callable[[AnyRule], AnyRule]:
+    """Register a rule for every op that passes `test` and has no rule of its own."""
+
+    def register(function: AnyRule) -> AnyRule:
+        FAMILIES.append((test, function))
+        return function
+
+    return register

@@ -1,0 +1,86 @@
+"""The tensor that autograd sees: global metadata around a `Value`."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import compat
+from ..comm.grid import Grid, grid_of
+from ..errors import LayoutError
+from ..layout.cut import Layout
+from .placements import chunk_layout
+from .spec import Form, Spec, spec_of
+from .value import Value
+
+
+class Carrier(torch.Tensor):
+    """The part of `ShardTensor` that the layers beneath its public methods need."""
+
+    _value: Value
+    _public: ClassVar[type[Carrier]]  # what results are instances of
+
+
+def wrap(value: Value) -> Any:
+    form = value.spec.form
+    tensor = compat.make_wrapper(Carrier._public, form.shape, form.strides, form.offset, form.dtype, form.device)
+    if form.conj or form.neg:
+        compat.set_lazy_bits(tensor, form.conj, form.neg)
+    tensor._value = value
+    return tensor
+
+
+def wrap_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None = None) -> Any:
+    """A new tensor that owns `piece`."""
+    return wrap(Value(spec_of(form or Form.contiguous(layout.shape, piece.dtype, piece.device), layout, grid), piece))
+
+
+def value_of(tensor: torch.Tensor, grid: Grid) -> Value:
+    """Any kind of tensor as an up-to-date value."""
+    if isinstance(tensor, Carrier):
+        value = tensor._value.fresh()
+    elif isinstance(tensor, DTensor):
+        value = value_of_dtensor(tensor)
+    else:
+        return Value.plain(tensor, grid)
+    if value.spec.grid is grid:
+        return value
+    if value.spec.layout.splits or value.spec.layout.partial:
+        raise LayoutError(
+            f"operands lie on different meshes: {grid}, and {value.spec.grid} ({value.spec.layout}). "
+            "Put both on one mesh, or make one of them plain with .full_tensor()."
+        )
+    return Value.plain(value.read(value.spec.layout), grid)
+
+
+def spec(tensor: torch.Tensor) -> Spec:
+    assert isinstance(tensor, Carrier)
+    return tensor._value.fresh().spec
+
+
+def grid_in(*tensors: Any) -> Grid:
+    """The mesh of an op: that of its first operand which is more than a replica."""
+    specs = [tensor._value.spec for tensor in tensors if isinstance(tensor, Carrier)]
+    return next((s for s in specs if s.layout.splits or s.layout.partial), specs[0]).grid
+
+
+def value_of_dtensor(dtensor: DTensor) -> Value:
+    """The one place where a DTensor gets per-rank shapes: those of `torch.chunk`, whatever it was made from."""
+    grid, piece = grid_of(dtensor.device_mesh), compat.local_of(dtensor).detach()
+    layout, scale = chunk_layout(grid, dtensor.placements, tuple(dtensor.shape))
+    expected = layout.local_shape(grid.me)
+    if piece.shape != expected:
+        if piece.numel() or 0 not in expected:
+            raise LayoutError(
+                f"a DTensor of {layout} must hold a piece of shape {expected} at mesh coordinate {grid.me}, "
+                f"but holds {tuple(piece.shape)}. DTensors are cut like torch.chunk; "
+                "wrap other cuts with ShardTensor.from_local."
+            )
+        piece = piece.reshape(expected)
+    piece = piece.resolve_conj().resolve_neg()
+    form = Form(layout.shape, dtensor.stride(), 0, piece.dtype, piece.device)
+    value = Value(spec_of(form, layout, grid), piece if scale == 1 else piece * scale)
+    value.pinned = True
+    return value

@@ -1,0 +1,74 @@
+"""The door that every aten op on a ShardTensor comes through, below autograd."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import compat
+from ..errors import LayoutError
+from . import history
+from .call import FAMILIES, RULES, Args, Call, Kwargs, Runner, substitute
+from .carrier import Carrier, grid_in, value_of, wrap
+from .gather import gathered
+
+MAX_PLANS = 8192
+
+_plans: dict[Any, Runner] = {}
+
+
+def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    """The part of a cache key that stands for all but the tensors, which are collected."""
+    key: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is int:
+            key.append(arg)
+        elif isinstance(arg, torch.Tensor):
+            tensors.append(arg)
+            key.append(...)
+        elif kind is list or kind is tuple:
+            key.append(_describe(arg, tensors))
+        elif kind is float:  # a learning rate differs in every step, but the plan does not
+            key.append(float if arg and math.isfinite(arg) else repr(arg))
+        else:
+            key.append((kind, arg))
+    return tuple(key)
+
+
+def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
+    with compat.no_torch_function():
+        tensors: list[torch.Tensor] = []
+        scalars = _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None
+        grid = grid_in(*tensors)
+        try:
+            values = [value_of(tensor, grid) for tensor in tensors]
+        except LayoutError as error:
+            raise LayoutError(f"{op}: {error}") from None
+        specs = [value.spec for value in values]
+        if any(isinstance(tensor, DTensor) for tensor in tensors):
+            adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
+            args, kwargs = substitute(args, kwargs, adopted)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            history.record(specs)
+        key = (op, scalars, *specs, isinstance(tensors[0], Carrier), grid.habits.generation, compat.graph_task() < 0)
+        runner = _plans.get(key)
+        if runner is None:
+            if len(_plans) >= MAX_PLANS:
+                _plans.clear()
+            runner = _plans[key] = _plan(Call(op, args, kwargs, specs, grid), args)
+        return runner(args, kwargs, values)
+
+
+def _plan(call: Call, args: Args) -> Runner:
+    op = call.op
+    if compat.is_composite(op) and op not in RULES:  # these arrive whole from rules and under inference_mode
+        kernel = compat.composite_kernel(op)
+        return lambda args, kwargs, values: kernel(*args, **kwargs)
+    rule = RULES.get(op) or next((rule for test, rule in FAMILIES if test(op)), None)
+    writes_plain = "self" in compat.written_arguments(op) and not isinstance(args[0], Carrier)
+    runner = None if rule is None or writes_plain else rule(call, *call.args, **call.kwargs)
+    return runner or gathered(call)

@@ -1,0 +1,176 @@
+"""Ops that are one local kernel on aligned pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..comm.collective import identity
+from ..layout.cut import Layout
+from ..layout.factors import Arrangement, Labels, Problem, lift, stranded
+from .call import Args, Call, Kwargs, Runner, substitute
+from .carrier import wrap
+from .dispatch import dispatch
+from .gather import report
+from .recipe import MAX_DEPTH, Recipe
+from .runners import composed
+from .spec import Form, Spec, spec_of
+from .value import Value, toggled
+
+
+def factored(
+    call: Call,
+    inputs: Sequence[Labels],
+    outputs: Sequence[Labels],
+    *,
+    reduction: str | None = "sum",
+    linear: Sequence[Sequence[int]] = (),
+    kernel: Callable[..., Any] | None = None,
+    otherwise: Callable[..., Any] | None = None,
+) -> Runner:
+    """Plan an op from a label for each dim of each tensor operand and result.
+
+    reduction: how the results combine when a label that they lack is split; None if they do not.
+    linear: groups of operands in which the op is linear, so that their sums may stay pending.
+    kernel: what runs on the pieces, if not the op itself.
+    otherwise: the op in terms of others, for cuts that the labels do not allow. Without it such cuts are moved.
+    """
+    specs = call.specs
+    present = [(form, labels) for form, labels in zip(call.results, outputs, strict=True) if form]
+    shapes, labels = [form.shape for form, _ in present], [labels for _, labels in present]
+    writes = bool(compat.written_arguments(call.op))
+
+    def solve(layouts: list[Layout]) -> tuple[Problem, Arrangement]:
+        problem = Problem(layouts, inputs, shapes, labels, reduction or "sum")
+        # Going back, the gradient comes first and the saved tensors, which have the forward cut, last.
+        return problem, problem.keeping(0) if writes else problem.solve(call.grid.habits, compat.graph_task() >= 0)
+
+    problem, plan = solve([spec.layout.complete for spec in specs])
+    if otherwise is not None:
+        pending = reduction is None and any(out.partial for out in plan.outputs)
+        if pending or plan.gathered is not None or any(map(stranded, problem.layouts, inputs)):
+            return composed(call, otherwise)
+    if any(spec.layout.partial for spec in specs):
+        if writes or not _may_stay_pending(specs, linear, plan):
+            return resolving(call.op)
+        problem, plan = solve([spec.layout for spec in specs])
+    local = _Local(call, kernel or call.op, problem, plan)
+    if writes:
+        return local.writer()
+    return local.deferring if _should_defer(specs, problem, plan) and len(call.results) == 1 else local.run
+
+
+def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: Arrangement) -> bool:
+    pending = [index for index, spec in enumerate(specs) if spec.layout.partial]
+    kinds = {(specs[index].layout.partial, specs[index].layout.reduction) for index in pending}
+    (axes, reduction), *others = kinds
+    if others or reduction != "sum" or pending not in map(list, linear):
+        return False
+    if any(set(axes) & set(spec.layout.split_axes) for spec in specs):
+        return False
+    (out,) = plan.outputs
+    if out.partial:
+        return out.reduction == "sum"
+    return out.numel <= sum(specs[index].layout.numel for index in pending)
+
+
+def resolving(op: compat.Op) -> Runner:
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        for value in values:
+            value.resolve()
+        return dispatch(op, args, kwargs)
+
+    return run
+
+
+def _should_defer(specs: list[Spec], problem: Problem, plan: Arrangement) -> bool:
+    """Whether the result is replicated on some axis, and larger than what is stored for its operands."""
+    out = plan.outputs[0]
+    if out.partial or not out.has_free_axis or problem.cost(plan):
+        return False
+    return out.numel > max(1, sum(spec.form.stored for spec in specs if not spec.deferred))
+
+
+@dataclass
+class _Local:
+    call: Call
+    kernel: Callable[..., Any]
+    problem: Problem
+    plan: Arrangement
+
+    def __post_init__(self) -> None:
+        call, layouts = self.call, iter(self.plan.outputs)
+        self.specs = [form and spec_of(form, next(layouts), call.grid) for form in call.results]
+        self.idle = not self.plan.space.holds(call.grid.me)
+        self.loose = all(spec.loose for spec in call.specs)
+
+    def _unworked(self, form: Form, layout: Layout) -> torch.Tensor:
+        """The result of a rank that has no part in the op. Kernels are never called on empty pieces."""
+        value = identity(layout.reduction, form.dtype)
+        return torch.full(layout.local_shape(self.call.grid.me), value, dtype=form.dtype, device=form.device)
+
+    def _read(self, values: list[Value]) -> list[torch.Tensor]:
+        if self.plan.gathered is not None:
+            report(self.call.op, self.call.specs[self.plan.gathered])
+        return [value.read(layout) for value, layout in zip(values, self.plan.inputs, strict=True)]
+
+    def run(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        pieces = self._read(values)
+        if self.idle:
+            results = [spec and self._unworked(spec.form, spec.layout) for spec in self.specs]
+        else:
+            args, kwargs = substitute(args, kwargs, iter(pieces))
+            result = self.kernel(*args, **kwargs)
+            pairs = zip(self.specs, [result] if isinstance(result, torch.Tensor) else result, strict=True)
+            results = [spec and (piece if piece.dtype == spec.dtype else piece.to(spec.dtype)) for spec, piece in pairs]
+        if not self.loose:
+            results = [spec and wrap(Value(spec, piece)) for spec, piece in zip(self.specs, results, strict=True)]
+        return self.call.pack(results)
+
+    def deferring(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        depth = 1 + max((value.recipe.depth for value in values if value.recipe), default=0)
+        if depth > MAX_DEPTH:
+            return self.run(args, kwargs, values)
+        grid, form, layout = self.call.grid, self.call.result, self.plan.outputs[0]
+        operands = [(value.as_recipe(), value.spec.form) for value in values]
+        args, kwargs = substitute(args, kwargs, iter(self.call.specs))  # so that the recipe keeps no tensor alive
+
+        def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
+            plan = self.problem.arrange(self.plan.space.refined_by(lift(wanted, self.problem.outputs[0])))
+            pieces = [toggled(recipe.piece(to), of) for (recipe, of), to in zip(operands, plan.inputs, strict=True)]
+            if not plan.space.holds(grid.me):
+                return self._unworked(form, plan.outputs[0]), plan.outputs[0]
+            local_args, local_kwargs = substitute(args, kwargs, iter(pieces), Spec)
+            return self.kernel(*local_args, **local_kwargs).to(form.dtype), plan.outputs[0]
+
+        return wrap(Value(spec_of(form, layout, grid, True, self.loose), None, Recipe(grid, layout, compute, depth)))
+
+    def writer(self) -> Runner:
+        """In place: the first operand keeps its cut. Only where it has none may it take that of the others."""
+        target, *sources = self.call.specs
+        wanted = target.layout
+        for source, labels in zip(sources, self.problem.inputs[1:], strict=True):
+            own = self.problem.inputs[0]
+            splits = (split for split in lift(source.layout, labels) if split.dim is not None and split.dim in own)
+            wanted = wanted.refined_by(split.on(own.index(split.dim)) for split in splits)
+        may_settle = target.deferred or wanted != target.layout
+
+        def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+            value = values[0]
+            if may_settle and value.settle(wanted):
+                return dispatch(self.call.op, args, kwargs)
+            pieces = self._read(values)
+            if not self.idle:
+                local_args, local_kwargs = substitute(args, kwargs, iter(pieces))
+                self.kernel(*local_args, **local_kwargs)
+            if pieces[0] is value.piece or self.idle:
+                value.written()
+            else:
+                value.write(pieces[0])
+            return args[0]
+
+        return run

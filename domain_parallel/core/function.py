@@ -1,0 +1,110 @@
+"""The door above autograd, where plain tensors and DTensors that meet a ShardTensor are prepared for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import compat
+from ..comm.grid import grid_of
+from .backward import EXPOSED, plain_operand
+from .boundary import from_dtensor, to_dtensor, to_plain
+from .call import Args, Kwargs
+from .carrier import Carrier
+from .gather import INTO_PLAIN, is_gather, report
+
+Handler = Callable[..., Any]
+
+# Functions that must be caught before torch decomposes them. Their operands are prepared already.
+OVERRIDES: dict[Any, Handler] = {}
+
+_tensor: Any = torch.Tensor
+_AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
+_WRITING_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+}
+
+
+def override(*functions: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        OVERRIDES.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def _map(convert: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    def visit(arg: Any) -> Any:
+        if isinstance(arg, torch.Tensor):
+            return convert(arg)
+        return type(arg)(map(visit, arg)) if type(arg) in (list, tuple) else arg
+
+    return tuple(map(visit, args)), {name: visit(arg) for name, arg in kwargs.items()} if kwargs else kwargs
+
+
+def _prepared(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, Carrier):
+        return tensor
+    if isinstance(tensor, DTensor):
+        return from_dtensor(tensor)
+    return plain_operand(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+
+
+def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """What is written into a plain tensor or a DTensor takes that kind first, so that its gradient finds back."""
+    if not isinstance(tensor, Carrier):
+        return tensor
+    spec = tensor._value.peek()
+    if isinstance(target, DTensor):
+        same_cut = spec.shape == target.shape and not any(placement.is_partial() for placement in target.placements)
+        if same_cut:
+            return to_dtensor(tensor, grid_of(target.device_mesh), target.placements)
+        return tensor.to_dtensor()  # type: ignore[attr-defined]
+    if is_gather(spec):
+        report(func.__name__, spec, INTO_PLAIN)
+    return to_plain(tensor)
+
+
+def _writes_first(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    with compat.no_subclass_torch_function():
+        if (len(args) > 1 or kwargs or (args and not isinstance(args[0], Carrier))) and func not in _AS_THEY_ARE:
+            first = args[0] if args else None
+            if isinstance(first, torch.Tensor) and not isinstance(first, Carrier) and _writes_first(func):
+                args, kwargs = _map(functools.partial(_for_writing_into, first, func), args, kwargs)
+                return func(*args, **kwargs)
+            args, kwargs = _map(_prepared, args, kwargs)
+        return OVERRIDES.get(func, func)(*args, **kwargs)
+
+
+@override(_tensor.grad_fn.__get__)
+def _grad_fn(tensor: Carrier) -> Any:
+    """Whoever holds a node can hook it, and a hook can return a DTensor."""
+    node = tensor.grad_fn
+    if node is not None:
+        node.metadata[EXPOSED] = True
+    return node
+
+
+@override(_tensor.register_hook)
+def _register_hook(tensor: Carrier, hook: Callable[[torch.Tensor], Any]) -> Any:
+    @functools.wraps(hook)
+    def adopting(grad: torch.Tensor) -> Any:
+        result = hook(grad)
+        return from_dtensor(result) if isinstance(result, DTensor) else result
+
+    return tensor.register_hook(adopting)
+
+
+@override(_tensor.data.__set__)
+def _set_data(tensor: Carrier, data: torch.Tensor) -> None:
+    tensor.data = data  # torch refuses anything but another ShardTensor
+    tensor._value = data._value  # type: ignore[attr-defined]

@@ -1,0 +1,94 @@
+"""The last resort: gather the operands, run the op whole, and split its results again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..comm.move import move
+from ..errors import LayoutError, report_gather
+from ..layout.cut import Layout, Shape
+from .call import Args, Call, Kwargs, Runner, substitute
+from .carrier import Carrier, wrap_piece
+from .spec import Form, Spec, copy_form
+from .value import Value
+
+INTO_PLAIN = "writes split data into a plain tensor"
+
+
+def report(op: object, spec: Spec, *reason: str) -> None:
+    report_gather(op, spec.layout, spec.nbytes, *reason)
+
+
+def is_gather(spec: Spec) -> bool:
+    """Whether ranks that hold a part, or none of a dim that is cut, would come to hold the whole."""
+    cuts = [split for split in spec.layout.splits if split.dim is not None and split.parts > 1]
+    return any(spec.shape[split.dim] > 1 for split in cuts if split.dim is not None)
+
+
+def _whole(value: Value) -> torch.Tensor:
+    """With the global order of dims in memory, from which the strides of results follow."""
+    tensor, form = value.read(value.spec.layout.whole), copy_form(value.spec.form)
+    if tensor.stride() == form.strides:
+        return tensor
+    return tensor.new_empty_strided(form.shape, form.strides).copy_(tensor)
+
+
+def _layout_like(shape: Shape, sources: list[Layout]) -> Layout:
+    """Cut a result like the operands, on the dims that kept their extent."""
+    layout = Layout(sources[0].mesh, shape)
+    for source in sources:
+        for split in source.splits:
+            if split.dim is not None:
+                same_place = (split.dim + len(shape) - len(source.shape), split.dim)
+                dims = [dim for dim, size in enumerate(shape) if size == source.shape[split.dim]]
+                dims.sort(key=lambda dim: dim not in same_place)
+                layout = layout.refined_by(split.on(dim) for dim in dims if not layout.splits_on(dim))
+    return layout
+
+
+def gathered(call: Call) -> Runner:
+    op, grid = call.op, call.grid
+    sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
+    largest = max(filter(is_gather, call.specs), key=lambda spec: spec.nbytes, default=None)
+    loose = all(spec.loose for spec in call.specs)
+    if torch.Tag.inplace_view in op.tags or op.is_view:
+        raise LayoutError(f"{op} is not supported on a ShardTensor ({sources[0]}). Use it on .full_tensor().")
+
+    def split_again(result: Any) -> Any:
+        if loose or not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+            return result
+        result = result.clone() if result.is_conj() or result.is_neg() else result
+        layout = _layout_like(tuple(result.shape), sources)
+        piece = move(grid, result, layout.whole, layout)
+        return wrap_piece(piece.clone() if layout.splits else piece, layout, grid, Form.of(result))
+
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        named = {**dict(zip(compat.argument_names(op), args, strict=False)), **kwargs}
+        written = compat.pytree.tree_leaves([named.get(name) for name in compat.written_arguments(op)])
+        if largest is not None:
+            into_plain = any(tensor is not None and not isinstance(tensor, Carrier) for tensor in written)
+            report(op, largest, *[INTO_PLAIN] * into_plain)
+        tensors = [leaf for leaf in compat.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        targets = {id(tensor): tensor for tensor in written if isinstance(tensor, Carrier)}
+        for target in targets.values():
+            target._value.fresh().resolve()
+            target._value.settle()
+        wholes = {
+            id(tensor): _whole(value.fresh()) if isinstance(tensor, Carrier) or tensor.is_conj() else tensor
+            for tensor, value in zip(tensors, values, strict=True)
+        }
+        wholes.update((key, wholes[key].clone()) for key in targets)
+        args, kwargs = substitute(args, kwargs, (wholes[id(tensor)] for tensor in tensors))
+        results = op(*args, **kwargs)
+        for key, target in targets.items():
+            layout = target._value.fresh().spec.layout
+            if wholes[key].shape != layout.shape:
+                raise LayoutError(f"{op} cannot resize a ShardTensor ({layout}). Call it without out=.")
+            target._value.write(move(grid, wholes[key], layout.whole, layout))
+        originals = {id(wholes[id(tensor)]): tensor for tensor in written if tensor is not None}
+        return compat.pytree.tree_map(lambda r: originals[id(r)] if id(r) in originals else split_again(r), results)
+
+    return run

@@ -1,0 +1,201 @@
+"""The public face of a tensor that is cut into pieces."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from .. import compat
+from ..comm.grid import grid_of
+from ..errors import LayoutError
+from ..layout.cut import Layout, along
+from . import backward, boundary, function
+from .carrier import Carrier
+from .dispatch import dispatch
+from .gather import is_gather, report
+from .pieces import layout_of_pieces
+from .placements import Request, is_shard, placements_of
+
+
+class ShardTensor(Carrier):
+    """A tensor whose pieces, of any sizes, lie on the ranks of a mesh. Every rank must run the same ops on it."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardTensor:
+        raise TypeError("make a ShardTensor with shard(), scatter_tensor() or ShardTensor.from_local()")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function.call(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(func, args, kwargs or {})
+
+    @staticmethod
+    def from_local(
+        local_tensor: torch.Tensor,
+        device_mesh: DeviceMesh,
+        placements: Sequence[Placement],
+        sharding_shapes: str | Mapping[int, Sequence[Sequence[int]]] = "infer",
+        global_shape: Sequence[int] | None = None,
+    ) -> ShardTensor:
+        """Join the pieces that the ranks hold, sharing their memory. Differentiable.
+
+        `sharding_shapes` is "infer" (the ranks exchange their shapes), "chunk" (the cut of `torch.chunk`; needs
+        `global_shape`), or for each split mesh axis the shapes of the pieces along it.
+        """
+        if isinstance(local_tensor, Carrier) and local_tensor._value.spec.loose:
+            local_tensor = boundary.to_plain(local_tensor)
+        if not isinstance(local_tensor, torch.Tensor) or isinstance(local_tensor, Carrier | DTensor):
+            raise TypeError(f"from_local takes this rank's piece as a plain tensor, not {type(local_tensor).__name__}")
+        grid = grid_of(device_mesh)
+        layout = layout_of_pieces(grid, local_tensor, placements, sharding_shapes, global_shape)
+        grid.habits.remember(layout)
+        scale = Request(grid, placements, len(layout.shape)).scale
+        return boundary.from_piece((local_tensor if scale == 1 else local_tensor * scale).to(grid.device), layout, grid)
+
+    @staticmethod
+    def from_dtensor(dtensor: DTensor) -> ShardTensor:
+        """The same pieces, with the shapes that `torch.chunk` gives them. Differentiable; sends nothing."""
+        return boundary.from_dtensor(dtensor)
+
+    def to_dtensor(self) -> DTensor:
+        """A DTensor, recut like `torch.chunk` along the same dims. Differentiable."""
+        spec = self._value.peek()
+        placements: list[Placement] = [Replicate()] * len(spec.grid.shape)
+        for split in spec.layout.splits:
+            for axis in split.axes if split.dim is not None else ():
+                placements[axis] = Shard(split.dim or 0)
+        return boundary.to_dtensor(self, spec.grid, tuple(placements))
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        """This rank's piece. Its gradient is taken to be laid out alike, or as `grad_placements` says."""
+        return boundary.to_piece(self, self._grad_layout(grad_placements, self._layout))
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        """The whole tensor, on every rank. Differentiable."""
+        return boundary.to_plain(self, self._grad_layout(grad_placements, self._layout.whole))
+
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+    ) -> ShardTensor:
+        """The same values under other placements. Dims that stay split keep their cut. Differentiable."""
+        grid = self._value.spec.grid
+        if device_mesh is not None and grid_of(device_mesh) is not grid:
+            raise LayoutError(
+                f"redistribute cannot move a tensor ({self._layout}) from {grid} to another mesh. "
+                "Use shard(tensor.full_tensor(), mesh, dim) if the whole fits on a rank."
+            )
+        return self if placements is None else boundary.moved(self, self._layout_for(placements), grid)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._value.spec.grid.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return placements_of(self._layout)
+
+    def offsets(self) -> tuple[int, ...]:
+        """For each dim, the global index at which this rank's piece begins."""
+        layout, me = self._layout, self._value.spec.grid.me
+        return tuple(sum(layout.span(s, me).start for s in layout.splits_on(dim)) for dim in range(len(layout.shape)))
+
+    def sharding_shapes(self) -> dict[int, tuple[torch.Size, ...]]:
+        """For each split mesh axis, the shapes of the pieces along it, through this rank."""
+        layout, me = self._layout, self._value.spec.grid.me
+        return {
+            axis: tuple(torch.Size(layout.local_shape(c)) for c in along(layout.mesh, (axis,), me))
+            for axis in layout.split_axes
+        }
+
+    @property
+    def _layout(self) -> Layout:
+        return self._value.peek().layout
+
+    def _layout_for(self, placements: Sequence[Placement]) -> Layout:
+        layout, grid = self._layout, self._value.spec.grid
+        request = Request(grid, placements, len(layout.shape))
+        if request.scale != 1:
+            raise LayoutError(f"cannot lay a tensor out as {placements}: use Partial('sum').")
+        kept = (s for s in layout.splits if is_shard(layout, s) and request.shards.get(s.dim or 0) == s.axes)
+        return request.layout(layout.shape, {split.dim or 0: split.sizes for split in kept})
+
+    def _grad_layout(self, placements: Sequence[Placement] | None, held: Layout) -> Layout | None:
+        layout = None if placements is None else self._layout_for(placements)
+        if layout is not None and layout.splits != held.splits:
+            raise LayoutError(f"grad_placements {placements} must split the same dims as the tensor ({held}).")
+        return layout
+
+    # These would each cost a round through __torch_function__.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self._value.spec.form.shape)
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._value.spec.form.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._value.spec.form.dtype
+
+    # These read a tensor's memory directly.
+
+    def _whole_for(self, purpose: str) -> torch.Tensor:
+        if is_gather(spec := self._value.peek()):
+            report(purpose, spec, "returns all values")
+        return self.full_tensor()
+
+    def tolist(self) -> Any:
+        return self._whole_for("tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._whole_for("numpy").numpy(force=force)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+    def data_ptr(self) -> int:
+        """The address of this rank's piece."""
+        with torch.no_grad():
+            return self.to_local().data_ptr()
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec and self.ndim == 0 else format(repr(self), format_spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Sends nothing, so one rank may print alone."""
+        value, spec = self._value, self._value.peek()
+        text = f"ShardTensor({spec.layout}, {spec.dtype}, on {spec.grid}"
+        if spec.deferred or (value.root is not None and value.version != value.root.version):
+            return text + ")"
+        with compat.below_autograd():
+            return f"{text}, local={value.read(spec.layout)!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
+        if not self.is_leaf:
+            raise RuntimeError("only leaves of the autograd graph support deepcopy; use .clone() or .detach()")
+        twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
+        memo[id(self)] = twin
+        twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy({name: v for name, v in vars(self).items() if name != "_value"}, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._layout.splits or self._layout.partial:
+            raise LayoutError(
+                f"cannot pickle a ShardTensor ({self._layout}): one rank has only its piece. "
+                "Save .full_tensor(), which all ranks must call, or .to_local()."
+            )
+        return self.detach().full_tensor().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+Carrier._public = ShardTensor
+backward.install()

@@ -1,0 +1,165 @@
+"""The data behind a ShardTensor, shared between aliases.
+
+A root owns a piece and counts its writes. A view remembers how it was taken from its parent, and takes itself
+again when the root has been written, reduced or recut since. Whether that sends anything depends on layouts alone.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from ..comm.collective import start_reduce
+from ..comm.grid import Grid
+from ..comm.move import move
+from ..layout.cut import Layout
+from ..layout.recut import grown
+from .recipe import Recipe
+from .spec import Form, Spec, spec_of
+from .view import View, viewed
+
+
+def toggled(piece: torch.Tensor, form: Form) -> torch.Tensor:
+    """Pieces never carry the lazy conjugate and negative bits: this maps stored values to logical ones, and back."""
+    if form.conj:
+        piece = piece.conj_physical()
+    return piece.neg() if form.neg else piece
+
+
+class Value:
+    __slots__ = ("mirror", "parent", "piece", "pinned", "recipe", "root", "spec", "version", "view")
+
+    # Views only:
+    parent: Value
+    view: View
+    mirror: torch.Tensor | None  # the copy of the parent that the piece is an alias of, if a copy was needed
+
+    def __init__(self, spec: Spec, piece: torch.Tensor | None, recipe: Recipe | None = None) -> None:
+        self.spec = spec
+        self.piece: torch.Tensor = piece  # type: ignore[assignment]  # None only while there is a recipe
+        self.recipe = recipe
+        self.version = 0
+        self.pinned = False  # the user holds the piece, so it must stay where it is
+        self.root: Value | None = None
+
+    @staticmethod
+    def plain(tensor: torch.Tensor, grid: Grid) -> Value:
+        """A plain tensor is a replica."""
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.clone()
+        return Value(spec_of(Form.of(tensor), grid.whole(tensor.shape), grid, False, True), tensor)
+
+    def viewed(self, view: View) -> Value:
+        child = Value(self.spec, None)
+        child.root, child.parent, child.view = self.root or self, self, view
+        child._take()
+        return child
+
+    def _take(self) -> None:
+        parent = self.parent
+        step, self.spec = viewed(self.view, parent.spec)
+        self.version = parent.version
+        self.mirror = None
+        if parent.recipe is None:
+            self.recipe = None
+            self.piece, self.mirror = step.take(parent.piece)
+        else:
+            self.recipe = parent.recipe.viewed(self.view, step.result)
+
+    def _chain(self) -> list[Value]:
+        """This view and its ancestors, without the root."""
+        chain, value = [], self
+        while value.root is not None:
+            chain.append(value)
+            value = value.parent
+        return chain
+
+    def fresh(self) -> Value:
+        if self.root is not None and self.version != self.root.version:
+            for value in reversed(self._chain()):
+                if value.version != self.root.version:
+                    value._take()
+        return self
+
+    def peek(self) -> Spec:
+        """The present spec, without any communication."""
+        if self.root is None or self.version == self.root.version:
+            return self.spec
+        spec = self.root.spec
+        for value in reversed(self._chain()):
+            spec = viewed(value.view, spec)[1]
+        return spec
+
+    def _replace_root(self, piece: torch.Tensor, layout: Layout, loose: bool) -> None:
+        root = self.root or self
+        root.spec = spec_of(root.spec.form, layout, root.spec.grid, False, loose)
+        root.piece, root.recipe = piece, None
+        root.version += 1
+        self.fresh()
+
+    def resolve(self) -> None:
+        """Complete a pending reduction, once for all aliases."""
+        root = self.root or self
+        layout = root.spec.layout
+        if layout.partial:
+            total = start_reduce(root.spec.grid, root.piece, layout.partial, layout.reduction)()
+            self._replace_root(total, layout.complete, False)
+
+    def read(self, layout: Layout) -> torch.Tensor:
+        """This rank's values under `layout`. They may be shared, and must not be written."""
+        if self.spec.layout.partial and not layout.partial:
+            self.resolve()
+        spec = self.spec
+        if self.recipe is not None:
+            piece = self.recipe.piece(layout)
+        else:
+            piece = move(spec.grid, self.piece, spec.layout, layout)
+        return toggled(piece, spec.form) if spec.form.conj or spec.form.neg else piece
+
+    def copy(self, layout: Layout) -> torch.Tensor:
+        """Like `read`, in memory of its own."""
+        piece = self.read(layout)
+        shared = self.recipe is not None or piece.untyped_storage() is self.piece.untyped_storage()
+        return piece.clone() if shared else piece
+
+    def settle(self, wanted: Layout | None = None) -> bool:
+        """Give the root storage, split so that this view is cut like `wanted` where that sends nothing.
+
+        Returns whether anything changed.
+        """
+        root = self.root or self
+        spec, habits = root.spec, root.spec.grid.habits
+        layout = spec.layout
+        if wanted is not None and not root.pinned:
+            for value in self._chain():
+                wanted = value.view.geometry.pull(wanted, value.view.source.shape, grown)
+            layout = layout.refined_by(habits.snapped(wanted).splits)
+            if spec.deferred and not spec.loose:
+                layout = habits.suggest(layout)
+        if not spec.deferred and layout == spec.layout:
+            return False
+        self._replace_root(root.copy(layout), layout, spec.loose and not layout.splits)
+        return True
+
+    def pin(self) -> torch.Tensor:
+        """The piece itself, for the user to keep."""
+        self.fresh().settle()
+        (self.root or self).pinned = True
+        return self.read(self.spec.layout)
+
+    def written(self) -> None:
+        """Call after writing the piece of a fresh value."""
+        root = self.root or self
+        root.version += 1
+        for value in self._chain():
+            value.version = root.version
+            if value.mirror is not None:
+                viewed(value.view, value.parent.spec)[0].write_back(value.mirror, value.parent.piece)
+
+    def write(self, piece: torch.Tensor) -> None:
+        """Overwrite a settled, complete value."""
+        if not self.spec.idle:
+            self.piece.copy_(toggled(piece, self.spec.form))
+        self.written()
+
+    def as_recipe(self) -> Recipe:
+        return self.recipe or Recipe.snapshot(self.spec.grid, self.piece, self.spec.layout)

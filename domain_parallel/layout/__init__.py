@@ -1,0 +1,1 @@
+"""Who holds which indices: integer arithmetic only, with no tensors and no process group."""

@@ -1,0 +1,127 @@
+"""From a rule that says which dims correspond, to the layouts of an op on the whole mesh.
+
+As in an einsum, each dim has a label. The labels span the op's index space, which is cut like a tensor:
+an operand takes the cuts of its own labels, and a result is pending over the cuts of those that it lacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .cut import Layout, Shape, Split
+from .recut import Habits, place
+from .transfer import elements_moved
+
+Labels = tuple[int | None, ...]  # None: the dim is broadcast or needed whole, so it is not split
+
+
+class Arrangement(NamedTuple):
+    space: Layout
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    gathered: int | None  # the operand that every rank would hold in full, if it is as large as any
+
+
+def lift(layout: Layout, labels: Labels) -> list[Split]:
+    """An operand's cuts as cuts of the index space."""
+    splits = (split.on(None if split.dim is None else labels[split.dim]) for split in layout.splits)
+    return [split for split in splits if split.dim is not None or split.sole]
+
+
+def stranded(layout: Layout, labels: Labels) -> list[Split]:
+    return [split for split in layout.splits if split.dim is not None and labels[split.dim] is None and not split.sole]
+
+
+def project(space: Layout, labels: Labels, shape: Shape) -> Layout:
+    """The piece of an operand that a rank needs for its part of the index space."""
+    splits = []
+    for split in space.splits:
+        if split.dim is not None and split.dim in labels:
+            splits.append(split.on(labels.index(split.dim)))
+        elif split.sole:
+            splits.append(split.on(None))
+    return Layout(space.mesh, shape).with_splits(splits)
+
+
+def project_result(space: Layout, labels: Labels, shape: Shape, reduction: str) -> Layout:
+    contracted = [split for split in space.splits if split.dim is not None and split.dim not in labels]
+    kept = project(space.with_splits(split for split in space.splits if split not in contracted), labels, shape)
+    return kept.with_partial([*space.partial, *(axis for split in contracted for axis in split.axes)], reduction)
+
+
+class Problem(NamedTuple):
+    layouts: Sequence[Layout]
+    inputs: Sequence[Labels]
+    shapes: Sequence[Shape]  # of the results
+    outputs: Sequence[Labels]
+    reduction: str
+
+    def empty_space(self) -> Layout:
+        extents: dict[int, int] = {}
+        shapes = [*(layout.shape for layout in self.layouts), *self.shapes]
+        for labels, shape in zip([*self.inputs, *self.outputs], shapes, strict=True):
+            extents.update((label, size) for label, size in zip(labels, shape, strict=True) if label is not None)
+        shape = tuple(extents.get(label, 1) for label in range(max(extents, default=-1) + 1))
+        return Layout(self.layouts[0].mesh, shape).with_partial({a for x in self.layouts for a in x.partial})
+
+    def arrange(self, space: Layout) -> Arrangement:
+        inputs = tuple(
+            project(space, labels, layout.shape).with_partial(layout.partial)
+            for layout, labels in zip(self.layouts, self.inputs, strict=True)
+        )
+        outputs = tuple(
+            project_result(space, labels, shape, self.reduction)
+            for shape, labels in zip(self.shapes, self.outputs, strict=True)
+        )
+        largest = max(layout.numel for layout in self.layouts)
+        gathered = (
+            index
+            for index, (old, new) in enumerate(zip(self.layouts, inputs, strict=True))
+            if old.is_spread and not new.is_spread and old.numel == largest
+        )
+        return Arrangement(space, inputs, outputs, next(gathered, None))
+
+    def _space(self, order: Sequence[int], homeless: Iterable[Split] = ()) -> Layout:
+        """The first operand in `order` keeps its cuts; the others add theirs on the axes that remain."""
+        space = self.empty_space()
+        kept = [label for label in range(len(space.shape)) if all(label in labels for labels in self.outputs[:1])]
+        for index in order:
+            space = space.refined_by(s for s in lift(self.layouts[index], self.inputs[index]) if s not in homeless)
+            for split in [*stranded(self.layouts[index], self.inputs[index]), *homeless]:
+                if not set(split.axes) & space.used_axes:
+                    space = place(space, split.axes, [label for label in kept if label in self.inputs[index]]) or space
+        return space
+
+    def led_by(self, leader: int) -> Arrangement:
+        split = [index for index, layout in enumerate(self.layouts) if layout.splits]
+        plan = self.arrange(self._space(sorted(split, key=lambda index: index != leader)))
+        largest = max(layout.numel for layout in self.layouts)
+        if not any(out.partial and not out.is_spread and out.numel >= largest > 1 for out in plan.outputs):
+            return plan
+        # Every rank would hold a pending result as large as the whole domain.
+        contracted = [s for s in plan.space.splits if s.dim not in self.outputs[0] and not s.sole]
+        if contracted and len(split) == 1:
+            other = self.arrange(self._space(split, contracted))
+            return other if other.gathered is None else plan
+        return plan._replace(gathered=leader) if contracted and self.cost(plan) else plan
+
+    def cost(self, plan: Arrangement) -> int:
+        return sum(map(elements_moved, self.layouts, plan.inputs))
+
+    def solve(self, habits: Habits, prefer_last: bool) -> Arrangement:
+        """The cheapest arrangement. Ties go to the user's own cut, then to the first or last operand."""
+        leaders = [index for index, layout in enumerate(self.layouts) if layout.splits] or [0]
+        plans = [self.led_by(leader) for leader in (reversed(leaders) if prefer_last else leaders)]
+
+        def rank(plan: Arrangement) -> tuple[bool, int, bool]:
+            reduced = sum(2 * out.numel for out in plan.outputs if out.partial)
+            return plan.gathered is not None, self.cost(plan) + reduced, not habits.follows(plan.space)
+
+        return min(plans, key=rank)
+
+    def keeping(self, index: int) -> Arrangement:
+        """The arrangement in which one operand, which the op writes, stays as it is."""
+        plan = self.arrange(self.empty_space().refined_by(lift(self.layouts[index], self.inputs[index])))
+        replicated = all(split.parts == 1 for split in plan.space.splits)
+        return plan if replicated else plan._replace(gathered=None)

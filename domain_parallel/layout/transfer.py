@@ -1,0 +1,89 @@
+"""The messages of a move: what each rank wants, intersected with what the others hold."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .cut import Box, Coordinate, Layout, Runs, Shape, along, bounds_of, coordinates
+
+Wants = Callable[[Coordinate], Box | None]
+
+
+class Overlap(NamedTuple):
+    """The same elements, by their positions in the holder's piece and in the wanted box."""
+
+    peer: Coordinate
+    held: Box
+    wanted: Box
+
+    @property
+    def shape(self) -> Shape:
+        return box_shape(self.held)
+
+
+class Transfer(NamedTuple):
+    own: Overlap | None
+    sends: tuple[Overlap, ...]
+    receives: tuple[Overlap, ...]
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(sum(map(len, runs)) for runs in box)
+
+
+def _append(runs: list[range], start: int, length: int) -> None:
+    if runs and runs[-1].stop == start:
+        runs[-1] = range(runs[-1].start, start + length)
+    else:
+        runs.append(range(start, start + length))
+
+
+def _common(held: Runs, wanted: Runs) -> tuple[Runs, Runs]:
+    """Positions of the common indices in `held`, which ascends, and in `wanted`."""
+    offsets = bounds_of(map(len, held))
+    in_held: list[range] = []
+    in_wanted: list[range] = []
+    for position, want in zip(bounds_of(map(len, wanted)), wanted, strict=False):
+        at = bisect.bisect_right(held, want.start, key=lambda run: run.stop)
+        while at < len(held) and held[at].start < want.stop:
+            start, stop = max(want.start, held[at].start), min(want.stop, held[at].stop)
+            if start < stop:
+                _append(in_held, offsets[at] + start - held[at].start, stop - start)
+                _append(in_wanted, position + start - want.start, stop - start)
+            at += 1
+    return tuple(in_held), tuple(in_wanted)
+
+
+def _overlap(peer: Coordinate, held: Box | None, wanted: Box | None) -> Overlap | None:
+    if held is None or wanted is None:
+        return None
+    common = [_common(*runs) for runs in zip(held, wanted, strict=True)]
+    if not all(runs for runs, _ in common):
+        return None
+    return Overlap(peer, tuple(runs for runs, _ in common), tuple(runs for _, runs in common))
+
+
+def plan_transfer(source: Layout, wants: Wants, me: Coordinate) -> Transfer:
+    """Of several replicas, a rank asks the one at its own coordinate."""
+    held, wanted = source.box(me), wants(me)
+    peers = [peer for peer in along(source.mesh, source.split_axes, me) if peer != me]
+    sends = (_overlap(peer, held, wants(peer)) for peer in peers)
+    receives = (_overlap(peer, source.box(peer), wanted) for peer in peers)
+    return Transfer(_overlap(me, held, wanted), tuple(filter(None, sends)), tuple(filter(None, receives)))
+
+
+@functools.lru_cache(maxsize=1024)
+def elements_moved(source: Layout, target: Layout) -> int:
+    """How many elements all ranks together receive."""
+    if set(source.splits) <= set(target.splits):
+        return 0
+    total = 0
+    for coordinate in coordinates(source.mesh):
+        if (wanted := target.box(coordinate)) is not None:
+            kept = _overlap(coordinate, source.box(coordinate), wanted)
+            total += math.prod(box_shape(wanted)) - (math.prod(kept.shape) if kept else 0)
+    return total

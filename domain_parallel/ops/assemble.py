@@ -1,0 +1,123 @@
+"""Ops that put rows in other places: cat, stack, roll, flip and pixel shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..comm.grid import Grid
+from ..comm.move import Route
+from ..core import history
+from ..core.call import Call, Runner, rule
+from ..core.carrier import spec, wrap_piece
+from ..core.factored import factored
+from ..core.runners import composed
+from ..core.spec import Form, Spec
+from ..layout.cut import Box, Coordinate, Layout, Shape, bounds_of
+from ..layout.recut import grown, to_intervals
+from .common import aten, labels, piece_of, wrapped
+
+
+def enclosing(x: Spec, shape: Shape, starts: dict[int, int]) -> Layout:
+    """The cut of a tensor that has `x` at `starts` along some dims. It snaps to the user's, so that cuts do not drift."""
+    habits, layout = x.grid.habits, to_intervals(x.layout.complete, starts)
+    splits = (
+        habits.snap(grown(habits.snap(s), shape[s.dim], starts[s.dim])) if s.dim is not None and s.dim in starts else s
+        for s in layout.splits
+    )
+    return layout.with_splits(splits, shape)
+
+
+def blank(form: Form, layout: Layout, grid: Grid) -> torch.Tensor:
+    return wrap_piece(
+        torch.empty(layout.local_shape(grid.me), dtype=form.dtype, device=form.device), layout, grid, form
+    )
+
+
+def _joined(out: torch.Tensor, parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
+    for part, start in zip(parts, bounds_of(part.shape[dim] for part in parts), strict=False):
+        out.narrow(dim, start, part.shape[dim]).copy_(part)
+    return out
+
+
+@rule(aten.cat.default)
+def cat(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner | None:
+    form = call.result
+    if 0 in form.shape:
+        return None
+    dim %= len(form.shape)
+    filled = [part for part in parts if part.layout.numel]
+    if len(filled) < len(parts):
+        return composed(call, lambda parts, *_: torch.cat([part for part in parts if part.numel()], dim))
+    cut = [(part, at) for part, at in zip(parts, bounds_of(p.shape[dim] for p in parts)) if part.layout.splits_on(dim)]
+    if not cut:
+        names = labels(len(form.shape), [dim])
+        return factored(call, [names] * len(parts), [names], linear=[range(len(parts))])
+    leader, start = max(cut, key=lambda pair: pair[0].shape[dim])
+    layout = enclosing(leader, form.shape, {dim: start})
+
+    def run(parts: Sequence[torch.Tensor], *_: int) -> torch.Tensor:
+        return _joined(blank(form, history.forward_layout(form.shape, call.grid) or layout, call.grid), parts, dim)
+
+    return composed(call, run)
+
+
+@rule(aten.stack)
+def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner:
+    ndim = len(call.result.shape)
+    names = labels(ndim, wrapped(dim, ndim))
+    inputs = [tuple(name for name in names if name is not None)] * len(parts)
+    return factored(call, inputs, [names], linear=[range(len(parts))])
+
+
+@rule(aten.roll)
+def roll(call: Call, x: Spec, shifts: Sequence[int], dims: Sequence[int] = ()) -> Runner:
+    def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
+        if not dims:
+            return x.reshape(-1).roll(shifts, 0).reshape(x.shape)
+        for shift, dim in zip(shifts, wrapped(dims, x.ndim), strict=True):
+            out = blank(call.result, to_intervals(spec(x).layout.complete, [dim]), call.grid)
+            x = _joined(out, x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
+        return x
+
+    names = labels(x.ndim, wrapped(dims, x.ndim))
+    return factored(call, [names], [names], otherwise=steps)
+
+
+@rule(aten.flip)
+def flip(call: Call, x: Spec, dims: Sequence[int]) -> Runner:
+    flipped = wrapped(dims, x.ndim) if dims else ()
+    layout = to_intervals(x.layout.complete, flipped)
+
+    def mirrored(coordinate: Coordinate) -> Box | None:
+        box = layout.box(coordinate)
+        return box and tuple(
+            (range(size - runs[0].stop, size - runs[0].start),) if dim in flipped else runs
+            for dim, (runs, size) in enumerate(zip(box, x.shape, strict=True))
+        )
+
+    def steps(x: torch.Tensor, _: Any) -> torch.Tensor:
+        piece = route.start(piece_of(x, layout, call.grid)).assemble(layout.local_shape(call.grid.me))
+        return wrap_piece(piece.flip(flipped), layout, call.grid)
+
+    route, names = Route(call.grid, layout, mirrored), labels(x.ndim, flipped)
+    return factored(call, [names], [names], otherwise=steps)
+
+
+@rule(aten.pixel_shuffle)
+def pixel_shuffle(call: Call, x: Spec, factor: int) -> Runner:
+    def steps(x: torch.Tensor, _: int) -> torch.Tensor:
+        return x.unflatten(-3, (call.result.shape[-3], factor, factor)).movedim((-4, -3), (-3, -1)).clone(memory_format=torch.contiguous_format).view(call.result.shape)
+
+    return composed(call, steps)
+
+
+@rule(aten.pixel_unshuffle)
+def pixel_unshuffle(call: Call, x: Spec, factor: int) -> Runner:
+    def steps(x: torch.Tensor, _: int) -> torch.Tensor:
+        blocks = x.reshape(*x.shape[:-2], x.shape[-2] // factor, factor, x.shape[-1] // factor, factor)
+        return blocks.movedim((-3, -1), (-4, -3)).clone(memory_format=torch.contiguous_format).view(call.result.shape)
+
+    return composed(call, steps)

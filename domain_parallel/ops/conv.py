@@ -1,0 +1,272 @@
+"""Convolution and transposed convolution, in any number of dims.
+
+A convolution is linear, so it is the sum of what each block of its input adds. A rank starts the halo exchange,
+convolves its own piece, and then adds the thin blocks that arrived: no padded copy is made or saved.
+The backward pass does the same with blocks of the output's gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..comm.grid import Grid
+from ..comm.move import Delivery, Route
+from ..core.call import Call, Runner, rule
+from ..core.carrier import wrap_piece
+from ..core.runners import composed
+from ..core.spec import Form, Spec
+from ..layout.cut import Box, Coordinate, Layout, Shape, Split
+from ..layout.recut import even_split, to_intervals, vacate
+from ..layout.windows import Window, intersection
+from .common import aten, piece_of
+
+Tensor = torch.Tensor
+Frame = tuple[range, ...]  # the global rows of a block along each spatial dim
+
+
+def _frame(layout: Layout, coordinate: Coordinate) -> Frame | None:
+    box = layout.box(coordinate)
+    return box and tuple(runs[0] for runs in box[2:])
+
+
+def _cropped(block: Tensor, frame: Frame, to: Frame) -> Tensor:
+    if frame == to:
+        return block
+    return block[(..., *(slice(b.start - a.start, b.stop - a.start) for a, b in zip(frame, to, strict=True)))]
+
+
+def _reframed(block: Tensor, frame: Frame, to: Frame) -> Tensor:
+    """A block cropped, and filled up with zeros, to other rows."""
+    if frame == to:
+        return block
+    widths = [n for a, b in zip(frame[::-1], to[::-1], strict=True) for n in (a.start - b.start, b.stop - a.stop)]
+    return aten.constant_pad_nd(block, widths)
+
+
+class _Halo:
+    """Brings each rank the rows of `source` that touch its rows of `target`."""
+
+    def __init__(self, grid: Grid, source: Layout, target: Layout, reaches: Sequence[Callable[[range], range]]) -> None:
+        def wants(coordinate: Coordinate) -> Box | None:
+            if (frame := _frame(target, coordinate)) is None:
+                return None
+            spatial = ((reach(rows),) for reach, rows in zip(reaches, frame, strict=True))
+            return (target.runs(0, coordinate), (range(source.shape[1]),), *spatial)
+
+        self.route = Route(grid, source, wants)
+        self.own = _frame(source, grid.me)
+        self.frames = [
+            tuple(
+                range(want[0].start + at[0].start, want[0].start + at[0].stop)
+                for want, at in zip(wanted[2:], o.wanted[2:])
+            )
+            for o in self.route.receives
+            if (wanted := wants(grid.me))
+        ]
+
+    def arrivals(self, delivery: Delivery) -> Iterator[tuple[Frame, Tensor]]:
+        return zip(self.frames, (block for _, block in delivery.blocks()), strict=True)
+
+
+@dataclass
+class _Stencil:
+    grid: Grid
+    kernel: Shape
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    groups: int
+
+    def __post_init__(self) -> None:
+        count = len(self.kernel)
+        self.stride, self.padding, self.dilation = (
+            [*v] * (count // len(v)) for v in (self.stride, self.padding, self.dilation)
+        )
+        self.windows = [
+            Window((size - 1) * dilation + 1, stride, padding, self.transposed)
+            for size, stride, padding, dilation in zip(
+                self.kernel, self.stride, self.padding, self.dilation, strict=True
+            )
+        ]
+
+    def output_layout(self, x: Layout, shape: Shape) -> Layout:
+        def split_of(split: Split) -> Split:
+            if split.dim is None or split.dim == 0:
+                return split
+            window = self.windows[split.dim - 2]
+            natural = window.output_split(split, shape[split.dim])
+            snapped = self.grid.habits.snap(natural)
+            near = all(abs(a - b) <= window.reach + window.stride for a, b in zip(natural.bounds, snapped.bounds))
+            return snapped if near else natural
+
+        return x.with_splits(map(split_of, x.splits), shape)
+
+    def _touched(self, inputs: Frame, outputs: Frame) -> Frame:
+        return tuple(intersection(w.outputs_for(i), o) for w, i, o in zip(self.windows, inputs, outputs, strict=True))
+
+    def _local(self, inputs: Frame, outputs: Frame) -> tuple[tuple[Any, ...], Frame]:
+        """The kernel's arguments for a pair of blocks, and the rows that it then gives."""
+        padding, frame = zip(
+            *(w.local(i, o) for w, i, o in zip(self.windows, inputs, outputs, strict=True)), strict=True
+        )
+        return (self.stride, padding, self.dilation, self.transposed, [0] * len(inputs), self.groups), frame
+
+    def forward(self, x: Layout, y: Layout) -> Callable[..., Tensor]:
+        halo = _Halo(self.grid, x, y, [window.inputs_for for window in self.windows])
+        mine, shape = _frame(y, self.grid.me), y.local_shape(self.grid.me)
+
+        def run(piece: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            delivery, out = halo.route.start(piece), None
+            if mine and halo.own and all(touched := self._touched(halo.own, mine)):
+                options, frame = self._local(halo.own, touched)
+                covers = all(intersection(a, b) == b for a, b in zip(frame, mine, strict=True))
+                out = _reframed(aten.convolution(piece, weight, bias if covers else None, *options), frame, mine)
+                bias = None if covers else bias
+            out = piece.new_zeros(shape) if out is None else out
+            if mine and bias is not None:
+                out += bias.view(-1, *[1] * len(mine))
+            for rows, block in halo.arrivals(delivery):
+                if mine and all(touched := self._touched(rows, mine)):
+                    options, frame = self._local(rows, touched)
+                    _cropped(out, mine, touched).add_(
+                        _cropped(aten.convolution(block, weight, None, *options), frame, touched)
+                    )
+            return out
+
+        return run
+
+    def backward(self, x: Layout, y: Layout, wanted: Sequence[bool]) -> Callable[..., tuple[Any, Any]]:
+        halo = _Halo(self.grid, y, x, [window.outputs_for for window in self.windows])
+        mine, mask = _frame(x, self.grid.me), [*wanted[:2], False]
+
+        def pair(grad: Tensor, rows: Frame, piece: Tensor, inputs: Frame, weight: Tensor) -> Any:
+            options, frame = self._local(inputs, self._touched(inputs, rows))
+            return aten.convolution_backward(_reframed(grad, rows, frame), piece, weight, None, *options, mask)[:2]
+
+        def run(grad: Tensor, piece: Tensor, weight: Tensor) -> tuple[Any, Any]:
+            delivery = halo.route.start(grad)
+            if mine and halo.own and all(self._touched(mine, halo.own)):
+                grad_x, grad_weight = pair(grad, halo.own, piece, mine, weight)
+            else:
+                grad_x, grad_weight = torch.zeros_like(piece), torch.zeros_like(weight)
+            for rows, block in halo.arrivals(delivery):
+                assert mine
+                inputs = tuple(
+                    intersection(w.inputs_for(o), i) for w, o, i in zip(self.windows, rows, mine, strict=True)
+                )
+                more_x, more_weight = pair(block, rows, _cropped(piece, mine, inputs), inputs, weight)
+                if mask[0]:
+                    _cropped(grad_x, mine, inputs).add_(more_x)
+                if mask[1]:
+                    grad_weight += more_weight
+            return grad_x, grad_weight
+
+        return run
+
+
+def _usable(layout: Layout) -> Layout:
+    """Channels whole, and one interval a rank along each spatial dim."""
+    return to_intervals(vacate(layout.complete, [1]), range(2, len(layout.shape)))
+
+
+def _like_kernel(form: Form | None, *operands: Spec) -> Form | None:
+    """Real kernels answer channels-last operands in kind; the meta kernel does not."""
+    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(operands[0].ndim)
+    metas = [operand.form.meta() for operand in operands]
+    if form and order and any(m.is_contiguous(memory_format=order) and not m.is_contiguous() for m in metas):
+        return Form.of(form.meta().contiguous(memory_format=order), form.device)
+    return form
+
+
+def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool]) -> Callable[..., Any]:
+    grid, grad = stencil.grid, _usable(grad)
+    x = _usable(x)
+    for split in grad.splits:  # a replicated input shares the work like the gradient
+        if split.dim is not None and not x.splits_on(split.dim):
+            x = x.refined_by([even_split(x.mesh, split.axes, split.dim, x.shape[split.dim]) if split.dim else split])
+    y = stencil.output_layout(x, grad.shape)
+    if [s[:2] if s.dim else s for s in grad.splits] == [s[:2] if s.dim else s for s in y.splits]:
+        y = grad  # the halo exchange reaches any cut along the same dims
+    backward = stencil.backward(x, y, wanted)
+
+    def pending(piece: Tensor) -> Tensor:
+        return wrap_piece(piece, grid.whole(piece.shape).with_partial(x.split_axes), grid)
+
+    def run(grad: Tensor, tensor: Tensor, weight: Tensor, *_: Any) -> Any:
+        grad, grad_x, grad_weight, grad_bias = piece_of(grad, y, grid), None, None, None
+        if any(wanted[:2]):
+            grad_x, grad_weight = backward(
+                grad, piece_of(tensor, x, grid), piece_of(weight, grid.whole(weight.shape), grid)
+            )
+        if wanted[2]:
+            grad_bias = grad.sum([0, *range(2, grad.ndim)]) if grad.numel() else grad.new_zeros(y.shape[1])
+        return (
+            wrap_piece(grad_x, x, grid) if wanted[0] else None,
+            pending(grad_weight) if wanted[1] else None,
+            pending(grad_bias) if wanted[2] else None,
+        )
+
+    return run
+
+
+def _correlation(call: Call, x: Spec, weight: Spec, stride: Any, padding: Any, dilation: Any) -> Runner:
+    """Two fields of the domain's size, as in a second derivative: this is the weight gradient of another convolution."""
+    shape = call.result.shape
+    stencil = _Stencil(call.grid, shape[2:], dilation, padding, stride, False, 1)
+
+    def swapped(layout: Layout) -> Layout:
+        splits = (s if s.dim is None or s.dim > 1 else s.on(1 - s.dim) for s in layout.splits)
+        return layout.with_splits(splits, (layout.shape[1], layout.shape[0], *layout.shape[2:]))
+
+    gradients = _gradients(stencil, swapped(x.layout), swapped(weight.layout), [False, True, False])
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
+        kernel = torch.zeros(shape[1], shape[0], *shape[2:], dtype=x.dtype, device=x.device)
+        out = gradients(weight.transpose(0, 1), x.transpose(0, 1), kernel)[1].transpose(0, 1)
+        return out if bias is None else out + bias.view(-1, *[1] * len(shape[2:]))
+
+    return composed(call, run)
+
+
+def _is_field(weight: Spec) -> bool:
+    return any(map(weight.layout.spreads, range(2, weight.ndim)))
+
+
+@rule(aten.convolution)
+def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> Runner | None:
+    stride, padding, dilation, transposed, _, groups = options
+    form, grid, layout = call.result, call.grid, _usable(x.layout)
+    if any(operand.dtype != x.dtype for operand in call.specs):
+        raise RuntimeError(f"{call.op}: the dtypes must agree, but are {[operand.dtype for operand in call.specs]}")
+    if weight.layout.numel >= max(form.stored, x.layout.numel // 2) and _is_field(weight):
+        return None if transposed or groups > 1 else _correlation(call, x, weight, stride, padding, dilation)
+    if all(operand.loose for operand in call.specs) or (x.layout.is_spread and not layout.is_spread) or 0 in x.shape:
+        return None
+    stencil = _Stencil(grid, weight.shape[2:], stride, padding, dilation, transposed, groups)
+    result = stencil.output_layout(layout, form.shape)
+    forward = stencil.forward(layout, result)
+
+    def run(x: Tensor, *args: Any) -> Tensor:
+        weight, bias = (None if t is None else piece_of(t, grid.whole(t.shape), grid) for t in args[:2])
+        return wrap_piece(forward(piece_of(x, layout, grid), weight, bias), result, grid)
+
+    return composed(call, run, [_like_kernel(form, x, weight)])
+
+
+@rule(aten.convolution_backward)
+def convolution_backward(call: Call, grad: Spec, x: Spec, weight: Spec, _: Any, *options: Any) -> Runner | None:
+    stride, padding, dilation, transposed, _, groups, wanted = options
+    if (
+        all(operand.loose for operand in call.specs)
+        or 0 in x.shape
+        or (weight.layout.numel >= x.layout.numel // 2 and _is_field(weight))
+    ):
+        return None
+    stencil = _Stencil(call.grid, weight.shape[2:], stride, padding, dilation, transposed, groups)
+    forms = [*(_like_kernel(form, x, weight) for form in call.results[:2]), call.results[2]]
+    return composed(call, _gradients(stencil, x.layout, grad.layout, wanted), forms)

@@ -1,0 +1,53 @@
+"""New tensors in the image of another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..core import history
+from ..core.call import Call, Runner, rule
+from ..core.factories import constant
+from ..core.runners import direct
+from ..core.spec import Spec
+from ..layout.cut import Layout, Shape
+from .common import aten
+
+FILLS = {"empty": 0, "zeros": 0, "ones": 1}
+
+
+def _inherited(x: Spec, shape: Shape) -> Layout:
+    """The cuts of the dims that keep their place and extent."""
+    if shape == x.shape:
+        return x.layout.complete
+    splits = x.layout.splits if len(shape) == x.ndim else ()
+    return x.grid.whole(shape).with_splits(s for s in splits if s.dim is not None and shape[s.dim] == x.shape[s.dim])
+
+
+@rule(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like)
+@rule(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full)
+def create(call: Call, x: Spec, *args: Any, **options: Any) -> Runner:
+    form, name = call.result, call.op.overloadpacket.__name__
+    fill = next((fill for word, fill in FILLS.items() if word in name), None)
+    layout = _inherited(x, form.shape)
+
+    def run(_: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        cut = (history.forward_layout(form.shape, x.grid) if layout.has_free_axis else None) or layout
+        return constant(form, args[-1] if fill is None else fill, cut, x.grid, x.loose and not cut.splits)
+
+    return direct(run)
+
+
+@rule(aten.slice_backward, aten.select_backward, aten.diagonal_backward)
+def embed(call: Call, grad: Spec, shape: Any, *where: Any) -> Runner:
+    """Zeros, cut like the forward operand, with the gradient in the place that the view showed."""
+    form, view = call.result, getattr(aten, call.op.overloadpacket.__name__.removesuffix("_backward"))
+
+    def run(grad: torch.Tensor, *_: Any) -> torch.Tensor:
+        cut = history.forward_layout(form.shape, call.grid)
+        zeros = constant(form, 0, cut or call.grid.whole(form.shape), call.grid, call.specs[0].loose and not cut)
+        view(zeros, *where).copy_(grad)
+        return zeros
+
+    return direct(run)

@@ -1,0 +1,136 @@
+"""Fourier transforms. A split dim is transformed after its cut has moved to another dim, where it then stays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..core.call import Call, Runner, rule
+from ..core.carrier import spec
+from ..core.factored import factored
+from ..core.spec import Spec
+from ..layout.recut import even_split, vacate
+from .common import aten, labels, positions, relaid, wrapped
+
+Tensor = torch.Tensor
+UNSCALED, BY_ROOT, BY_LENGTH = 0, 1, 2  # torch's codes for the normalisation
+
+
+def _pencils(x: Tensor, dim: int) -> Tensor:
+    """`x` with `dim` whole on every rank."""
+    of = spec(x)
+    if not of.layout.spreads(dim):
+        return x
+    layout = vacate(of.layout.complete, [dim])
+    new = layout.with_splits(split for split in layout.splits if split not in of.layout.splits)
+    snapped = {split.axes: split for split in of.grid.habits.snapped(new).splits if min(split.sizes) > 0}
+    return relaid(
+        x,
+        layout.with_splits(
+            snapped.get(s.axes, s) if len(layout.splits_on(s.dim or 0)) == 1 else s for s in layout.splits
+        ),
+    )
+
+
+def _is_lone_signal(x: Tensor, dim: int) -> bool:
+    """Whether the other dims are too short to keep the ranks busy."""
+    layout = spec(x).layout.complete
+    moved = vacate(layout, [dim])
+    return len(moved.split_axes) < len(layout.split_axes) or any(
+        0 in split.sizes and not split.sole for split in moved.splits if split not in layout.splits
+    )
+
+
+def _phase(turns: Tensor, period: int, forward: bool, dtype: torch.dtype) -> Tensor:
+    angle = (turns % period).double() * ((-2 if forward else 2) * math.pi / period)
+    return torch.complex(angle.cos(), angle.sin()).to(dtype)
+
+
+def _evenly(x: Tensor, dim: int, axes: tuple[int, ...]) -> Tensor:
+    layout = spec(x).layout.complete
+    others = [split for split in layout.splits if not set(split.axes) & set(axes) and split.dim != dim]
+    habitual = spec(x).grid.habits.snap(even_split(layout.mesh, axes, dim, layout.shape[dim]))
+    return relaid(x, layout.with_splits([*others, habitual]))
+
+
+def _axes(x: Tensor, dim: int) -> tuple[int, ...]:
+    return tuple(axis for split in spec(x).layout.splits_on(dim) for axis in split.axes)
+
+
+def _long_transform(x: Tensor, dim: int, forward: bool) -> Tensor:
+    """Unscaled, for a lone signal: folded into a matrix (Cooley and Tukey), or as a convolution (Bluestein)."""
+    length, axes = x.shape[dim], _axes(x, dim)
+    ranks = math.prod(spec(x).grid.shape[axis] for axis in axes)
+    rows = next(rows for rows in range(math.isqrt(length), 0, -1) if length % rows == 0)
+    if rows >= ranks:
+        folded = aten._fft_c2c(_pencils(x.unflatten(dim, (rows, -1)), dim), [dim], UNSCALED, forward)
+        folded = folded * _phase(positions(folded, dim) * positions(folded, dim + 1), length, forward, x.dtype)
+        folded = aten._fft_c2c(_pencils(folded, dim + 1), [dim + 1], UNSCALED, forward)
+        return _evenly(folded.transpose(dim, dim + 1).flatten(dim, dim + 1), dim, axes)
+    padded = (2 ** max(math.isqrt(2 * length), ranks).bit_length()) ** 2
+    chirp = _phase(positions(x, dim) ** 2, 2 * length, forward, x.dtype)
+    signal = _evenly(aten.constant_pad_nd(x * chirp, [0, 0] * (x.ndim - 1 - dim) + [0, padded - length]), dim, axes)
+    at = positions(signal, dim)
+    response = _phase(torch.minimum(at, padded - at) ** 2, 2 * length, not forward, x.dtype)
+    product = _long_transform(signal, dim, True) * _long_transform(response, dim, True)
+    return _evenly(_long_transform(product, dim, False).narrow(dim, 0, length), dim, axes) * chirp / padded
+
+
+def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Tensor:
+    """The dims that are whole go first, so that the cuts can move onto them."""
+    left = list(dims)
+    while left:
+        ready = [dim for dim in left if not spec(x).layout.spreads(dim)]
+        if ready:
+            x = aten._fft_c2c(x, ready, scaling, forward)
+        elif _is_lone_signal(x, left[0]):
+            ready = left[:1]
+            x = _long_transform(x, left[0], forward) / x.shape[left[0]] ** (scaling / 2)
+        else:
+            x = _pencils(x, left[0])
+        left = [dim for dim in left if dim not in ready]
+    return x
+
+
+def _transform(call: Call, dims: Sequence[int], steps: Any) -> Runner:
+    names = labels(call.specs[0].ndim, dims)
+    return factored(call, [names], [names], otherwise=steps)
+
+
+@rule(aten._fft_c2c)
+def complex_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, forward: bool) -> Runner:
+    dims = wrapped(dims, x.ndim) if dims else ()
+    return _transform(call, dims, lambda x, *_: _complex(x, dims, scaling, forward))
+
+
+@rule(aten._fft_r2c)
+def real_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, onesided: bool) -> Runner:
+    *others, last = wrapped(dims, x.ndim)
+
+    def steps(x: Tensor, *_: Any) -> Tensor:
+        if spec(x).layout.spreads(last) and _is_lone_signal(x, last):
+            full = _complex(x.to(call.result.dtype), [last], scaling, True)
+            x = _evenly(full.narrow(last, 0, call.result.shape[last]), last, _axes(full, last))
+        else:
+            x = aten._fft_r2c(_pencils(x, last), [last], scaling, onesided)
+        return _complex(x, others, scaling, True)
+
+    return _transform(call, [*others, last], steps)
+
+
+@rule(aten._fft_c2r)
+def complex_to_real(call: Call, x: Spec, dims: Sequence[int], scaling: int, length: int) -> Runner:
+    *others, last = wrapped(dims, x.ndim)
+
+    def steps(x: Tensor, *_: Any) -> Tensor:
+        x = _complex(x, others, scaling, False)
+        if not (spec(x).layout.spreads(last) and _is_lone_signal(x, last)):
+            return aten._fft_c2r(_pencils(x, last), [last], scaling, length)
+        mirror = x.narrow(last, 1, (length - 1) // 2).flip(last).conj_physical()
+        full = _evenly(torch.cat([x.narrow(last, 0, length // 2 + 1), mirror], last), last, _axes(x, last))
+        return _complex(full, [last], scaling, False).real.clone()
+
+    return _transform(call, [*others, last], steps)

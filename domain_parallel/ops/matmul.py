@@ -1,0 +1,69 @@
+"""Matrix products. Splitting the contracted dim leaves a pending sum."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core.call import Call, Runner, rule
+from ..core.carrier import spec
+from ..core.factored import factored
+from ..core.spec import Spec
+from ..layout.factors import Labels
+from ..layout.recut import to_intervals
+from .common import aten, broadcast, relaid
+
+PRODUCTS = {
+    aten.mm: "ik,kj->ij",
+    aten.bmm: "bik,bkj->bij",
+    aten.mv: "ik,k->i",
+    aten.dot: "k,k->",
+    aten.vdot: "k,k->",
+}
+WITH_BIAS = {aten.addmm: aten.mm, aten.baddbmm: aten.bmm, aten.addmv: aten.mv}
+
+
+def _labels(packet: Any) -> list[Labels]:
+    return [tuple("bijk".index(letter) for letter in term) for term in PRODUCTS[packet].replace("->", ",").split(",")]
+
+
+def _in_blocks(product: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Where each rank needs all of `b`, as in `q @ k.mT`, its pieces visit the ranks one at a time."""
+    dim = next(dim for dim in (b.ndim - 1, b.ndim - 2) if spec(b).layout.spreads(dim))
+    b = relaid(b, to_intervals(spec(b).layout.complete, [dim]))
+    (split,) = spec(b).layout.splits_on(dim)
+    terms: list[torch.Tensor] = []
+    for start, stop in itertools.pairwise(sorted(set(split.bounds))):
+        block = b.narrow(dim, start, stop - start)
+        layout = spec(block).layout
+        block = relaid(block, layout.with_splits(s for s in layout.splits if s.dim != dim))
+        if dim == b.ndim - 1:
+            terms.append(product(a, block))
+        else:
+            term = product(a.narrow(-1, start, stop - start), block)
+            terms = [terms[0] + term] if terms else [term]
+    return torch.cat(terms, -1) if len(terms) > 1 else terms[0]
+
+
+@rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
+def product(call: Call, a: Spec, b: Spec) -> Runner:
+    *inputs, output = _labels(call.op.overloadpacket)
+    in_blocks = b.ndim > 1 and a.layout.is_spread and any(map(b.layout.spreads, (b.ndim - 1, b.ndim - 2)))
+    otherwise = (lambda a, b: _in_blocks(call.op, a, b)) if in_blocks else None
+    return factored(call, inputs, [output], linear=[(0,), (1,)], otherwise=otherwise)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, **scales: Any) -> Runner:
+    plain = WITH_BIAS[call.op.overloadpacket]
+    *inputs, output = _labels(plain)
+
+    def steps(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+        result = plain(a, b) if alpha == 1 else plain(a, b) * alpha
+        return result if beta == 0 else torch.add(result, bias, alpha=beta)
+
+    names = [broadcast(bias.shape, call.result.shape, output), *inputs]
+    return factored(call, names, [output], reduction=None, otherwise=steps)

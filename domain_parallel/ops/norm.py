@@ -1,0 +1,131 @@
+"""Layer and group norm. Across a split dim, each pass takes one message."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..core.call import Call, Runner, rule, substitute
+from ..core.carrier import Carrier, spec
+from ..core.factored import factored
+from ..core.spec import Spec
+from .common import accumulating, aten, labels, relaid
+from .reduce import moments
+
+Tensor = torch.Tensor
+
+
+def _widened(call: Call) -> Any:
+    """The op on half types in float32: devices differ in the dtype of the statistics that they save."""
+
+    def kernel(*args: Any) -> Any:
+        wide = (arg.to(accumulating(arg.dtype)) for arg in args if isinstance(arg, Tensor))
+        return call.op(*substitute(args, {}, wide)[0])
+
+    return (
+        kernel if any(accumulating(s.dtype) != s.dtype for s in call.specs) and call.grid.device.type == "cpu" else None
+    )
+
+
+def _sums(first: Tensor, second: Tensor, dims: Sequence[int]) -> Sequence[Tensor]:
+    """Two sums that stay pending together, so that one message completes both."""
+    return torch.stack([first.sum(dims, keepdim=True), second.sum(dims, keepdim=True)]).unbind()
+
+
+def _cut_like(grad: Tensor, x: Tensor) -> Tensor:
+    both = isinstance(grad, Carrier) and isinstance(x, Carrier) and spec(x).layout.splits
+    return (relaid(grad, spec(x).layout.complete) if both else grad).to(accumulating(grad.dtype))
+
+
+@rule(aten.native_layer_norm)
+def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> Runner:
+    dims = list(range(x.ndim - len(shape), x.ndim))
+
+    def steps(x: Tensor, _: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> Sequence[Tensor]:
+        mean, variance = moments(x, dims, call.grid)
+        rstd = (variance + eps).rsqrt()
+        out = (x - mean).mul_(rstd)
+        out = out if weight is None else out * weight
+        return out if bias is None else out + bias, mean, rstd
+
+    names = labels(x.ndim, dims)
+    inputs = [names, *[(None,) * len(shape)] * (len(call.specs) - 1)]
+    return factored(call, inputs, [names] * 3, kernel=_widened(call), otherwise=steps)
+
+
+@rule(aten.native_layer_norm_backward)
+def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *saved: Any) -> Runner:
+    dims, count = list(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
+
+    def steps(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any) -> Any:
+        grad, normal = _cut_like(grad, x), (x - mean) * rstd
+        grad_x = None
+        if wanted[0]:
+            inner = grad if weight is None else grad * weight
+            level, slope = _sums(inner, inner * normal, dims)
+            grad_x = (inner - torch.addcmul(level, slope, normal) / count).mul_(rstd)
+        grad_weight = (grad * normal).reshape(-1, *shape).sum(0) if wanted[1] else None
+        return grad_x, grad_weight, grad.reshape(-1, *shape).sum(0) if wanted[2] else None
+
+    names, affine = labels(x.ndim, dims), (None,) * len(shape)
+    inputs = [*[names] * 4, *[affine] * (len(call.specs) - 4)]
+    return factored(call, inputs, [names, affine, affine], kernel=_widened(call), otherwise=steps)
+
+
+def _grouped(tensor: Tensor, groups: int) -> Tensor:
+    """(batch, group, channel in the group, point): a free view of any cut of the batch or the points."""
+    return tensor.reshape(tensor.shape[0], groups, tensor.shape[1] // groups, -1)
+
+
+def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) -> Runner:
+    """Group norm's kernel is told the size of the batch, which is that of the piece here."""
+    run = _widened(call) or call.op
+
+    def kernel(*args: Any) -> Any:
+        return run(
+            *(a.contiguous() if isinstance(a, Tensor) else a for a in args[:batch_at]),
+            len(args[0]),
+            *args[batch_at + 1 :],
+        )
+
+    return factored(call, inputs, outputs, kernel=kernel, otherwise=steps)
+
+
+@rule(aten.native_group_norm)
+def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
+    def steps(
+        x: Tensor, weight: Any, bias: Any, batch: int, channels: int, points: int, groups: int, eps: float
+    ) -> Any:
+        grouped = _grouped(x, groups)
+        mean, variance = moments(grouped, (2, 3), call.grid)
+        rstd = (variance + eps).rsqrt()
+        out = (grouped - mean).mul_(rstd if weight is None else rstd * weight.view(groups, -1, 1))
+        out = out if bias is None else out.add_(bias.view(groups, -1, 1))
+        return out.reshape(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
+
+    names = labels(x.ndim, range(1, x.ndim))
+    return _by_batch(call, [names, *[(None,)] * (len(call.specs) - 1)], [names, (0, None), (0, None)], 3, steps)
+
+
+@rule(aten.native_group_norm_backward)
+def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
+    *_, batch, channels, points, groups, wanted = args
+
+    def steps(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
+        mean, rstd = mean.view(batch, groups, 1, 1), rstd.view(batch, groups, 1, 1)
+        grad, centred = _grouped(_cut_like(grad, x), groups), _grouped(x, groups) - mean
+        level, slope = _sums(grad, grad * centred, (3,))
+        slope, grad_x = slope * rstd, None
+        if wanted[0]:
+            scale = rstd if weight is None else rstd * weight.view(groups, -1, 1)
+            share = scale * (-groups / (channels * points))
+            grad_x = centred * ((share * slope).sum(2, keepdim=True) * rstd)
+            grad_x = grad_x.add_((share * level).sum(2, keepdim=True)).addcmul_(grad, scale).reshape(x.shape)
+        return grad_x, slope.sum(0).reshape(-1) if wanted[1] else None, level.sum(0).reshape(-1) if wanted[2] else None
+
+    names = labels(x.ndim, range(1, x.ndim))
+    inputs = [names, names, (0, None), (0, None), *[(None,)] * (len(call.specs) - 4)]
+    return _by_batch(call, inputs, [names, (None,), (None,)], 5, steps)

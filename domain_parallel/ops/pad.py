@@ -1,0 +1,100 @@
+"""Padding. Circular padding needs no rule: it arrives as `new_empty`, slices and copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..core import history
+from ..core.call import Call, Runner, rule
+from ..core.carrier import spec
+from ..core.factored import factored
+from ..core.factories import constant
+from ..core.runners import composed
+from ..core.spec import Form, Spec
+from .assemble import enclosing
+from .common import aten, labels, relaid
+
+EDGE_PADS = [f"{kind}_pad{ndim}d" for kind in ("reflection", "replication") for ndim in (1, 2, 3)]
+
+
+def _widths(padding: Sequence[int], ndim: int) -> dict[int, tuple[int, int]]:
+    pairs = zip(padding[::2], padding[1::2], strict=True)
+    return {ndim - 1 - at: pair for at, pair in enumerate(pairs) if pair != (0, 0)}
+
+
+def _trimmed(x: torch.Tensor, widths: dict[int, tuple[int, int]], sign: int) -> torch.Tensor:
+    """Without the rows that padding adds (`sign` 1) or removes (-1)."""
+    for dim, (before, after) in widths.items():
+        before, after = max(sign * before, 0), max(sign * after, 0)
+        x = aten.slice(x, dim, before, max(x.shape[dim] - after, 0))
+    return x
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(call: Call, x: Spec, padding: Sequence[int], *fill: Any) -> Runner:
+    form, widths = call.result, _widths(padding, x.ndim)
+    may_have_been_cut = x.layout.has_free_axis and compat.graph_task() >= 0 and not x.loose
+    if not any(map(x.layout.splits_on, widths)) and not may_have_been_cut:
+        names = labels(x.ndim, widths)
+        return factored(call, [names], [names])
+    layout = enclosing(x, form.shape, {dim: before for dim, (before, _) in widths.items()})
+
+    def steps(x: torch.Tensor, _: Any, fill: Any = 0) -> torch.Tensor:
+        out = constant(form, fill, history.forward_layout(form.shape, call.grid) or layout, call.grid)
+        _trimmed(out, widths, 1).copy_(_trimmed(x, widths, -1))
+        return out
+
+    return composed(call, steps)
+
+
+def _edges(call: Call, x: torch.Tensor, dim: int, before: int, after: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The views of `x` that the padding on either side repeats."""
+    size = x.shape[dim]
+    if call.op.name().startswith("aten::reflection"):
+        return aten.slice(x, dim, 1, 1 + before), aten.slice(x, dim, size - 1 - after, size - 1)
+    return x.narrow(dim, 0, 1), x.narrow(dim, size - 1, 1)
+
+
+@rule(*(getattr(aten, name) for name in EDGE_PADS))
+def edge_pad(call: Call, x: Spec, padding: Sequence[int]) -> Runner:
+    widths = _widths(padding, x.ndim)
+
+    def steps(x: torch.Tensor, _: Any) -> torch.Tensor:
+        for dim, pair in widths.items():
+            pads = [max(width, 0) for width in pair]
+            left, right = (
+                edge.flip(dim).expand(*x.shape[:dim], width, *x.shape[dim + 1 :])
+                for edge, width in zip(_edges(call, x, dim, *pads), pads, strict=True)
+            )
+            x = torch.cat([left, x, right], dim)
+        return _trimmed(x, widths, -1)
+
+    names = labels(x.ndim, widths)
+    return factored(call, [names], [names], otherwise=steps)
+
+
+@rule(*(getattr(aten, name + "_backward") for name in EDGE_PADS))
+def edge_pad_backward(call: Call, grad: Spec, x: Spec, padding: Sequence[int]) -> Runner:
+    widths = _widths(padding, x.ndim)
+
+    def steps(grad: Any, x: torch.Tensor, _: Any) -> torch.Tensor:
+        if min(padding) < 0:
+            grad = aten.constant_pad_nd(grad, [max(-width, 0) for width in padding])
+        if not call.specs[0].layout.splits:  # it takes the cut that the padded tensor had
+            padded = enclosing(call.specs[1], tuple(grad.shape), {dim: max(pair[0], 0) for dim, pair in widths.items()})
+            grad = constant(Form.of(grad), 0, padded, call.grid).copy_(grad)
+        for dim, pair in widths.items():
+            before, after = (max(width, 0) for width in pair)
+            left, inner, right = grad.split([before, x.shape[dim], after], dim)
+            grad = inner.clone()
+            for edge, rows in zip(_edges(call, grad, dim, before, after), (left, right), strict=True):
+                if rows.numel():
+                    edge += rows.flip(dim).sum_to_size(edge.shape)
+        return relaid(grad, spec(x).layout.complete) if call.specs[1].layout.splits else grad
+
+    names = labels(x.ndim, widths)
+    return factored(call, [names, names], [names], otherwise=steps)

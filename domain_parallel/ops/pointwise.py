@@ -1,0 +1,133 @@
+"""Ops that treat each element alone, and their in-place and `out=` forms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..core.call import Args, Call, Kwargs, Runner, family, rule
+from ..core.carrier import Carrier
+from ..core.factored import factored
+from ..core.runners import composed, direct
+from ..core.spec import Spec
+from ..core.value import Value
+from .common import aten, broadcast, labels, wrapped
+from .view import rebind
+
+UNTAGGED = """
+    _to_copy copy copy_ fill fill_ zero_ complex polar floor_divide masked_fill hardswish log_sigmoid_forward
+    _prelu_kernel _prelu_kernel_backward elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward leaky_relu_backward log_sigmoid_backward softplus_backward softshrink_backward
+""".split()
+MEAN, NO_REDUCTION = 1, 0  # torch's codes for the reduction of a loss
+
+
+def _is_pointwise(op: compat.Op) -> bool:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or compat.out_arguments(op):
+        return False
+    if torch.Tag.pointwise in op.tags or name in UNTAGGED:
+        return True
+    functional = getattr(aten, name[:-1], None) if name.endswith("_") else None
+    return functional is not None and any(_is_pointwise(getattr(functional, o)) for o in functional.overloads())
+
+
+def _linear_in(call: Call) -> list[tuple[int, ...]]:
+    packet, (first, *others) = call.op.overloadpacket, call.args
+    if packet in (aten.add, aten.sub) and len(call.specs) == 2:
+        return [(0, 1)]
+    if packet in (aten.mul, aten.div) and len(call.specs) == 1 and isinstance(first, Spec) and not call.kwargs:
+        return [(0,)] if isinstance(others[0], int | float) and others[0] and math.isfinite(others[0]) else []
+    if packet is aten._to_copy:
+        exact = torch.promote_types(first.dtype, call.result.dtype) == call.result.dtype
+        return [(0,)] if exact and first.form.device == call.result.device and first.dtype != torch.bool else []
+    return [(0,)] if packet in (aten.clone, aten.neg, aten._conj_physical) else []
+
+
+@family(_is_pointwise)
+def pointwise(call: Call, *args: Any, **kwargs: Any) -> Runner:
+    shape = call.result.shape
+    outputs = [broadcast(form.shape, shape) if form else () for form in call.results]
+    return factored(call, [broadcast(spec.shape, shape) for spec in call.specs], outputs, linear=_linear_in(call))
+
+
+@rule(aten.linalg_cross)
+def cross(call: Call, a: Spec, b: Spec, *, dim: int = -1) -> Runner:
+    shape = call.result.shape
+    names = labels(len(shape), wrapped(dim, len(shape)))
+    return factored(call, [broadcast(a.shape, shape, names), broadcast(b.shape, shape, names)], [names])
+
+
+@rule(aten.glu, aten.glu_backward)
+def glu(call: Call, *args: Any) -> Runner:
+    ndim = call.specs[0].ndim
+    names = labels(ndim, wrapped(args[-1] if isinstance(args[-1], int) else -1, ndim))
+    return factored(call, [names] * len(call.specs), [names])
+
+
+LOSSES = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy".split()
+
+
+@rule(
+    *(getattr(aten, name + end) for name in LOSSES for end in ("", "_backward")), aten.binary_cross_entropy_with_logits
+)
+def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
+    """A loss is pointwise but for its reduction."""
+    names = compat.argument_names(call.op)
+    at = names.index("reduction")
+    reduction = args[at] if len(args) > at else MEAN
+    if reduction == NO_REDUCTION:
+        return pointwise(call)
+
+    def unreduced(*args: Any) -> torch.Tensor:
+        return call.op(*args[:at], *[None] * (at - len(args)), NO_REDUCTION, *args[at + 1 :])
+
+    def forward(*args: Any) -> torch.Tensor:
+        return unreduced(*args).mean() if reduction == MEAN else unreduced(*args).sum()
+
+    def backward(grad: torch.Tensor, *args: Any) -> torch.Tensor:
+        shape = call.result.shape
+        return unreduced((grad / math.prod(shape) if reduction == MEAN else grad).expand(shape), *args)
+
+    return composed(call, backward if names[0] == "grad_output" else forward)
+
+
+def _functional_form(op: compat.Op) -> compat.Op | None:
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    same = (o for o in overloads if compat.input_signature(o) == compat.input_signature(op))
+    return next((o for o in same if not compat.written_arguments(o)), None)
+
+
+@family(lambda op: bool(compat.out_arguments(op)) and _functional_form(op) is not None)
+def into_out(call: Call, *args: Any, **kwargs: Any) -> Runner:
+    functional, names = _functional_form(call.op), compat.out_arguments(call.op)
+    assert functional is not None
+
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        results = functional(*args, **{name: arg for name, arg in kwargs.items() if name not in names})
+        outs = [kwargs[name] for name in names]
+        for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
+            if not torch.can_cast(result.dtype, out.dtype):
+                raise RuntimeError(f"{call.op}: result type {result.dtype} can't be cast to {out.dtype}")
+            if out.shape == result.shape:
+                out.copy_(result)
+            elif isinstance(out, Carrier):
+                rebind(out, out.new_empty(result.shape).copy_(result))
+            else:
+                out.resize_(result.shape).copy_(result)
+        return tuple(outs) if len(outs) > 1 else outs[0]
+
+    return run
+
+
+@rule(aten.is_same_size)
+def is_same_size(call: Call, a: Spec, b: Spec) -> Runner:
+    return direct(lambda a, b: a.shape == b.shape)
+
+
+@rule(aten.equal)
+def equal(call: Call, a: Spec, b: Spec) -> Runner:
+    return direct(lambda a, b: a.shape == b.shape and bool((a == b).all()))

@@ -1,0 +1,166 @@
+"""Meshes, and the ways to cut a tensor over one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Placement
+
+from . import compat
+from .comm import collective
+from .comm.grid import DATA_AXIS, Grid, default_device_type, grid_of, join, world_size
+from .comm.move import move
+from .core import boundary
+from .core.placements import Request
+from .core.tensor import ShardTensor
+from .errors import LayoutError
+from .layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
+from .layout.transfer import elements_moved
+
+
+def init_mesh(
+    domain: int | Sequence[int] | None = None, data: int = 1, *, device_type: str | None = None
+) -> DeviceMesh:
+    """A mesh of all ranks, from torchrun's environment or for this process alone.
+
+    Its axes are "data", if `data` is above 1, then "domain", or "domain0", "domain1" and so on.
+    Without `domain`, one axis takes all ranks that `data` leaves.
+    """
+    ranks = world_size()
+    sizes = list(domain) if isinstance(domain, Sequence) else [] if domain is None else [domain]
+    if not all(type(size) is int and size > 0 for size in (*sizes, data)) or (domain is not None and not sizes):
+        raise LayoutError(f"init_mesh: sizes must be positive integers, but got domain={domain!r}, data={data!r}.")
+    sizes = sizes or [max(ranks // data, 1)]
+    if (needed := data * math.prod(sizes)) != ranks:
+        raise LayoutError(
+            f"init_mesh: domain={domain}, data={data} needs {needed} rank{'s' * (needed > 1)}, but this job has "
+            f"{ranks}. Change the mesh, or start it with torchrun --nproc-per-node {needed}."
+        )
+    names = ["domain"] if len(sizes) == 1 else [f"domain{axis}" for axis in range(len(sizes))]
+    if data > 1:
+        sizes, names = [data, *sizes], [DATA_AXIS, *names]
+    device_type = device_type or default_device_type()
+    join(device_type)
+    mesh = init_device_mesh(device_type, tuple(sizes), mesh_dim_names=tuple(names))
+    collective.synchronise_generators(grid_of(mesh))
+    return mesh
+
+
+def _cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
+    dims = list(dim) if isinstance(dim, Sequence) else [dim]
+    flat = sizes is not None and len(dims) == 1 and not any(isinstance(size, Sequence) for size in sizes)
+    cuts = [None] * len(dims) if sizes is None else [sizes] if flat else list(sizes)
+    axes: list[Axes] = [(axis,) for axis in grid.domain_axes]
+    if len(dims) == 1:
+        axes = [grid.domain_axes]
+    if len(dims) != len(axes) or len(cuts) != len(dims) or not grid.domain_axes:
+        raise LayoutError(
+            f"shard: {grid} has {len(grid.domain_axes)} domain axes, but got dim={dim}, sizes={sizes}. "
+            "Give a dim and a list of sizes for each axis, or one for all of them together."
+        )
+    if not all(-len(shape) <= d < len(shape) for d in dims) or len({d % len(shape) for d in dims}) < len(dims):
+        raise LayoutError(f"shard: dim={dim} must name distinct dims of shape {shape}.")
+    splits = []
+    for group, d, cut in zip(axes, (d % len(shape) for d in dims), cuts, strict=True):
+        parts = math.prod(grid.shape[axis] for axis in group)
+        cut = chunk_sizes(shape[d], parts) if cut is None else cut
+        if not isinstance(cut, Sequence) or len(cut) != parts or sum(cut) != shape[d] or min(cut) < 0:
+            raise LayoutError(
+                f"shard: dim {d} of shape {shape} needs {parts} sizes, none negative, that add up to {shape[d]}, "
+                f"but got {cut}."
+            )
+        splits.append(Split(group, d, bounds_of(map(operator.index, cut))))
+    if grid.data_axis is not None:
+        if any(split.dim == 0 for split in splits):
+            raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {grid} splits. Add a batch dim.")
+        splits.append(Split((grid.data_axis,), 0, bounds_of(chunk_sizes(shape[0], grid.shape[grid.data_axis]))))
+    return grid.whole(shape).with_splits(splits)
+
+
+def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], sizes: Any = None) -> ShardTensor:
+    """Keep this rank's piece of a tensor that every rank holds, or recut a ShardTensor. Differentiable.
+
+    `dim` names a dim for each domain axis, and `sizes` the sizes of the pieces along each; by default those of
+    `torch.chunk`. A data axis splits dim 0.
+    """
+    grid = grid_of(mesh)
+    layout = _cut(grid, tuple(tensor.shape), dim, sizes)
+    grid.habits.remember(layout)
+    result = boundary.moved(tensor, layout, grid)
+    return result if result.device == grid.device else result.to(grid.device)
+
+
+def scatter_tensor(
+    tensor: torch.Tensor | None,
+    global_src: int,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    global_shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool = False,
+) -> ShardTensor:
+    """Send each rank its piece of a tensor that only rank `global_src` holds. The result is a new leaf."""
+    grid = grid_of(mesh)
+    source = next((coordinate for coordinate, rank in grid.ranks.items() if rank == global_src), None)
+    if source is None:
+        raise LayoutError(f"scatter_tensor: global_src={global_src} is not a rank of {grid}.")
+    mine = tensor if source == grid.me and isinstance(tensor, torch.Tensor) else None
+    note = collective.share_notes(grid, None if mine is None else [list(mine.shape), str(mine.dtype)])[source]
+    if note is None:
+        raise LayoutError(f"scatter_tensor: rank {global_src} is the source, but has no tensor.")
+    shape, found = tuple(note[0]), getattr(torch, note[1].removeprefix("torch."))
+    if (global_shape is not None and tuple(global_shape) != shape) or dtype not in (None, found):
+        raise LayoutError(f"scatter_tensor: the source has {found} of shape {shape}, not {dtype} of {global_shape}.")
+    request = Request(grid, placements, len(shape))
+    if request.partial:
+        raise LayoutError(f"scatter_tensor: placements must be Shard or Replicate, but got {placements}.")
+    layout, axes = request.layout(shape, {}), tuple(range(len(grid.shape)))
+    holder = bounds_of(int(coordinate == source) for coordinate in grid.ranks)
+    held = layout.whole.with_splits([Split(axes, None, holder)])
+    if mine is None:
+        piece = torch.empty(held.local_shape(grid.me), dtype=found, device=grid.device)
+    else:
+        piece = mine.detach().to(grid.device).resolve_conj().resolve_neg()
+    grid.habits.remember(layout)
+    return boundary.from_piece(move(grid, piece, held, layout).clone(), layout, grid).requires_grad_(requires_grad)
+
+
+def _alike(path: str, x: Any, y: Any) -> tuple[Any, Any]:
+    if not any(isinstance(leaf, ShardTensor | DTensor) for leaf in (x, y)):
+        return x, y
+    if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.shape == y.shape):
+        x, y = (tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else type(leaf).__name__ for leaf in (x, y))
+        raise LayoutError(
+            f"shard_alike: tensors must have the same shape, but got {x} and {y}{path and ' at ' + path}."
+        )
+    grid = grid_of(next(leaf.device_mesh for leaf in (x, y) if isinstance(leaf, ShardTensor | DTensor)))
+    pair = [boundary.on_grid(leaf, grid) for leaf in (x, y)]
+    layouts = [leaf._value.peek().layout.complete for leaf in pair]
+    # The one with more cuts leads, so that nothing is gathered; of equals, the one that is dearer to move.
+    layout = min(
+        layouts,
+        key=lambda to: (
+            -len(to.split_axes),
+            sum(elements_moved(of, to) * leaf.dtype.itemsize for of, leaf in zip(layouts, pair, strict=True)),
+        ),
+    )
+    x, y = (boundary.moved(leaf, layout, grid) for leaf in pair)
+    return tuple(leaf if leaf.device == grid.device else leaf.to(grid.device) for leaf in (x, y))  # type: ignore[return-value]
+
+
+def shard_alike(x: Any, y: Any) -> tuple[Any, Any]:
+    """Two tensors, or two pytrees of them, with the same values as before and the same layouts as each other."""
+    (xs, x_tree), (ys, y_tree) = map(compat.pytree.tree_flatten_with_path, (x, y))
+    by_path = {compat.pytree.keystr(path): leaf for path, leaf in ys}
+    paths = [compat.pytree.keystr(path) for path, _ in xs]
+    if unmatched := sorted(set(paths) ^ set(by_path)):
+        raise LayoutError(
+            f"shard_alike: the trees differ: only one of them has a leaf at {unmatched[-1] or 'its root'}."
+        )
+    pairs = {path: _alike(path, leaf, by_path[path]) for path, (_, leaf) in zip(paths, xs, strict=True)}
+    return x_tree.unflatten([pairs[path][0] for path in paths]), y_tree.unflatten([pairs[path][1] for path in by_path])

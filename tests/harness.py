@@ -1,0 +1,118 @@
+"""The one checker: a program on pieces against the same program on the whole tensors. It runs on the ranks."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import domain_parallel as dp
+
+# name: the mesh, and for each axis every coordinate's share of a dim
+CUTS = {
+    "uneven": ({"domain": 4}, [(0.2, 0.35, 0.15, 0.3)]),
+    "thin": ({"domain": 4}, [(0.4, 0, 0.01, 0.59)]),  # an empty piece, and one of a single row
+    "grid": ({"domain": (2, 2)}, [(0.6, 0.4), (0.3, 0.7)]),
+}
+
+
+@functools.cache
+def mesh_of(domain, data=1):
+    return dp.init_mesh(domain=domain, data=data)
+
+
+def sizes_of(extent, shares):
+    sizes = []
+    for share in shares[:-1]:
+        sizes.append(min(max(round(extent * share), share > 0), extent - sum(sizes)))
+    return [*sizes, extent - sum(sizes)]
+
+
+@dataclass(frozen=True)
+class Input:
+    """Mesh axis `i` cuts `dims[i]`; the axes that are left replicate. With no dims it is a plain tensor."""
+
+    shape: tuple
+    dims: tuple = ()
+    reverse: bool = False
+    dtype: torch.dtype = torch.float64
+
+    def make(self):
+        # The ramp gives each piece statistics of its own.
+        value = torch.randn(self.shape, dtype=self.dtype)
+        for dim in self.dims:
+            value += torch.linspace(-1, 1, self.shape[dim]).view(-1, *[1] * (len(self.shape) - dim - 1))
+        return value
+
+
+def cut_up(value, dims, cut, reverse=False):
+    """`value` as a ShardTensor, cut by one of CUTS or by an entry like theirs."""
+    options, shares = CUTS.get(cut) if isinstance(cut, str) else cut
+    mesh = mesh_of(**options)
+    placements = [Replicate()] * mesh.ndim
+    for axis, (dim, share) in enumerate(zip(dims, shares)):
+        sizes = sizes_of(value.shape[dim], share[::-1] if reverse else share)
+        value = value.split(sizes, dim)[mesh.get_coordinate()[axis]]
+        placements[axis] = Shard(dim)
+    return dp.ShardTensor.from_local(value.detach().clone(), mesh, placements)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, dp.ShardTensor | DTensor) else tensor
+
+
+def assert_same(got, expected, name="", **tolerance):
+    assert (got is None) == (expected is None), f"{name} is missing on one side"
+    if got is not None:
+        tolerance = tolerance or ({"rtol": 1e-8, "atol": 1e-8} if expected.element_size() > 4 else {})
+        assert_close(whole(got).detach(), expected.detach(), equal_nan=True, msg=lambda m: f"{name}: {m}", **tolerance)
+
+
+def _run(program, inputs):
+    outputs = tree_leaves(program(*inputs))
+    real = [torch.view_as_real(o.resolve_conj()) if o.is_complex() else o for o in outputs if o.requires_grad]
+    if real:
+        sum((o * (o.detach() + 0.3).cos()).sum() for o in real).backward()
+    found = {f"output {i}": output for i, output in enumerate(outputs)}
+    found |= {f"gradient of input {i}": tensor.grad for i, tensor in enumerate(inputs)}
+    if isinstance(program, torch.nn.Module):
+        found |= {f"gradient of {name}": p.grad for name, p in program.named_parameters()}
+        found |= {f"buffer {name}": buffer for name, buffer in program.named_buffers()}
+    return found
+
+
+def check(program, inputs, cut, gathers=False, **tolerance):
+    """Compare values and gradients on this rank. Unless `gathers`, the program must not gather."""
+    values = [spec.make() for spec in inputs]
+    sharded = [cut_up(v, s.dims, cut, s.reverse) if s.dims else v.clone() for s, v in zip(inputs, values)]
+    for tensor in itertools.chain(values, sharded):
+        tensor.requires_grad_()
+    parallel = program
+    if isinstance(program, torch.nn.Module):
+        program.to(inputs[0].dtype)
+        mesh = next(tensor.device_mesh for tensor in sharded if isinstance(tensor, dp.ShardTensor))
+        parallel = dp.parallelize(copy.deepcopy(program), mesh)
+    expected = _run(program, values)
+    with contextlib.nullcontext() if gathers else dp.strict():
+        found = _run(parallel, sharded)
+    for index, tensor in enumerate(sharded):
+        if tensor.grad is not None:
+            assert type(tensor.grad) is type(tensor), f"gradient of input {index} is a {type(tensor.grad)}"
+            assert not inputs[index].dims or tensor.grad.sharding_shapes() == tensor.sharding_shapes()
+    for name, reference in expected.items():
+        assert_same(found[name], reference, name, **tolerance)
+    return found
+
+
+@contextlib.contextmanager
+def largest_allocation():
+    """Gives a list whose one entry, after the block, is the size of the largest allocation in bytes."""
+    result = []
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield result
+    result.append(max(event.nbytes() for event in profile.kineto_results.events()))

@@ -1,0 +1,75 @@
+"""Real gloo ranks that live for the whole test run."""
+
+import datetime
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+SECONDS = 120
+
+
+def _serve(rank, size, store, pipe):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=SECONDS)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    while True:
+        function, args = pipe.recv()
+        try:
+            torch.manual_seed(0)
+            pipe.send((True, function(*args)))
+        except BaseException:
+            pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
+
+
+class Pool:
+    """Starts its ranks on first use, and again after a failure has left them out of step."""
+
+    def __init__(self, size):
+        self.size, self.pipes, self.processes = size, [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "domain_parallel", "pytest"])
+        self.folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            args = (rank, self.size, f"{self.folder.name}/store", theirs)
+            self.processes.append(context.Process(target=_serve, args=args, daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+
+    def run(self, function, *args):
+        """Call a module-level function on every rank. Returns the results in the order of the ranks."""
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send((function, args))
+        results, deadline = {}, time.monotonic() + SECONDS
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            try:
+                passed, result = ready[0].recv() if ready else (False, f"no answer in {SECONDS} s")
+            except (EOFError, ConnectionError):
+                passed, result = False, "a rank died"
+            if not passed:
+                self.close()
+                pytest.fail(result, pytrace=False)
+            results[ready[0]] = result
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.pipes, self.processes = [], []
