@@ -1,0 +1,2 @@
+name: forecast
+history: 4  # earlier frames that the model is given

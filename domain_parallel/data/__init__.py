@@ -1,0 +1,1 @@
+"""From files to batches, of which each rank reads only its own slab."""

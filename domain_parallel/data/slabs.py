@@ -1,0 +1,53 @@
+"""Which rows of a batch and which region of the grid each rank holds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+
+from .. import ShardTensor
+from .arrays import Region
+
+
+def bounds(size: int, pieces: int) -> list[int]:
+    """A cut into pieces that differ by at most one, the longer ones first."""
+    return [piece * (size // pieces) + min(piece, size % pieces) for piece in range(pieces + 1)]
+
+
+class Slabs:
+    """The mesh axis `data` cuts the batch, and the other axes cut the first axes of the grid, in order."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+        names = mesh.mesh_dim_names or ()
+        domain = [name for name in names if name != "data"]
+        self._dims = [0 if name == "data" else 2 + domain.index(name) for name in names]
+
+    def _cut(self, dim: int, size: int) -> list[int]:
+        return bounds(size, self.mesh.size(self._dims.index(dim)) if dim in self._dims else 1)
+
+    def _own(self, dim: int, size: int) -> slice:
+        coordinate = self.mesh.get_local_rank(self._dims.index(dim)) if dim in self._dims else 0
+        return slice(*self._cut(dim, size)[coordinate : coordinate + 2])
+
+    def cuts(self, grid: Sequence[int]) -> list[list[int]]:
+        """The bounds of all ranks' pieces along each grid axis."""
+        return [self._cut(dim, size) for dim, size in enumerate(grid, 2)]
+
+    def rows(self, batch: int) -> slice:
+        return self._own(0, batch)
+
+    def region(self, grid: Sequence[int]) -> Region:
+        return tuple(self._own(dim, size) for dim, size in enumerate(grid, 2))
+
+    def join(self, slab: np.ndarray, batch: int, grid: Sequence[int]) -> ShardTensor:
+        """The float32 tensor (batch, channel, *grid) of which `slab` is this rank's piece. Nothing is sent."""
+        local = torch.from_numpy(np.ascontiguousarray(slab, dtype=np.float32)).to(self.mesh.device_type)
+        shape = (batch, slab.shape[1], *grid)
+        pieces = {
+            axis: [(*slab.shape[:dim], n, *slab.shape[dim + 1 :]) for n in np.diff(self._cut(dim, shape[dim])).tolist()]
+            for axis, dim in enumerate(self._dims)
+        }
+        return ShardTensor.from_local(local, self.mesh, [Shard(dim) for dim in self._dims], pieces, global_shape=shape)

@@ -1,0 +1,145 @@
+"""Composes the run's configuration with hydra, and checks every key before any rank starts."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from hydra import compose, initialize_config_module
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..comm.job import UserError
+
+GROUPS = ("model", "task", "data", "mesh", "optimizer")
+# Hydra's grammar gives a meaning to brackets, commas and more, and refuses accents. These values bypass it.
+PATHS = ("data.path", "data.test_path", "run.dir")
+
+Check = tuple[Callable[[Any], bool], str]
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 1
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+def is_sizes(value: Any) -> bool:
+    return isinstance(value, list) and 1 <= len(value) <= 3 and all(map(is_count, value))
+
+
+def is_text(value: Any, container: type[list[Any] | dict[str, Any]]) -> bool:
+    items = (value.values() if isinstance(value, dict) else value) if isinstance(value, container) else [value]
+    return all(isinstance(item, str) for item in items)
+
+
+COUNT: Check = is_count, "a whole number of at least 1"
+POSITIVE: Check = (lambda value: is_number(value) and value > 0), "a number above 0"
+NOT_NEGATIVE: Check = is_number, "a number of at least 0"
+NAMES: Check = (lambda value: is_text(value, list)), "a name or a list of names, such as [u,v]"
+
+# Any other key is a count.
+CHECKS: dict[str, Check] = {
+    "seed": (lambda value: type(value) is int and 0 <= value < 2**63, "a whole number of at least 0"),
+    "mesh.domain": (lambda value: is_count(value) or is_sizes(value), "1 to 3 numbers of pieces, such as 4 or [2,2]"),
+    "data.inputs": NAMES,
+    "data.targets": NAMES,
+    "data.axes": (lambda value: is_text(value, dict), "letters such as ntxy, or letters by name: {x:nxy,y:ncxy}"),
+    "data.pde.grid": (is_sizes, "a list of 1 to 3 sizes, such as [128,256]"),
+    "model.padding": NOT_NEGATIVE,
+    "train.gradient_weight": NOT_NEGATIVE,
+    "optimizer.lr": POSITIVE,
+    "optimizer.clip": POSITIVE,
+    "optimizer.weight_decay": NOT_NEGATIVE,
+}
+
+
+def load_config(overrides: Sequence[str]) -> DictConfig:
+    """The configuration after `overrides`, each `key=value` as on the command line."""
+    for override in overrides:
+        if "=" not in override:
+            raise UserError(
+                f"'{override}' is not of the form key=value. `domain-parallel train --help` lists the keys."
+            )
+    pairs = [(key, value) for key, _, value in (override.partition("=") for override in overrides)]
+
+    with initialize_config_module("domain_parallel.configs", version_base="1.3"):
+        defaults = dict(leaves(composed([f"{key}={value}" for key, value in pairs if key in GROUPS])))
+        keys = [key for key in defaults if not key.endswith(".name")]  # a name is set by choosing from its group
+        for key, _ in pairs:
+            if key not in keys and key not in GROUPS:
+                raise unknown_key(key, keys)
+        config = composed([f"{key}={value}" for key, value in pairs if key not in PATHS])
+
+    values = dict(leaves(config))
+    for key in keys:
+        accepts, expected = CHECKS.get(key, COUNT)
+        if key not in values:
+            raise UserError(f"{key} must be {expected}.")
+        if not (accepts(values[key]) or (values[key] is None and defaults[key] is None)):
+            raise UserError(f"{key} must be {expected}, but is {values[key]!r}.")
+    for key, value in pairs:
+        if key in PATHS:
+            OmegaConf.update(config, key, as_path(key, value))
+    for key in ("inputs", "targets"):
+        if isinstance(config.data[key], str):
+            config.data[key] = [config.data[key]]
+
+    if config.data.test_path and not config.data.path:
+        raise UserError("data.test_path needs data.path: the embedded data set brings its own test samples.")
+    if config.task.name == "forecast" and config.data.targets:
+        raise UserError("data.targets is for task=regression: a forecast predicts the fields in data.inputs.")
+    return config
+
+
+def domain_shape(config: DictConfig) -> tuple[int, ...]:
+    domain = config.mesh.domain or 1
+    return (domain,) if isinstance(domain, int) else tuple(domain)
+
+
+def ranks_wanted(config: DictConfig) -> int:
+    return config.mesh.data * math.prod(domain_shape(config))
+
+
+def composed(overrides: list[str]) -> DictConfig:
+    try:
+        config = compose("train", overrides)
+        OmegaConf.resolve(config)
+    except MissingConfigException as error:
+        group, _, choice = str(error.missing_cfg_file).partition("/")
+        raise UserError(f"there is no {group}={choice}. Choose from: {', '.join(error.options or ())}.") from error
+    except OverrideParseException as error:
+        raise UserError(f"cannot parse '{error.override}'. Lists look like [2,2], and text may need quotes.") from error
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise UserError(f"cannot apply '{' '.join(overrides)}': {str(error).splitlines()[0]}") from error
+    return config
+
+
+def leaves(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        key = f"{prefix}{name!s}"
+        if isinstance(value, DictConfig) and key not in CHECKS:
+            yield from leaves(value, key + ".")
+        else:
+            yield key, OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+
+
+def unknown_key(key: str, keys: list[str]) -> UserError:
+    close = [known for known in keys if known.endswith("." + key)] or difflib.get_close_matches(
+        key, [*keys, *GROUPS], 1
+    )
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return UserError(f"unknown key '{key}'.{hint}\nWith this model and task, the keys are: {', '.join(keys)}")
+
+
+def as_path(key: str, text: str) -> str | None:
+    if text == "null":
+        return None
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # quoted for hydra, out of habit
+        text = text[1:-1]
+    if not text:
+        raise UserError(f"{key} is empty. Give a path, or leave the key out.")
+    return text.replace("${", "\\${")  # no interpolation

@@ -1,0 +1,29 @@
+"""The examples and the learning rate of each step. Neither depends on the mesh, nor on where a run is stopped."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+LONGEST_WARMUP = 50
+
+
+@dataclass(frozen=True)
+class Schedule:
+    peak: float
+    steps: int
+
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up and a cosine decay, for steps that count from 1."""
+        warmup = min(LONGEST_WARMUP, self.steps / 10)
+        return self.peak * min(1, step / warmup) * (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
+
+
+def batches(examples: int, batch_size: int, seed: int) -> Iterator[list[int]]:
+    """Epoch after epoch of shuffled indices. The last batch of an epoch may be short."""
+    for epoch in itertools.count():
+        order = np.random.default_rng([seed, epoch]).permutation(examples)
+        for start in range(0, examples, batch_size):
+            yield order[start : start + batch_size].tolist()

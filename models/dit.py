@@ -1,0 +1,144 @@
+"""The diffusion transformer (Peebles and Xie 2023) on grids of any size in 1 to 3 dims."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from .grid import check_input, coordinates
+
+
+def zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def modulated_norm(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6) * (1 + scale) + shift
+
+
+class Positions(nn.Module):
+    """Adds sines and cosines of each token's place in the domain. Every grid axis has its own share of the channels."""
+
+    frequencies: Tensor
+    phases: Tensor
+
+    def __init__(self, width: int, dims: int) -> None:
+        super().__init__()
+        count = width // (2 * dims)
+        frequencies, phases = torch.zeros(2, dims, width)
+        for axis in range(dims):
+            start = 2 * count * axis
+            frequencies[axis, start : start + 2 * count] = math.pi * torch.logspace(0, 6, count, base=2).repeat(2)
+            phases[axis, start + count : start + 2 * count] = math.pi / 2
+        self.register_buffer("frequencies", frequencies.clone(), persistent=False)
+        self.register_buffer("phases", phases.clone(), persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        for position, frequencies, phases in zip(coordinates(tokens), self.frequencies, self.phases):
+            tokens = tokens + torch.sin(position * frequencies + phases).to(tokens.dtype)
+        return tokens
+
+
+class Conditioning(nn.Module):
+    """Embeds a few scalars for each sample, such as a noise level. Without any, the embedding is a learned constant."""
+
+    def __init__(self, conditions: int, width: int) -> None:
+        super().__init__()
+        self.conditions = conditions
+        self.constant = nn.Parameter(torch.randn(1, width))
+        if conditions:
+            self.mlp = nn.Sequential(nn.Linear(conditions * 64, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, condition: Tensor | None) -> Tensor:
+        given = 0 if condition is None else math.prod(condition.shape[1:])
+        if given != self.conditions:
+            raise ValueError(f"this DiT was built with conditions={self.conditions}, but got {given} for each sample")
+        embedding: Tensor = self.constant
+        if condition is not None:
+            # Frequencies from 1e-3 to 10 serve step numbers up to a thousand as well as values of order one.
+            frequencies = torch.logspace(-3, 1, 32, device=condition.device, dtype=embedding.dtype)
+            angles = condition.reshape(-1, given, 1) * frequencies
+            embedding = embedding + self.mlp(torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(1))
+        return F.silu(embedding).unsqueeze(1)
+
+
+class Block(nn.Module):
+    """Attention and an MLP under adaLN-Zero: both gates start at zero, so a new block is the identity."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.modulation = zero_linear(width, 6 * width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def attend(self, tokens: Tensor) -> Tensor:
+        q, k, v = rearrange(self.qkv(tokens), "b n (qkv h d) -> qkv b h n d", qkv=3, h=self.heads).unbind(0)
+        return self.mix(rearrange(F.scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)"))
+
+    def forward(self, tokens: Tensor, embedding: Tensor) -> Tensor:
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(embedding).chunk(6, dim=-1)
+        tokens = tokens + gate1 * self.attend(modulated_norm(tokens, shift1, scale1))
+        return tokens + gate2 * self.mlp(modulated_norm(tokens, shift2, scale2))
+
+
+class DiT(nn.Module):
+    """Maps (batch, in_channels, *grid) to (batch, out_channels, *grid), for any grid of `dims` axes.
+
+    A grid that `patch` does not divide is extended with zeros, and the result cropped. With `conditions` above zero,
+    `forward` also takes that many scalars for each sample, as (batch, conditions).
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        dims: int,
+        *,
+        patch: int = 4,
+        width: int = 96,
+        depth: int = 4,
+        heads: int = 4,
+        conditions: int = 0,
+    ) -> None:
+        super().__init__()
+        if min(patch, depth, heads) < 1 or width < 2 * dims or width % heads:
+            raise ValueError(
+                f"DiT needs patch, depth and heads of at least 1 and a width of at least {2 * dims} that heads "
+                f"divides, but got patch={patch}, depth={depth}, heads={heads}, width={width}"
+            )
+        self.in_channels, self.dims, self.patch = in_channels, dims, patch
+        self.embed = nn.Linear(in_channels * patch**dims, width)
+        self.positions = Positions(width, dims)
+        self.conditioning = Conditioning(conditions, width)
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.modulation = zero_linear(width, 2 * width)
+        self.project = zero_linear(width, out_channels * patch**dims)
+
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
+        check_input(x, self.in_channels, self.dims)
+        grid = x.shape[2:]
+        axes = range(self.dims)
+        as_field = "b c " + " ".join(f"(n{i} p{i})" for i in axes)
+        as_patches = f"b {' '.join(f'n{i}' for i in axes)} (c {' '.join(f'p{i}' for i in axes)})"
+        patch = {f"p{i}": self.patch for i in axes}
+
+        if any(n % self.patch for n in grid):
+            x = F.pad(x, [amount for n in reversed(grid) for amount in (0, -n % self.patch)])
+        tokens = self.positions(self.embed(rearrange(x, f"{as_field} -> {as_patches}", **patch)))
+        token_grid = tokens.shape[1:-1]
+        tokens = tokens.flatten(1, -2)
+
+        embedding = self.conditioning(condition)
+        for block in self.blocks:
+            tokens = block(tokens, embedding)
+        tokens = self.project(modulated_norm(tokens, *self.modulation(embedding).chunk(2, dim=-1)))
+
+        y = rearrange(tokens.unflatten(1, token_grid), f"{as_patches} -> {as_field}", **patch)
+        return y[(..., *(slice(n) for n in grid))]

@@ -1,0 +1,112 @@
+"""The Fourier neural operator (Li et al. 2021), with the transform written as products with truncated DFT matrices.
+
+Only the kept modes are ever computed. Where the grid is cut, each product sums over a rank's own points, so the kept
+modes are all that the ranks have to add up, whatever the resolution.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .grid import check_input, coordinates
+
+
+class TruncatedDFT:
+    """The wavenumbers below `modes` of real fields (batch, *grid, channels) that a share `padding` of zeros extends.
+
+    A spectrum is complex, (batch, channels, modes, 2 * modes - 1, ...): the grid's axes in reverse, with ascending
+    wavenumbers. The grid's last axis has no negative ones, since a real field makes them redundant. Coefficients are
+    means over the domain, so a smooth field has the same spectrum at any resolution.
+    """
+
+    def __init__(self, like: Tensor, modes: int, padding: float) -> None:
+        *leading, last = (position.view(-1, 1) for position in coordinates(like))
+        k = torch.arange(1 - modes, modes, device=last.device, dtype=last.dtype) * (2 * math.pi / (1 + padding))
+        self.analysis = [torch.exp(position * k * -1j) for position in leading]
+        self.synthesis = [torch.exp(position * k * 1j).T for position in leading]
+        # cos and -sin in alternate columns, so that the one product that sees the whole field is real.
+        quarter_turns = torch.arange(2 * modes, device=last.device, dtype=last.dtype) % 2 * (math.pi / 2)
+        self.waves = torch.cos(last * k[modes - 1 :].repeat_interleave(2) + quarter_turns)
+        self.points = math.prod(n * (1 + padding) for n in like.shape[1:-1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = torch.view_as_complex((x.transpose(-1, -2) @ self.waves).unflatten(-1, (-1, 2)))
+        for axis in reversed(range(len(self.analysis))):
+            z = z.movedim(1 + axis, -1) @ self.analysis[axis]
+        return z / self.points
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """The real part of the sum of the waves in `z`."""
+        for axis, matrix in enumerate(self.synthesis):
+            z = (z @ matrix).movedim(-1, 1 + axis)
+        return (torch.view_as_real(z).flatten(-2) @ self.waves.T).transpose(-1, -2)
+
+
+class SpectralConv(nn.Module):
+    """Mixes the channels of each kept mode with a complex matrix of its own."""
+
+    def __init__(self, width: int, modes: int, dims: int) -> None:
+        super().__init__()
+        # Stored as real pairs: fused optimizers, FSDP and gradient scaling refuse complex parameters.
+        kept = modes * (2 * modes - 1) ** (dims - 1)
+        self.weight = nn.Parameter(torch.randn(kept, width, width, 2) / math.sqrt(2 * width))
+
+    def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
+        z = dft.forward(x)
+        mixed = z.flatten(2).permute(2, 0, 1) @ torch.view_as_complex(self.weight)
+        return dft.inverse(mixed.permute(1, 2, 0).reshape(z.shape))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, modes: int, dims: int) -> None:
+        super().__init__()
+        self.spectral = SpectralConv(width, modes, dims)
+        self.local = nn.Linear(width, width)
+        self.mix = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
+        return x + self.mix(F.gelu(self.local(x) + self.spectral(x, dft)))
+
+
+class FNO(nn.Module):
+    """Maps (batch, in_channels, *grid) to (batch, out_channels, *grid), for any grid of `dims` axes.
+
+    The grid is taken to be the points i / n of one fixed domain, so a model runs at any resolution. Along each axis it
+    keeps the wavenumbers below `modes`. `padding` extends the domain with zeros by that share, which keeps opposite
+    edges apart and costs nothing here; 0 makes it periodic.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        dims: int,
+        *,
+        modes: int = 5,
+        width: int = 28,
+        depth: int = 4,
+        padding: float = 0.25,
+    ) -> None:
+        super().__init__()
+        if min(modes, width, depth) < 1 or padding < 0:
+            raise ValueError(
+                "FNO needs modes, width and depth of at least 1 and no negative padding, "
+                f"but got modes={modes}, width={width}, depth={depth}, padding={padding}"
+            )
+        self.in_channels, self.dims, self.modes, self.padding = in_channels, dims, modes, padding
+        self.lift = nn.Linear(in_channels, width)
+        self.slopes = nn.Parameter(torch.randn(dims, width) / 3)  # lift the coordinates without making channels of them
+        self.blocks = nn.ModuleList(Block(width, modes, dims) for _ in range(depth))
+        self.project = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, out_channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x, self.in_channels, self.dims)
+        x = self.lift(x.movedim(1, -1))
+        for position, slope in zip(coordinates(x), self.slopes):
+            x = x + (2 * position - 1) * slope
+        dft = TruncatedDFT(x, self.modes, self.padding)
+        for block in self.blocks:
+            x = block(x, dft)
+        return self.project(x).movedim(-1, 1)
