@@ -29,7 +29,7 @@ def mesh_of(domain, data=1):
 def sizes_of(extent, shares):
     sizes = []
     for share in shares[:-1]:
-        sizes.append(min(max(round(extent * share), share > 0), extent - sum(sizes)))
+        sizes.append(min(max(round(extent * share), int(share > 0)), extent - sum(sizes)))
     return [*sizes, extent - sum(sizes)]
 
 

@@ -15,7 +15,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import compat
-from . import history
+from ..comm.grid import Grid
+from . import boundary, history
 from .boundary import conformed, from_dtensor, to_plain
 from .buckets import Buckets, bucketed
 from .carrier import Carrier
@@ -120,10 +121,19 @@ def _guard(nodes: list[Any], stack: contextlib.ExitStack) -> None:
             stack.enter_context(node.register_hook(zeros.after_node))
 
 
-def _is_sharded(node: Any) -> bool:
-    if hasattr(node, "variable"):
-        return isinstance(node.variable, Carrier)
-    return bool(history.operands_of(node)) or _module_of(node).startswith("domain_parallel.core")
+def _grid(tensors: Sequence[Any], nodes: list[Any]) -> Grid | None:
+    """The mesh of the first ShardTensor that a backward pass involves, if it involves any."""
+    for tensor in tensors:
+        if isinstance(tensor, Carrier):
+            return tensor._value.spec.grid
+    for node in nodes:
+        if operands := history.operands_of(node):
+            return operands[0].grid
+        if isinstance(getattr(node, "variable", None), Carrier):
+            return node.variable._value.spec.grid
+        if _module_of(node) == boundary.__name__:
+            return node.grid
+    return None
 
 
 def run_backward(
@@ -138,7 +148,7 @@ def run_backward(
 ) -> Any:
     with compat.no_torch_function():
         nodes = _nodes(roots)
-    if not any(isinstance(tensor, Carrier) for tensor in (*roots, *grads)) and not any(map(_is_sharded, nodes)):
+    if (grid := _grid((*roots, *grads), nodes)) is None:
         return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
 
     def conform(grads: Gradients, tensors: Sequence[Any]) -> Gradients:
@@ -155,7 +165,7 @@ def run_backward(
         _guard(nodes, stack)
         del nodes
         stack.enter_context(compat.with_torch_function())  # hooks and recomputations are user code
-        stack.enter_context(Factories.resumed())
+        stack.enter_context(Factories.resumed(grid))
         _passes.append(buckets)
         stack.callback(_passes.pop)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)

@@ -43,7 +43,8 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
     with compat.no_torch_function():
         tensors: list[torch.Tensor] = []
         scalars = _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None
-        grid = grid_in(*tensors)
+        writes = isinstance(tensors[0], Carrier) and "self" in compat.written_arguments(op)
+        grid = grid_in(*tensors[: 1 if writes else None])
         try:
             values = [value_of(tensor, grid) for tensor in tensors]
         except LayoutError as error:
@@ -70,5 +71,12 @@ def _plan(call: Call, args: Args) -> Runner:
         return lambda args, kwargs, values: kernel(*args, **kwargs)
     rule = RULES.get(op) or next((rule for test, rule in FAMILIES if test(op)), None)
     writes_plain = "self" in compat.written_arguments(op) and not isinstance(args[0], Carrier)
-    runner = None if rule is None or writes_plain else rule(call, *call.args, **call.kwargs)
-    return runner or gathered(call)
+    if rule is None or writes_plain:
+        return gathered(call)
+    try:
+        return rule(call, *call.args, **call.kwargs) or gathered(call)
+    except RuntimeError as error:
+        # Some meta kernels are missing, or refuse empty tensors that real kernels take: let the real one decide.
+        if op.is_view or not (isinstance(error, NotImplementedError) or 0 in call.specs[0].shape):
+            raise
+        return gathered(call)

@@ -42,16 +42,16 @@ class Factories(TorchFunctionMode):
 
     CONSTANTS: ClassVar[dict[Any, Any]] = {torch.zeros: 0, torch.empty: 0, torch.ones: 1, torch.full: None}
     RAMPS = (torch.arange, torch.linspace, torch.logspace)
-    used_on: ClassVar[Grid | None] = None
+    used_on: ClassVar[set[Grid]] = set()
 
     def __init__(self, grid: Grid) -> None:
         super().__init__()
         self.grid = grid
 
     @classmethod
-    def resumed(cls) -> contextlib.AbstractContextManager[Any]:
+    def resumed(cls, grid: Grid) -> contextlib.AbstractContextManager[Any]:
         """For a backward pass, in which activation checkpointing may run parts of `forward` again."""
-        return cls(cls.used_on) if cls.used_on else contextlib.nullcontext()
+        return cls(grid) if grid in cls.used_on else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -66,7 +66,7 @@ class Factories(TorchFunctionMode):
         of_tensors = any(isinstance(arg, torch.Tensor) for arg in compat.pytree.tree_leaves((args, kwargs)))
         if by_torch or special or of_tensors or kwargs.get("requires_grad") or device != self.grid.device:
             return func(*args, **kwargs)
-        Factories.used_on = self.grid
+        self.used_on.add(self.grid)
         if func in self.RAMPS:  # one axis of a grid: torch computes it, so that its values are torch's to the bit
             with compat.below_autograd():
                 ramp = func(*args, **kwargs)

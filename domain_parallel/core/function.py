@@ -25,7 +25,7 @@ OVERRIDES: dict[Any, Handler] = {}
 _tensor: Any = torch.Tensor
 _AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
 _WRITING_OPERATORS = {"__setitem__"} | {
-    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+    f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
 }
 
 
@@ -102,6 +102,13 @@ def _register_hook(tensor: Carrier, hook: Callable[[torch.Tensor], Any]) -> Any:
         return from_dtensor(result) if isinstance(result, DTensor) else result
 
     return tensor.register_hook(adopting)
+
+
+@override(torch.tensor_split, _tensor.tensor_split)
+def _tensor_split(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch reads a tensor of indices straight from memory."""
+    args, kwargs = _map(to_plain, args, kwargs)
+    return torch.tensor_split(tensor, *args, **kwargs)
 
 
 @override(_tensor.data.__set__)

@@ -1,4 +1,4 @@
-"""Ops that put rows in other places: cat, stack, roll, flip and pixel shuffles."""
+"""Ops that put rows in other places: cat, stack, repeat, roll, flip and pixel shuffles."""
 
 from __future__ import annotations
 
@@ -72,6 +72,19 @@ def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner:
     return factored(call, inputs, [names], linear=[range(len(parts))])
 
 
+@rule(aten.repeat)
+def repeat(call: Call, x: Spec, counts: Sequence[int]) -> Runner:
+    """Each repeat is cut like the original, which is a periodic cut."""
+    shape = (1,) * (len(counts) - x.ndim) + x.shape
+
+    def steps(x: torch.Tensor, _: Any) -> torch.Tensor:
+        tiles = x.view([n for size in shape for n in (1, size)])
+        tiles = tiles.expand([n for pair in zip(counts, shape, strict=True) for n in pair])
+        return tiles.clone(memory_format=torch.contiguous_format).view(call.result.shape)
+
+    return composed(call, steps)
+
+
 @rule(aten.roll)
 def roll(call: Call, x: Spec, shifts: Sequence[int], dims: Sequence[int] = ()) -> Runner:
     def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -109,7 +122,12 @@ def flip(call: Call, x: Spec, dims: Sequence[int]) -> Runner:
 @rule(aten.pixel_shuffle)
 def pixel_shuffle(call: Call, x: Spec, factor: int) -> Runner:
     def steps(x: torch.Tensor, _: int) -> torch.Tensor:
-        return x.unflatten(-3, (call.result.shape[-3], factor, factor)).movedim((-4, -3), (-3, -1)).clone(memory_format=torch.contiguous_format).view(call.result.shape)
+        return (
+            x.unflatten(-3, (call.result.shape[-3], factor, factor))
+            .movedim((-4, -3), (-3, -1))
+            .clone(memory_format=torch.contiguous_format)
+            .view(call.result.shape)
+        )
 
     return composed(call, steps)
 

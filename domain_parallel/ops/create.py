@@ -34,7 +34,10 @@ def create(call: Call, x: Spec, *args: Any, **options: Any) -> Runner:
 
     def run(_: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
         cut = (history.forward_layout(form.shape, x.grid) if layout.has_free_axis else None) or layout
-        return constant(form, args[-1] if fill is None else fill, cut, x.grid, x.loose and not cut.splits)
+        result = constant(form, args[-1] if fill is None else fill, cut, x.grid, x.loose and not cut.splits)
+        if form.shape == x.shape and cut is layout and not (x.deferred or x.loose):
+            result._value.settle()  # it is laid out like `x`, replicated axes included
+        return result
 
     return direct(run)
 

@@ -46,7 +46,7 @@ def _is_lone_signal(x: Tensor, dim: int) -> bool:
 
 def _phase(turns: Tensor, period: int, forward: bool, dtype: torch.dtype) -> Tensor:
     angle = (turns % period).double() * ((-2 if forward else 2) * math.pi / period)
-    return torch.complex(angle.cos(), angle.sin()).to(dtype)
+    return torch.complex(angle.cos().to(dtype.to_real()), angle.sin().to(dtype.to_real()))
 
 
 def _evenly(x: Tensor, dim: int, axes: tuple[int, ...]) -> Tensor:

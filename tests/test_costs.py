@@ -1,0 +1,152 @@
+"""What ops send and allocate."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import cut_up, largest_allocation, mesh_of
+from torch import fft, nn
+
+import domain_parallel as dp
+from domain_parallel.comm import traffic
+from domain_parallel.core import dispatch
+
+EVEN = ({"domain": 4}, [(0.25,) * 4])
+
+
+class Grid(nn.Module):
+    def forward(self, x):
+        rows, columns = torch.meshgrid(*(torch.linspace(0, 1, n) for n in x.shape[2:]), indexing="ij")
+        return x + torch.zeros(x.shape) + torch.stack([rows, columns] * 4).sin()
+
+
+def weight(*shape):
+    return torch.ones(shape, requires_grad=True)
+
+
+LEAN = {
+    "mean": lambda x: x.mean(),
+    "mean of rows": lambda x: x.mean(2),
+    "loss": lambda x: F.mse_loss(x, torch.ones_like(x)),
+    "row and maximum": lambda x: x[:, :, 5].sum() + x.max(2).values.sum() + x.max(),
+    "unused chunk": lambda x: x.split([1, 7], 1)[0],
+    "variance": lambda x: x.std() + x.norm(),
+    "softmax": lambda x: x.softmax(2),
+    "views": lambda x: x.reshape(2, 8, 48, 64).flatten(2)[..., 1:],
+    "pad": lambda x: sum(F.pad(x, (1, 2, 2, 1), mode) for mode in ("constant", "reflect", "circular")),
+    "conv": lambda x: F.conv_transpose2d(F.conv2d(x, weight(8, 8, 3, 3), stride=2), weight(8, 8, 3, 3), stride=2),
+    "norms": lambda x: F.layer_norm(F.group_norm(x, 2), (64, 48)),
+    "product over the cut": lambda x: x.mT @ weight(64, 64),
+    "modes and back": lambda x: x + weight(64, 2) @ (weight(2, 64) @ x).tanh(),
+    "expanded operand": lambda x: x * weight(2, 8, 1, 1).expand(x.shape),
+    "fft": lambda x: fft.irfft2(fft.rfft2(x)),
+    "lone fft": lambda x: fft.irfft(fft.rfft(x.reshape(-1))),
+    "random": lambda x: F.dropout(x) + torch.randn_like(x),
+    "factories": Grid(),
+}
+
+
+def run_lean(name, cut):
+    x = cut_up(torch.randn(2, 8, 64, 48), (2, 3), cut).requires_grad_()
+    program = dp.parallelize(LEAN[name], x.device_mesh) if isinstance(LEAN[name], nn.Module) else LEAN[name]
+    with dp.strict(), largest_allocation() as largest:
+        program(x).sum().backward()
+    assert largest[0] < x.numel() * 4
+
+
+@pytest.mark.parametrize("cut", ["uneven", "grid"])
+@pytest.mark.parametrize("name", LEAN)
+def test_no_rank_allocates_the_whole_domain(ranks, name, cut):
+    ranks.run(run_lean, name, cut)
+
+
+def run_attention_memory(heads):
+    q = cut_up(torch.randn(1, heads, 4096, 32), (2,), EVEN).requires_grad_()
+    with dp.strict(), largest_allocation() as largest:
+        F.scaled_dot_product_attention(q, q, q).sum().backward()
+    assert largest[0] < q.numel() * 4
+
+
+@pytest.mark.parametrize("heads", [3, 4], ids=["ring", "head exchange"])
+def test_attention_builds_neither_scores_nor_all_keys(ranks, heads):
+    ranks.run(run_attention_memory, heads)
+
+
+def run_free_views():
+    x = cut_up(torch.randn(2, 4, 15, 12), (2, 3), "grid").requires_grad_()
+    with traffic() as sent:
+        y = x.flatten(2).mT.reshape(-1, 4).sin().view(2, 15, 12, 4)[:, 1::2, 3].unsqueeze(0).flatten()
+        y.backward(torch.ones_like(y))
+    assert sent.messages == 0
+
+
+def test_views_send_nothing(ranks):
+    ranks.run(run_free_views)
+
+
+def run_halo():
+    x, kernel = cut_up(torch.randn(2, 3, 32, 10), (2,), EVEN).requires_grad_(), torch.randn(5, 3, 3, 3)
+    neighbours = 1 if dist.get_rank() in (0, 3) else 2
+    with traffic() as forward:
+        y = F.conv2d(x, kernel, padding=1)
+    with traffic() as backward:
+        y.backward(torch.ones_like(y))
+    assert (forward.messages, forward.bytes) == (neighbours, neighbours * 2 * 3 * 10 * 4)
+    assert (backward.messages, backward.bytes) == (neighbours, neighbours * 2 * 5 * 10 * 4)
+    assert y.offsets() == x.offsets()
+
+
+def test_a_convolution_sends_its_halo_once_in_each_pass(ranks):
+    ranks.run(run_halo)
+
+
+def run_norm_messages():
+    x = cut_up(torch.randn(2, 4, 32, 10), (2,), EVEN).requires_grad_()
+    with traffic() as sent:
+        F.group_norm(x, 2).backward(x.detach())
+    assert sent.messages == 2 * 3
+
+
+def test_a_norm_takes_one_round_in_each_pass(ranks):
+    ranks.run(run_norm_messages)
+
+
+def run_pending():
+    x = cut_up(torch.ones(8, 3), (0,), EVEN)
+    with traffic() as sent:
+        total = x.sum(0) * 2 - x.mean(0)
+        row = total.view(1, 3)
+        assert sent.messages == 0 and total.placements[0].is_partial()
+        assert row.tanh().shape == (1, 3) and total.tolist() == [15, 15, 15]
+    assert sent.messages == 3 and total.placements[0].is_replicate()
+
+
+def test_sums_stay_pending_and_resolve_once_for_all_aliases(ranks):
+    ranks.run(run_pending)
+
+
+def run_buckets():
+    model = dp.parallelize(nn.Sequential(*(nn.Linear(4, 4) for _ in range(6))), mesh_of(4))
+    y = model(cut_up(torch.randn(9, 4), (0,), "thin"))
+    with traffic() as sent:
+        y.backward(torch.ones_like(y))
+    assert (sent.messages, sent.bytes) == (3, 3 * 6 * 20 * 4)
+
+
+def test_parameter_gradients_travel_in_one_bucket(ranks):
+    ranks.run(run_buckets)
+
+
+def run_solver():
+    u = cut_up(torch.randn(41), (0,), "uneven")
+    shapes, plans = u.sharding_shapes(), []
+    dispatch._plans.clear()
+    for step in range(60):
+        u = F.pad(u[2:] + u[:-2] - 2 * u[1:-1], (1, 1)) * (0.1 + step / 1000) + F.pad(u, (0, 1))[1:]
+        u = torch.cat([u[:1], u[2:], u[-1:]])
+        plans.append(len(dispatch._plans))
+    assert u.sharding_shapes() == shapes and plans[2] == plans[-1]
+
+
+def test_cuts_do_not_drift_and_changing_scalars_make_no_plans(ranks):
+    ranks.run(run_solver)
