@@ -25,8 +25,8 @@ _modes: list[Factories | None] = []  # one for each parallelized forward that is
 
 def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     specs = (leaf._value.spec for leaf in compat.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Carrier))
-    grid = next((spec.grid for spec in specs if not spec.loose and len(spec.grid.ranks) > 1), None)
-    _modes.append(grid and Factories(grid).__enter__())
+    grid = next((spec.grid for spec in specs if not spec.loose), None)
+    _modes.append(Factories(grid).__enter__() if grid and len(grid.ranks) > 1 and not grid.outside else None)
 
 
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
@@ -36,7 +36,7 @@ def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
 
 def _check_same_model(grid: Grid, state: dict[str, torch.Tensor]) -> None:
     mine = [f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in state.items()]
-    if len(set(collective.share_notes(grid, zlib.crc32(repr(mine).encode())).values())) == 1:
+    if grid.outside or len(set(collective.share_notes(grid, zlib.crc32(repr(mine).encode())).values())) == 1:
         return
     (first, expected), *others = collective.share_notes(grid, mine).items()
     other, found = next((coordinate, note) for coordinate, note in others if note != expected)

@@ -109,7 +109,7 @@ def broadcast(grid: Grid, tensors: Sequence[torch.Tensor], source: Coordinate | 
     """Overwrite `tensors` with those of one rank, the mesh's first by default."""
     source = source or (0,) * len(grid.shape)
     for tensor in tensors:
-        if tensor.numel() == 0 or len(grid.ranks) == 1:
+        if tensor.numel() == 0 or len(grid.ranks) == 1 or grid.outside:
             continue
         buffer = tensor.detach().to(grid.device).contiguous()
         for axis in range(len(grid.shape)):
@@ -121,6 +121,7 @@ def broadcast(grid: Grid, tensors: Sequence[torch.Tensor], source: Coordinate | 
 
 def share_notes(grid: Grid, note: Any) -> dict[Coordinate, Any]:
     """Every rank's JSON-like `note`, by coordinate. Short notes take one round."""
+    grid.require_member("inferring shapes from other ranks")
     axes, text, room = tuple(range(len(grid.shape))), json.dumps(note).encode(), 248
     while True:
         packet = bytearray(len(text).to_bytes(8, "little") + text[:room].ljust(room))

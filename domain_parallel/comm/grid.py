@@ -23,11 +23,10 @@ class Grid:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         coordinate = mesh.get_coordinate()
-        if coordinate is None:
-            raise LayoutError(f"rank {dist.get_rank()} is not part of {mesh}. Use a mesh that contains every rank.")
         self.mesh = mesh
         self.shape: Shape = tuple(mesh.shape)
-        self.me: Coordinate = tuple(coordinate)
+        self.outside = coordinate is None
+        self.me: Coordinate = (-1,) * mesh.ndim if coordinate is None else tuple(coordinate)
         self.ranks = dict(zip(coordinates(self.shape), mesh.mesh.flatten().tolist(), strict=True))
         self.habits = Habits()
         self.device = torch.empty(0, device=mesh.device_type).device
@@ -42,6 +41,13 @@ class Grid:
 
     def whole(self, shape: Shape) -> Layout:
         return Layout(self.shape, tuple(shape))
+
+    def require_member(self, what: str) -> None:
+        if self.outside:
+            raise LayoutError(
+                f"{what} is not possible on rank {dist.get_rank()}, which is outside {self} and holds nothing. "
+                "Do it only where mesh.get_coordinate() is not None."
+            )
 
     def __str__(self) -> str:
         names = self.mesh.mesh_dim_names

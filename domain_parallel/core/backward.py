@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from .. import compat
 from ..comm.grid import Grid
 from . import boundary, history
-from .boundary import conformed, from_dtensor, to_plain
+from .boundary import conformed, from_dtensor, plain_gradient
 from .buckets import Buckets, bucketed
 from .carrier import Carrier
 from .factories import BackwardZeros, Factories
@@ -46,18 +46,18 @@ class _Completed(torch.autograd.Function):
         buckets = _passes[-1] if _passes and ctx.leaf is not None else None
         if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
             return None
-        return to_plain(grad)
+        return plain_gradient(grad)
 
 
 def plain_operand(tensor: torch.Tensor) -> torch.Tensor:
     """Prepare a plain tensor that requires a gradient to meet a ShardTensor."""
-    node = tensor.grad_fn
+    node: Any = tensor.grad_fn
     if node is None or node.name() not in _REPEATING or tensor.retains_grad:
         return _Completed.apply(tensor)
     # It may be as large as the domain, so its gradient stays split until this node has summed it.
     if not node.metadata.get(COMPLETES):
         node.metadata[COMPLETES] = True
-        node.register_hook(lambda grads, _: tuple(grad if grad is None else to_plain(grad) for grad in grads))
+        node.register_hook(lambda grads, _: tuple(map(plain_gradient, grads)))
     return tensor
 
 
@@ -81,7 +81,7 @@ def _for_edge(grad: Any, node: Any) -> Any:
         return grad.to_dtensor() if isinstance(grad, Carrier) else grad  # type: ignore[attr-defined]
     if module or history.operands_of(node) or node.name().endswith("CopySlices"):
         return _adopted((grad,))[0]
-    return to_plain(grad) if isinstance(grad, Carrier) else grad
+    return plain_gradient(grad) if isinstance(grad, Carrier) else grad
 
 
 def _convert_outputs(edges: Sequence[Any], grads: Gradients, _: Gradients) -> Gradients:
@@ -93,7 +93,7 @@ def _conform_leaf(leaf: torch.Tensor, grads: Gradients) -> Gradients:
 
 
 def _nodes(roots: Sequence[Any]) -> list[Any]:
-    nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    nodes: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
     nodes = list(dict.fromkeys(filter(None, nodes)))
     seen = set(nodes)
     for node in nodes:

@@ -21,15 +21,14 @@ class _FromPiece(torch.autograd.Function):
     def forward(ctx: Any, piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None) -> torch.Tensor:
         ctx.layout, ctx.grid, ctx.shape = layout.complete, grid, piece.shape
         piece = piece.detach().resolve_conj().resolve_neg()
-        tensor = wrap_piece(
-            piece if piece.numel() else piece.new_empty(layout.local_shape(grid.me)), layout, grid, form
-        )
+        tensor = wrap_piece(piece if layout.numel else piece.reshape(layout.shape), layout, grid, form)
         tensor._value.pinned = True
         return tensor
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
-        return to_piece(moved(grad, ctx.layout, ctx.grid)).reshape(ctx.shape), None, None, None
+        piece = to_piece(moved(grad, ctx.layout, ctx.grid))
+        return None if ctx.grid.outside else piece.reshape(ctx.shape), None, None, None
 
 
 class _ToPiece(torch.autograd.Function):
@@ -134,14 +133,20 @@ def to_plain(tensor: torch.Tensor, grad_layout: Layout | None = None) -> torch.T
         tensor = from_dtensor(tensor)
     if not isinstance(tensor, Carrier):
         return tensor
+    tensor._value.spec.grid.require_member("reading a whole tensor")
     return to_piece(_Moved.apply(tensor, tensor._value.spec.layout.whole), grad_layout)
+
+
+def plain_gradient(grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Complete the gradient of a plain tensor. A rank outside the mesh gets none."""
+    return None if grad is None or (isinstance(grad, Carrier) and grad._value.spec.grid.outside) else to_plain(grad)
 
 
 def to_dtensor(tensor: torch.Tensor, grid: Grid, placements: tuple[Placement, ...]) -> DTensor:
     return _ToDTensor.apply(tensor if isinstance(tensor, Carrier) else on_grid(tensor, grid), grid, placements)
 
 
-def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
     """A gradient of the kind and the cut of the tensor that it belongs to."""
     if isinstance(tensor, Carrier):
         present = tensor._value.peek()
@@ -152,4 +157,4 @@ def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
             if isinstance(grad, Carrier)
             else grad
         )
-    return to_plain(grad)
+    return plain_gradient(grad)

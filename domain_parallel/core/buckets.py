@@ -38,7 +38,7 @@ class Buckets:
         with compat.below_autograd():
             value = grad._value.fresh()
             layout = value.spec.layout
-            if layout.splits or not layout.partial or layout.reduction != "sum":
+            if layout.splits or not layout.partial or layout.reduction != "sum" or value.spec.grid.outside:
                 return False
             kind, piece = _Kind(value.spec.grid, layout.partial, value.spec.dtype), value.read(layout)
             self._open.setdefault(kind, []).append((parameter, piece))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -19,15 +19,18 @@ Kwargs = dict[str, Any]
 Runner = Callable[[Args, Kwargs, list[Value]], Any]
 
 
+def _filled(args: Iterable[Any], items: Iterator[Any], kind: type) -> list[Any]:
+    return [
+        next(items) if isinstance(arg, kind) else _filled(arg, items, kind) if type(arg) in (list, tuple) else arg
+        for arg in args
+    ]
+
+
 def substitute(args: Args, kwargs: Kwargs, items: Iterator[Any], kind: type = torch.Tensor) -> tuple[Args, Kwargs]:
     """Put `items` in the places of the arguments of one `kind`."""
 
-    def fill(arg: Any) -> Any:
-        if isinstance(arg, kind):
-            return next(items)
-        return [fill(item) for item in arg] if type(arg) in (list, tuple) else arg
-
-    return tuple(map(fill, args)), {name: fill(arg) for name, arg in kwargs.items()} if kwargs else kwargs
+    filled = _filled(args, items, kind)
+    return tuple(filled), dict(zip(kwargs, _filled(kwargs.values(), items, kind), strict=True)) if kwargs else kwargs
 
 
 class Call:

@@ -34,6 +34,8 @@ def wrap(value: Value) -> Any:
 
 def wrap_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None = None) -> Any:
     """A new tensor that owns `piece`."""
+    if not layout.holds(grid.me):
+        piece = piece.new_empty(layout.local_shape(grid.me))
     return wrap(Value(spec_of(form or Form.contiguous(layout.shape, piece.dtype, piece.device), layout, grid), piece))
 
 
@@ -52,6 +54,7 @@ def value_of(tensor: torch.Tensor, grid: Grid) -> Value:
             f"operands lie on different meshes: {grid}, and {value.spec.grid} ({value.spec.layout}). "
             "Put both on one mesh, or make one of them plain with .full_tensor()."
         )
+    value.spec.grid.require_member("using a tensor on another mesh")
     return Value.plain(value.read(value.spec.layout), grid)
 
 
@@ -60,10 +63,17 @@ def spec(tensor: torch.Tensor) -> Spec:
     return tensor._value.fresh().spec
 
 
-def grid_in(*tensors: Any) -> Grid:
+def grid_in(tensors: list[torch.Tensor]) -> Grid:
     """The mesh of an op: that of its first operand which is more than a replica."""
-    specs = [tensor._value.spec for tensor in tensors if isinstance(tensor, Carrier)]
-    return next((s for s in specs if s.layout.splits or s.layout.partial), specs[0]).grid
+    replica = None
+    for tensor in tensors:
+        if isinstance(tensor, Carrier):
+            found = tensor._value.spec
+            if found.layout.splits or found.layout.partial:
+                return found.grid
+            replica = replica or found.grid
+    assert replica is not None
+    return replica
 
 
 def value_of_dtensor(dtensor: DTensor) -> Value:

@@ -43,19 +43,20 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
     with compat.no_torch_function():
         tensors: list[torch.Tensor] = []
         scalars = _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None
-        writes = isinstance(tensors[0], Carrier) and "self" in compat.written_arguments(op)
-        grid = grid_in(*tensors[: 1 if writes else None])
+        sharded_first = isinstance(tensors[0], Carrier)
+        writes = sharded_first and "self" in compat.written_arguments(op)
+        grid = grid_in(tensors[:1] if writes else tensors)
         try:
             values = [value_of(tensor, grid) for tensor in tensors]
         except LayoutError as error:
             raise LayoutError(f"{op}: {error}") from None
         specs = [value.spec for value in values]
-        if any(isinstance(tensor, DTensor) for tensor in tensors):
+        if DTensor in map(type, tensors):
             adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
             args, kwargs = substitute(args, kwargs, adopted)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             history.record(specs)
-        key = (op, scalars, *specs, isinstance(tensors[0], Carrier), grid.habits.generation, compat.graph_task() < 0)
+        key = (op, scalars, *specs, sharded_first, grid.habits.generation, compat.graph_task() < 0)
         runner = _plans.get(key)
         if runner is None:
             if len(_plans) >= MAX_PLANS:

@@ -120,6 +120,7 @@ class _Local:
 
     def run(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
         pieces = self._read(values)
+        results: list[Any]
         if self.idle:
             results = [spec and self._unworked(spec.form, spec.layout) for spec in self.specs]
         else:

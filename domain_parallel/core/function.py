@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,9 +25,7 @@ OVERRIDES: dict[Any, Handler] = {}
 
 _tensor: Any = torch.Tensor
 _AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
-_WRITING_OPERATORS = {"__setitem__"} | {
-    f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-}
+_WRITES_FIRST = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
 
 
 def override(*functions: Any) -> Callable[[Handler], Handler]:
@@ -38,12 +37,20 @@ def override(*functions: Any) -> Callable[[Handler], Handler]:
 
 
 def _map(convert: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    def visit(arg: Any) -> Any:
-        if isinstance(arg, torch.Tensor):
-            return convert(arg)
-        return type(arg)(map(visit, arg)) if type(arg) in (list, tuple) else arg
+    return _mapped(convert, args), dict(zip(kwargs, _mapped(convert, tuple(kwargs.values())))) if kwargs else kwargs
 
-    return tuple(map(visit, args)), {name: visit(arg) for name, arg in kwargs.items()} if kwargs else kwargs
+
+def _mapped(convert: Callable[[Any], Any], args: Any) -> Any:
+    return type(args)(
+        [
+            convert(arg)
+            if isinstance(arg, torch.Tensor)
+            else _mapped(convert, arg)
+            if type(arg) in (list, tuple)
+            else arg
+            for arg in args
+        ]
+    )
 
 
 def _prepared(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,8 +77,7 @@ def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> 
 
 
 def _writes_first(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return bool(_WRITES_FIRST.fullmatch(getattr(func, "__name__", "")))
 
 
 def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -88,7 +94,7 @@ def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
 @override(_tensor.grad_fn.__get__)
 def _grad_fn(tensor: Carrier) -> Any:
     """Whoever holds a node can hook it, and a hook can return a DTensor."""
-    node = tensor.grad_fn
+    node: Any = tensor.grad_fn
     if node is not None:
         node.metadata[EXPOSED] = True
     return node

@@ -49,6 +49,17 @@ def _layout_like(shape: Shape, sources: list[Layout]) -> Layout:
     return layout
 
 
+def _nothing(call: Call, sources: list[Layout]) -> Any:
+    """The results on a rank outside the mesh, which knows shapes only."""
+    try:
+        forms = call.results
+    except NotImplementedError:
+        call.grid.require_member(f"{call.op}, whose result depends on the data,")
+        raise
+    empty = torch.empty(0, device=call.grid.device)
+    return call.pack([f and wrap_piece(empty.to(f.dtype), _layout_like(f.shape, sources), call.grid, f) for f in forms])
+
+
 def gathered(call: Call) -> Runner:
     op, grid = call.op, call.grid
     sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
@@ -71,6 +82,8 @@ def gathered(call: Call) -> Runner:
         if largest is not None:
             into_plain = any(tensor is not None and not isinstance(tensor, Carrier) for tensor in written)
             report(op, largest, *[INTO_PLAIN] * into_plain)
+        if grid.outside:
+            return _nothing(call, sources) if not written else written[0]
         tensors = [leaf for leaf in compat.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         targets = {id(tensor): tensor for tensor in written if isinstance(tensor, Carrier)}
         for target in targets.values():

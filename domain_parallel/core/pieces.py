@@ -92,7 +92,7 @@ def layout_of_pieces(grid: Grid, piece: torch.Tensor, placements: Any, shapes: A
     expected = layout.local_shape(grid.me)
     if piece.shape != expected and (piece.numel() or 0 not in expected):
         raise LayoutError(
-            f"from_local: rank {grid.ranks[grid.me]} has a piece of shape {tuple(piece.shape)}, but needs {expected} "
+            f"from_local: mesh coordinate {grid.me} has a piece of shape {tuple(piece.shape)}, but needs {expected} "
             f'for {layout}. Use sharding_shapes="infer" for pieces of any sizes.'
         )
     return layout

@@ -108,7 +108,8 @@ class ShardTensor(Carrier):
 
     def sharding_shapes(self) -> dict[int, tuple[torch.Size, ...]]:
         """For each split mesh axis, the shapes of the pieces along it, through this rank."""
-        layout, me = self._layout, self._value.spec.grid.me
+        layout = self._layout
+        me = tuple(max(index, 0) for index in self._value.spec.grid.me)
         return {
             axis: tuple(torch.Size(layout.local_shape(c)) for c in along(layout.mesh, (axis,), me))
             for axis in layout.split_axes
@@ -170,7 +171,7 @@ class ShardTensor(Carrier):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec and self.ndim == 0 else format(repr(self), format_spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Sends nothing, so one rank may print alone."""
         value, spec = self._value, self._value.peek()
         text = f"ShardTensor({spec.layout}, {spec.dtype}, on {spec.grid}"
@@ -194,7 +195,7 @@ class ShardTensor(Carrier):
                 f"cannot pickle a ShardTensor ({self._layout}): one rank has only its piece. "
                 "Save .full_tensor(), which all ranks must call, or .to_local()."
             )
-        return self.detach().full_tensor().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return boundary.to_plain(self.detach()).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
 Carrier._public = ShardTensor

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
-Coordinate = tuple[int, ...]
+Coordinate = tuple[int, ...]  # all -1 for a rank outside the mesh, which holds nothing
 Runs = tuple[range, ...]  # indices along one dim, as ranges of step 1
 Box = tuple[Runs, ...]  # runs for each dim
 
@@ -152,10 +152,10 @@ class Layout(NamedTuple):
 
     def span(self, split: Split, coordinate: Coordinate) -> range:
         part = self.part(split.axes, coordinate)
-        return range(split.bounds[part], split.bounds[part + 1])
+        return range(split.bounds[part], split.bounds[part + 1]) if part >= 0 else range(0)
 
     def holds(self, coordinate: Coordinate) -> bool:
-        return all(self.span(split, coordinate) for split in self.splits)
+        return coordinate[0] >= 0 and all(self.span(split, coordinate) for split in self.splits)
 
     def count_below(self, dim: int, index: int, coordinate: Coordinate) -> int:
         """How many of a rank's indices are smaller than `index`: its local position."""
@@ -166,7 +166,7 @@ class Layout(NamedTuple):
         return index
 
     def local_shape(self, coordinate: Coordinate) -> Shape:
-        if any(split.dim is None and not self.span(split, coordinate) for split in self.splits):
+        if coordinate[0] < 0 or any(split.dim is None and not self.span(split, coordinate) for split in self.splits):
             return (0,) * max(len(self.shape), 1)
         return tuple(self.count_below(dim, extent, coordinate) for dim, extent in enumerate(self.shape))
 
@@ -202,6 +202,9 @@ class Layout(NamedTuple):
 
 def along(mesh: Shape, axes: Sequence[int], coordinate: Coordinate) -> Iterator[Coordinate]:
     """The coordinates that differ from `coordinate` on `axes` only, in the order of their parts."""
+    if coordinate[0] < 0:
+        yield coordinate
+        return
     other = list(coordinate)
     for values in itertools.product(*(range(mesh[axis]) for axis in axes)):
         for axis, value in zip(axes, values, strict=True):

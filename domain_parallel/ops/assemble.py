@@ -21,7 +21,7 @@ from .common import aten, labels, piece_of, wrapped
 
 
 def enclosing(x: Spec, shape: Shape, starts: dict[int, int]) -> Layout:
-    """The cut of a tensor that has `x` at `starts` along some dims. It snaps to the user's, so that cuts do not drift."""
+    """The cut of a tensor that contains `x` at `starts`. It snaps to the user's, so that cuts do not drift."""
     habits, layout = x.grid.habits, to_intervals(x.layout.complete, starts)
     splits = (
         habits.snap(grown(habits.snap(s), shape[s.dim], starts[s.dim])) if s.dim is not None and s.dim in starts else s

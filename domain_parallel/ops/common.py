@@ -54,4 +54,4 @@ def positions(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     shape = tuple(size if d == dim else 1 for d, size in enumerate(of.shape))
     layout = of.grid.whole(shape).with_splits(of.layout.splits_on(dim))
     piece = indices(layout.runs(dim, of.grid.me), of.form.device)
-    return wrap_piece(piece.view(layout.local_shape(of.grid.me)), layout, of.grid)
+    return wrap_piece(piece.view([len(piece) if d == dim else 1 for d in range(of.ndim)]), layout, of.grid)

@@ -30,13 +30,14 @@ Frame = tuple[range, ...]  # the global rows of a block along each spatial dim
 
 def _frame(layout: Layout, coordinate: Coordinate) -> Frame | None:
     box = layout.box(coordinate)
-    return box and tuple(runs[0] for runs in box[2:])
+    return None if box is None else tuple(runs[0] for runs in box[2:])
 
 
 def _cropped(block: Tensor, frame: Frame, to: Frame) -> Tensor:
     if frame == to:
         return block
-    return block[(..., *(slice(b.start - a.start, b.stop - a.start) for a, b in zip(frame, to, strict=True)))]
+    rows = (slice(b.start - a.start, b.stop - a.start) for a, b in zip(frame, to, strict=True))
+    return block[slice(None), slice(None), *rows]
 
 
 def _reframed(block: Tensor, frame: Frame, to: Frame) -> Tensor:
@@ -198,11 +199,8 @@ def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool
         return wrap_piece(piece, grid.whole(piece.shape).with_partial(x.split_axes), grid)
 
     def run(grad: Tensor, tensor: Tensor, weight: Tensor, *_: Any) -> Any:
-        grad, grad_x, grad_weight, grad_bias = piece_of(grad, y, grid), None, None, None
-        if any(wanted[:2]):
-            grad_x, grad_weight = backward(
-                grad, piece_of(tensor, x, grid), piece_of(weight, grid.whole(weight.shape), grid)
-            )
+        grad, weight = piece_of(grad, y, grid), piece_of(weight, grid.whole(weight.shape), grid)
+        grad_x, grad_weight = backward(grad, piece_of(tensor, x, grid), weight)
         if wanted[2]:
             grad_bias = grad.sum([0, *range(2, grad.ndim)]) if grad.numel() else grad.new_zeros(y.shape[1])
         return (
@@ -215,7 +213,7 @@ def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool
 
 
 def _correlation(call: Call, x: Spec, weight: Spec, stride: Any, padding: Any, dilation: Any) -> Runner:
-    """Two fields of the domain's size, as in a second derivative: this is the weight gradient of another convolution."""
+    """Two split fields, as in a second derivative: this is the weight gradient of another convolution."""
     shape = call.result.shape
     stencil = _Stencil(call.grid, shape[2:], dilation, padding, stride, False, 1)
 

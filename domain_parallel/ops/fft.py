@@ -24,15 +24,7 @@ def _pencils(x: Tensor, dim: int) -> Tensor:
     of = spec(x)
     if not of.layout.spreads(dim):
         return x
-    layout = vacate(of.layout.complete, [dim])
-    new = layout.with_splits(split for split in layout.splits if split not in of.layout.splits)
-    snapped = {split.axes: split for split in of.grid.habits.snapped(new).splits if min(split.sizes) > 0}
-    return relaid(
-        x,
-        layout.with_splits(
-            snapped.get(s.axes, s) if len(layout.splits_on(s.dim or 0)) == 1 else s for s in layout.splits
-        ),
-    )
+    return relaid(x, of.grid.habits.snapped(vacate(of.layout.complete, [dim])))
 
 
 def _is_lone_signal(x: Tensor, dim: int) -> bool:

@@ -30,7 +30,7 @@ def _widened(call: Call) -> Any:
     )
 
 
-def _sums(first: Tensor, second: Tensor, dims: Sequence[int]) -> Sequence[Tensor]:
+def _sums(first: Tensor, second: Tensor, dims: tuple[int, ...]) -> Sequence[Tensor]:
     """Two sums that stay pending together, so that one message completes both."""
     return torch.stack([first.sum(dims, keepdim=True), second.sum(dims, keepdim=True)]).unbind()
 
@@ -42,7 +42,7 @@ def _cut_like(grad: Tensor, x: Tensor) -> Tensor:
 
 @rule(aten.native_layer_norm)
 def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> Runner:
-    dims = list(range(x.ndim - len(shape), x.ndim))
+    dims = tuple(range(x.ndim - len(shape), x.ndim))
 
     def steps(x: Tensor, _: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> Sequence[Tensor]:
         mean, variance = moments(x, dims, call.grid)
@@ -58,7 +58,7 @@ def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> Runne
 
 @rule(aten.native_layer_norm_backward)
 def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *saved: Any) -> Runner:
-    dims, count = list(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
+    dims, count = tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
 
     def steps(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any) -> Any:
         grad, normal = _cut_like(grad, x), (x - mean) * rstd
@@ -77,7 +77,7 @@ def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
     """(batch, group, channel in the group, point): a free view of any cut of the batch or the points."""
-    return tensor.reshape(tensor.shape[0], groups, tensor.shape[1] // groups, -1)
+    return tensor.reshape(tensor.shape[0], groups, tensor.shape[1] // groups, math.prod(tensor.shape[2:]))
 
 
 def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) -> Runner:

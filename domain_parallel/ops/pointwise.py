@@ -17,7 +17,31 @@ from ..core.value import Value
 from .common import aten, broadcast, labels, wrapped
 from .view import rebind
 
-UNTAGGED = ["_to_copy", "copy", "copy_", "fill", "fill_", "zero_", "complex", "polar", "floor_divide", "masked_fill", "hardswish", "log_sigmoid_forward", "_prelu_kernel", "_prelu_kernel_backward", "elu_backward", "hardshrink_backward", "hardsigmoid_backward", "hardswish_backward", "hardtanh_backward", "leaky_relu_backward", "log_sigmoid_backward", "softplus_backward", "softshrink_backward"]
+UNTAGGED = {
+    "_to_copy",
+    "copy",
+    "copy_",
+    "fill",
+    "fill_",
+    "zero_",
+    "complex",
+    "polar",
+    "floor_divide",
+    "masked_fill",
+    "hardswish",
+    "log_sigmoid_forward",
+    "_prelu_kernel",
+    "_prelu_kernel_backward",
+    "elu_backward",
+    "hardshrink_backward",
+    "hardsigmoid_backward",
+    "hardswish_backward",
+    "hardtanh_backward",
+    "leaky_relu_backward",
+    "log_sigmoid_backward",
+    "softplus_backward",
+    "softshrink_backward",
+}
 MEAN, NO_REDUCTION = 1, 0  # torch's codes for the reduction of a loss
 
 

@@ -69,7 +69,7 @@ def mean(call: Call, x: Spec, dims: Dims = None, keepdim: bool = False, **dtype:
     return _reduction(call, reduced, kernel=share)
 
 
-def moments(x: torch.Tensor, dims: Sequence[int], grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+def moments(x: torch.Tensor, dims: tuple[int, ...], grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
     """Mean and biased variance, with the dims kept, from one message. Each rank centres its own piece first."""
     of = value_of(x, grid).spec
     layout = of.layout.complete
@@ -145,7 +145,7 @@ def extreme(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) 
     return _in_steps(call, wrapped(dim, x.ndim), steps)
 
 
-def _peak_removed(x: torch.Tensor, dims: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+def _peak_removed(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.to(accumulating(torch.result_type(x, 1.0)))
     peak = (x.real if x.is_complex() else x).amax(dims, keepdim=True).nan_to_num(0, 0, 0)
     return x - peak, peak
@@ -170,7 +170,7 @@ def _along(call: Call, dim: int, steps: Callable[..., torch.Tensor]) -> Runner:
 @rule(aten._softmax, aten._safe_softmax, aten._log_softmax)
 def softmax(call: Call, x: Spec, dim: int, *_: Any) -> Runner:
     def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
-        shifted = _peak_removed(x.to(call.result.dtype), [dim])[0]
+        shifted = _peak_removed(x.to(call.result.dtype), (dim,))[0]
         weights = shifted.exp()
         total = weights.sum(dim, keepdim=True)
         total = total.masked_fill(total.isinf(), math.nan)  # an infinite score spoils its whole row
@@ -196,4 +196,5 @@ def softmax_backward(call: Call, grad: Spec, out: Spec, dim: int, dtype: torch.d
 
 @rule(aten._local_scalar_dense)
 def item(call: Call, x: Spec) -> Runner:
+    x.grid.require_member("reading a value")
     return lambda args, kwargs, values: values[0].read(x.layout.whole).item()

@@ -20,7 +20,7 @@ def scatter(call: Call, x: Spec, dim: int, index: Spec, source: Spec) -> Runner 
         return None
 
     def steps(x: torch.Tensor, _: int, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        if bool(((index < 0) | (index >= x.shape[dim])).any()):
+        if not call.grid.outside and bool(((index < 0) | (index >= x.shape[dim])).any()):
             raise RuntimeError(f"scatter: an index is out of bounds for dim {dim} with size {x.shape[dim]}")
         return torch.where(positions(x, dims[0]) == index, source, x)
 
