@@ -33,7 +33,7 @@ def shard_keeps_the_stated_piece():
     with traffic() as sent:
         pieces = dp.shard(x, mesh_of(4), -2, sizes=(3, 0, 4, 0))
     assert sent.messages == 0 and isinstance(pieces, torch.Tensor) and pieces.shape == x.shape
-    assert pieces.placements == (Shard(1),) and pieces.offsets() == (0, [0, 3, 3, 7][rank], 0)
+    assert pieces.placements == (Shard(1),) and pieces.offsets() == ([0, 3, 3, 7][rank],)
     assert pieces.sharding_shapes() == {0: ((2, 3, 3), (2, 0, 3), (2, 4, 3), (2, 0, 3))}
     assert torch.equal(pieces.to_local(), x.split((3, 0, 4, 0), 1)[rank])
     assert pieces.to_local().untyped_storage().nbytes() == pieces.to_local().nbytes
@@ -45,6 +45,7 @@ def shard_spans_the_axes_of_a_mesh():
     x = torch.randn(3, 7, 5, requires_grad=True)
     assert dp.shard(x, mesh_of(2, 2), 1).placements == (Shard(0), Shard(1))
     assert dp.shard(x, mesh_of((2, 2)), 1).placements == (Shard(1), Shard(1))
+    assert dp.shard(x, mesh_of((2, 2)), 1).offsets() == [(0, 0), (0, 2), (4, 0), (4, 2)][dist.get_rank()]
     pieces = dp.shard(x, mesh_of((2, 2)), (2, 1), sizes=((1, 4), None))
     assert pieces.to_local().shape == (3, [4, 3][dist.get_rank() % 2], [1, 4][dist.get_rank() // 2])
     pieces.square().sum().backward()
@@ -95,7 +96,7 @@ def redistribute_keeps_values_and_gradients():
         moved.square().sum().backward()
         assert_same(moved, x)
     assert_same(pieces.grad, 8 * x)
-    assert pieces.redistribute(placements=[Shard(1), Replicate()]).offsets()[1] == pieces.offsets()[1]
+    assert pieces.redistribute(placements=[Shard(1), Replicate()]).offsets(0) == pieces.offsets(0)
 
 
 @on_ranks

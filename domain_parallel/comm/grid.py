@@ -54,13 +54,13 @@ class Grid:
         return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}"
 
 
-_grids: dict[tuple[DeviceMesh, int], Grid] = {}
+_grids: dict[tuple[DeviceMesh, object], Grid] = {}
 
 
 def grid_of(mesh: DeviceMesh) -> Grid:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"expected a DeviceMesh, such as init_mesh() returns, but got {type(mesh).__name__}")
-    key = (mesh, id(dist.group.WORLD))  # a mesh does not outlive its process group
+    key = (mesh, dist.group.WORLD)  # a mesh does not outlive its process group
     if key not in _grids:
         _grids[key] = Grid(mesh)
     return _grids[key]

@@ -107,8 +107,7 @@ def _nodes(roots: Sequence[Any]) -> list[Any]:
 def _guard(nodes: list[Any], stack: contextlib.ExitStack) -> None:
     for node in nodes:
         if hasattr(node, "variable"):
-            if isinstance(node.variable, Carrier):
-                stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, node.variable)))
+            stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, node.variable)))
             continue
         module, exposed = _module_of(node), node.metadata.get(EXPOSED)
         if exposed:

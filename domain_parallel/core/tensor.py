@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from .. import compat
 from ..comm.grid import grid_of
 from ..errors import LayoutError
-from ..layout.cut import Layout, along
+from ..layout.cut import Coordinate, Layout, along
 from . import backward, boundary, function
 from .carrier import Carrier
 from .dispatch import dispatch
@@ -40,7 +40,7 @@ class ShardTensor(Carrier):
     def from_local(
         local_tensor: torch.Tensor,
         device_mesh: DeviceMesh,
-        placements: Sequence[Placement],
+        placements: Sequence[Placement] | None = None,
         sharding_shapes: str | Mapping[int, Sequence[Sequence[int]]] = "infer",
         global_shape: Sequence[int] | None = None,
     ) -> ShardTensor:
@@ -54,6 +54,7 @@ class ShardTensor(Carrier):
         if not isinstance(local_tensor, torch.Tensor) or isinstance(local_tensor, Carrier | DTensor):
             raise TypeError(f"from_local takes this rank's piece as a plain tensor, not {type(local_tensor).__name__}")
         grid = grid_of(device_mesh)
+        placements = [Replicate()] * len(grid.shape) if placements is None else placements
         layout = layout_of_pieces(grid, local_tensor, placements, sharding_shapes, global_shape)
         grid.habits.remember(layout)
         scale = Request(grid, placements, len(layout.shape)).scale
@@ -101,19 +102,31 @@ class ShardTensor(Carrier):
     def placements(self) -> tuple[Placement, ...]:
         return placements_of(self._layout)
 
-    def offsets(self) -> tuple[int, ...]:
-        """For each dim, the global index at which this rank's piece begins."""
-        layout, me = self._layout, self._value.spec.grid.me
-        return tuple(sum(layout.span(s, me).start for s in layout.splits_on(dim)) for dim in range(len(layout.shape)))
+    def offsets(self, mesh_dim: int | None = None) -> Any:
+        """For each mesh axis, or for one: where this rank's piece begins in the dim that the axis splits."""
+        layout, me = self._layout, self._coordinate
+        offsets = [0] * len(me)
+        for split in layout.splits:
+            start, corner = 0, [0] * len(me)
+            for axis in split.axes if split.dim is not None else ():  # several axes add up, the outer first
+                corner[axis] = me[axis]
+                offsets[axis] = layout.span(split, tuple(corner)).start - start
+                start += offsets[axis]
+        return tuple(offsets) if mesh_dim is None else offsets[mesh_dim]
 
-    def sharding_shapes(self) -> dict[int, tuple[torch.Size, ...]]:
-        """For each split mesh axis, the shapes of the pieces along it, through this rank."""
+    def sharding_shapes(self, mesh_dim: int | None = None) -> Any:
+        """For each split mesh axis, or for one: the shapes of the pieces along it, through this rank."""
         layout = self._layout
-        me = tuple(max(index, 0) for index in self._value.spec.grid.me)
-        return {
-            axis: tuple(torch.Size(layout.local_shape(c)) for c in along(layout.mesh, (axis,), me))
-            for axis in layout.split_axes
-        }
+
+        def shapes(axis: int) -> tuple[torch.Size, ...]:
+            return tuple(torch.Size(layout.local_shape(c)) for c in along(layout.mesh, (axis,), self._coordinate))
+
+        return {axis: shapes(axis) for axis in layout.split_axes} if mesh_dim is None else shapes(mesh_dim)
+
+    @property
+    def _coordinate(self) -> Coordinate:
+        """This rank's, or the first one for a rank outside the mesh."""
+        return tuple(max(index, 0) for index in self._value.spec.grid.me)
 
     @property
     def _layout(self) -> Layout:
