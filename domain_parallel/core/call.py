@@ -53,7 +53,7 @@ class Call:
         device = (
             self.kwargs.get("device") or max(self.specs, key=lambda spec: (spec.ndim > 0, not spec.loose)).form.device
         )
-        metas = self._meta if isinstance(self._meta, list | tuple) else [self._meta]
+        metas = [self._meta] if self.returns_one else self._meta
         forms = [None if meta is None else Form.of(meta, torch.empty(0, device=device).device) for meta in metas]
         if self.op.is_view or compat.written_arguments(self.op):
             return forms
@@ -64,11 +64,13 @@ class Call:
         assert self.results[0] is not None
         return self.results[0]
 
+    @functools.cached_property
+    def returns_one(self) -> bool:
+        return not isinstance(self._meta, list | tuple)
+
     def pack(self, tensors: list[Any]) -> Any:
         """Results in the container that the op returns them in."""
-        if isinstance(self._meta, list | tuple):
-            return tensors if isinstance(self._meta, list) else tuple(tensors)
-        return tensors[0]
+        return tensors[0] if self.returns_one else tensors if isinstance(self._meta, list) else tuple(tensors)
 
 
 Rule = Callable[..., Runner | None]  # takes a Call and the op's arguments; None means that it must gather

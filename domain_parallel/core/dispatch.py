@@ -43,18 +43,23 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
     with compat.no_torch_function():
         tensors: list[torch.Tensor] = []
         scalars = _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None
-        sharded_first = isinstance(tensors[0], Carrier)
-        writes = sharded_first and "self" in compat.written_arguments(op)
-        grid = grid_in(tensors[:1] if writes else tensors)
-        try:
-            values = [value_of(tensor, grid) for tensor in tensors]
-        except LayoutError as error:
-            raise LayoutError(f"{op}: {error}") from None
-        specs = [value.spec for value in values]
-        if DTensor in map(type, tensors):
-            adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
-            args, kwargs = substitute(args, kwargs, adopted)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        first: Any = tensors[0]
+        sharded_first = isinstance(first, Carrier)
+        if len(tensors) == 1:  # most ops, and all views
+            values = [first._value.fresh()]
+            specs = [values[0].spec]
+            grid, tracked = specs[0].grid, first.requires_grad
+        else:
+            grid = grid_in(tensors[:1] if sharded_first and "self" in compat.written_arguments(op) else tensors)
+            try:
+                values = [value_of(tensor, grid) for tensor in tensors]
+            except LayoutError as error:
+                raise LayoutError(f"{op}: {error}") from None
+            specs, tracked = [value.spec for value in values], True in [tensor.requires_grad for tensor in tensors]
+            if DTensor in map(type, tensors):
+                adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
+                args, kwargs = substitute(args, kwargs, adopted)
+        if tracked and torch.is_grad_enabled():
             history.record(specs)
         key = (op, scalars, *specs, sharded_first, grid.habits.generation, compat.graph_task() < 0)
         runner = _plans.get(key)

@@ -106,7 +106,15 @@ class _Local:
         call, layouts = self.call, iter(self.plan.outputs)
         self.specs = [form and spec_of(form, next(layouts), call.grid) for form in call.results]
         self.idle = not self.plan.space.holds(call.grid.me)
+        self._refinements: dict[Layout, Arrangement] = {}
         self.loose = all(spec.loose for spec in call.specs)
+        self.only = self.specs[0] if call.returns_one and not self.loose else None
+
+    def _refined(self, wanted: Layout) -> Arrangement:
+        if wanted not in self._refinements:
+            space = self.plan.space.refined_by(lift(wanted, self.problem.outputs[0]))
+            self._refinements[wanted] = self.problem.arrange(space)
+        return self._refinements[wanted]
 
     def _unworked(self, form: Form, layout: Layout) -> torch.Tensor:
         """The result of a rank that has no part in the op. Kernels are never called on empty pieces."""
@@ -126,6 +134,8 @@ class _Local:
         else:
             args, kwargs = substitute(args, kwargs, iter(pieces))
             result = self.kernel(*args, **kwargs)
+            if self.only is not None and result.dtype == self.only.form.dtype:
+                return wrap(Value(self.only, result))
             pairs = zip(self.specs, [result] if isinstance(result, torch.Tensor) else result, strict=True)
             results = [spec and (piece if piece.dtype == spec.dtype else piece.to(spec.dtype)) for spec, piece in pairs]
         if not self.loose:
@@ -141,7 +151,7 @@ class _Local:
         args, kwargs = substitute(args, kwargs, iter(self.call.specs))  # so that the recipe keeps no tensor alive
 
         def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-            plan = self.problem.arrange(self.plan.space.refined_by(lift(wanted, self.problem.outputs[0])))
+            plan = self._refined(wanted)
             pieces = [toggled(recipe.piece(to), of) for (recipe, of), to in zip(operands, plan.inputs, strict=True)]
             if not plan.space.holds(grid.me):
                 return self._unworked(form, plan.outputs[0]), plan.outputs[0]

@@ -53,6 +53,17 @@ def _mapped(convert: Callable[[Any], Any], args: Any) -> Any:
     )
 
 
+def _has_others(args: Any) -> bool:
+    """Whether any argument is a tensor of another kind."""
+    for arg in args:
+        kind = type(arg)
+        if kind is int or kind is Carrier._public:
+            continue
+        if isinstance(arg, torch.Tensor) or ((kind is list or kind is tuple) and _has_others(arg)):
+            return True
+    return False
+
+
 def _prepared(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Carrier):
         return tensor
@@ -76,13 +87,14 @@ def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> 
     return to_plain(tensor)
 
 
+@functools.lru_cache(maxsize=1024)
 def _writes_first(func: Any) -> bool:
     return bool(_WRITES_FIRST.fullmatch(getattr(func, "__name__", "")))
 
 
 def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
     with compat.no_subclass_torch_function():
-        if (len(args) > 1 or kwargs or (args and not isinstance(args[0], Carrier))) and func not in _AS_THEY_ARE:
+        if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:
             first = args[0] if args else None
             if isinstance(first, torch.Tensor) and not isinstance(first, Carrier) and _writes_first(func):
                 args, kwargs = _map(functools.partial(_for_writing_into, first, func), args, kwargs)

@@ -26,7 +26,15 @@ def _check_same(grid: Grid, what: str, notes: Mapping[Coordinate, Any], advice: 
 
 def inferred(grid: Grid, piece: torch.Tensor, placements: Any, global_shape: Shape | None) -> Layout:
     """Exchange the shapes once. All ranks see the same notes, so all raise the same error."""
-    notes = share_notes(grid, [list(piece.shape), str(piece.dtype), repr(tuple(placements) if isinstance(placements, list) else placements), global_shape])
+    notes = share_notes(
+        grid,
+        [
+            list(piece.shape),
+            str(piece.dtype),
+            repr(tuple(placements) if isinstance(placements, list) else placements),
+            global_shape,
+        ],
+    )
     for at, what in ((1, "dtype"), (2, "placements"), (3, "global_shape")):
         _check_same(grid, what, {c: note[at] for c, note in notes.items()}, "They must be the same on all ranks.")
     holders = grid.whole(()).refined_by(c.split for c in Request.cuts_in(placements) if c.split.dim is None)

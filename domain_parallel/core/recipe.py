@@ -6,6 +6,7 @@ or an inverse DFT of a few modes, has no cut to inherit. Its result takes the cu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,14 @@ from .view import View, step_for
 Compute = Callable[[Layout], tuple[torch.Tensor, Layout]]
 
 MAX_DEPTH = 48  # a longer chain of recipes is computed: it is a loop that may never meet a cut
+KEPT_PIECES = 3
+
+_refined = functools.lru_cache(maxsize=4096)(Layout.refined_by)
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_for(view: View, source: Layout, wanted: Layout) -> Layout:
+    return source.refined_by(view.geometry.pull(wanted, source.shape).splits)
 
 
 class Recipe:
@@ -27,18 +36,20 @@ class Recipe:
     def __init__(self, grid: Grid, layout: Layout, compute: Compute, depth: int = 0) -> None:
         self.grid, self.layout, self.depth = grid, layout, depth
         self._compute = compute
-        self._last: tuple[Layout, torch.Tensor, Layout] | None = None
+        self._known: dict[Layout, tuple[torch.Tensor, Layout]] = {}
 
     def piece(self, layout: Layout) -> torch.Tensor:
         """The result is shared with later calls and must not be written."""
-        refined = self.layout.refined_by(layout.splits)
-        if self._last is None or self._last[0] != refined:
-            self._last = (refined, *self._compute(refined))
-        return move(self.grid, self._last[1], self._last[2], layout)
+        refined = _refined(self.layout, layout.splits)
+        if refined not in self._known:
+            if len(self._known) == KEPT_PIECES:
+                del self._known[next(iter(self._known))]
+            self._known[refined] = self._compute(refined)
+        return move(self.grid, *self._known[refined], layout)
 
     def viewed(self, view: View, layout: Layout) -> Recipe:
         def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-            source = self.layout.refined_by(view.geometry.pull(wanted, self.layout.shape).splits)
+            source = _source_for(view, self.layout, wanted)
             step = step_for(view, source, self.grid)
             return step.take(self.piece(source))[0], step.result
 

@@ -96,3 +96,8 @@ _interned = functools.lru_cache(maxsize=8192)(Spec)
 
 def spec_of(form: Form, layout: Layout, grid: Grid, deferred: bool = False, loose: bool = False) -> Spec:
     return _interned(form, layout, grid, deferred, loose)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_spec(shape: Shape, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, grid: Grid) -> Spec:
+    return spec_of(Form(tuple(shape), strides, 0, dtype, device), grid.whole(shape), grid, loose=True)

@@ -14,7 +14,7 @@ from ..comm.move import move
 from ..layout.cut import Layout
 from ..layout.recut import grown
 from .recipe import Recipe
-from .spec import Form, Spec, spec_of
+from .spec import Form, Spec, plain_spec, spec_of
 from .view import View, viewed
 
 
@@ -46,7 +46,7 @@ class Value:
         """A plain tensor is a replica."""
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()
-        return Value(spec_of(Form.of(tensor), grid.whole(tensor.shape), grid, False, True), tensor)
+        return Value(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, grid), tensor)
 
     def viewed(self, view: View) -> Value:
         child = Value(self.spec, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -33,6 +34,7 @@ class Step:
         self.before, self.after, self.result = view.geometry.push(layout)
         self.moves = self.before.splits != self.after.splits
         self.shape = self.result.local_shape(grid.me)
+        self._last: tuple[Any, list[int], int] = (None, [], 0)
         if isinstance(view.geometry, Lattice) and 0 not in self.shape:
             self.starts = view.geometry.local_starts(self.after, grid.me)
 
@@ -49,7 +51,9 @@ class Step:
             if local.data_ptr() != source.data_ptr():
                 source = local
         elif isinstance(geometry, Lattice):
-            local = self._lattice(source, geometry)
+            if (strides := source.stride()) != self._last[0]:
+                self._last = (strides, *self._lattice(strides, geometry))
+            local = source.as_strided(self.shape, self._last[1], source.storage_offset() + self._last[2])
         else:
             assert view.kernel is not None
             try:
@@ -59,14 +63,13 @@ class Step:
                 local = view.kernel(source)
         return local, source if self.moves or source is not piece else None
 
-    def _lattice(self, source: torch.Tensor, lattice: Lattice) -> torch.Tensor:
-        old = source.stride()
+    def _lattice(self, old: tuple[int, ...], lattice: Lattice) -> tuple[list[int], int]:
+        """The strides and the offset of the view, in a piece with the strides `old`."""
         strides = [
             stride if size == 1 else 0 if dim is None else old[dim] * lattice.steps[dim]
             for dim, size, stride in zip(lattice.sources, lattice.shape, self.view.form.strides, strict=True)
         ]
-        offset = source.storage_offset() + sum(start * stride for start, stride in zip(self.starts, old, strict=True))
-        return source.as_strided(self.shape, strides, offset)
+        return strides, sum(start * stride for start, stride in zip(self.starts, old, strict=True))
 
     def write_back(self, mirror: torch.Tensor, piece: torch.Tensor) -> None:
         if self.moves:
