@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -84,6 +85,12 @@ def decomposition(op: Op) -> Callable[..., Any]:
 @functools.cache
 def argument_names(op: Op) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
+
+
+def bind(op: Op, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> dict[str, Any]:
+    """All of an op's arguments by name, defaults included."""
+    given = {**dict(zip(argument_names(op), args, strict=False)), **(kwargs or {})}
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in op._schema.arguments}
 
 
 @functools.cache
@@ -172,6 +179,14 @@ def fused_attention_backward(
     return aten._scaled_dot_product_efficient_attention_backward(
         grad, q, k, v, _aligned_bias(mask, q), out, lse, unused_seed, unused_seed, 0.0, wanted, causal, scale=scale
     )[:3]
+
+
+def with_visible_inner_calls(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not offer itself to `__torch_function__` again."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 @contextlib.contextmanager

@@ -37,6 +37,18 @@ class Route:
     def start(self, piece: torch.Tensor) -> Delivery:
         return Delivery(self, piece)
 
+    def return_sums(self, block: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """The adjoint of the move: each rank's wanted box is added to the pieces that it would have come from."""
+        buffers = [(overlap.peer, block.new_empty(overlap.shape)) for overlap in self.sends]
+        sends = [(overlap.peer, block[_subscript(overlap.wanted, block.device)]) for overlap in self.receives]
+        exchange, piece = Exchange(self.grid, sends, buffers), block.new_zeros(shape)
+        if self.own:
+            piece[_subscript(self.own.held, block.device)] = block[_subscript(self.own.wanted, block.device)]
+        exchange.wait()
+        for overlap, (_, share) in zip(self.sends, buffers, strict=True):
+            piece[_subscript(overlap.held, block.device)] += share
+        return piece
+
 
 class Delivery:
     """A move in flight. The rank may compute before it asks for the blocks."""

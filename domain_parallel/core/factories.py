@@ -80,7 +80,7 @@ class Factories(TorchFunctionMode):
 class BackwardZeros(compat.TorchDispatchMode):
     """Some of torch's derivatives start from plain zeros of their operand's shape. It is on for these nodes only."""
 
-    NODES = ("SplitBackward", "SplitWithSizesBackward", "UnsafeSplit", "MaxBackward0", "MinBackward0")
+    NODES = ("SplitBackward", "SplitWithSizesBackward", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort")
 
     def __init__(self, grid: Grid) -> None:
         super().__init__()

@@ -77,7 +77,7 @@ def gathered(call: Call) -> Runner:
         return wrap_piece(piece.clone() if layout.splits else piece, layout, grid, Form.of(result))
 
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        named = {**dict(zip(compat.argument_names(op), args, strict=False)), **kwargs}
+        named = compat.bind(op, args, kwargs)
         written = compat.pytree.tree_leaves([named.get(name) for name in compat.written_arguments(op)])
         if largest is not None:
             into_plain = any(tensor is not None and not isinstance(tensor, Carrier) for tensor in written)

@@ -28,10 +28,12 @@ class Habits:
             if len(self._cuts) > self.EXTENTS:
                 del self._cuts[next(iter(self._cuts))]
 
-    def snap(self, split: Split) -> Split:
-        """The user's nearest cut of the same extent, or `split` if there is none."""
+    def snap(self, split: Split, within: float = math.inf) -> Split:
+        """The user's nearest cut of the same extent, or `split` if none lies `within` some rows."""
         known = self._cuts.get((split.axes, split.period), [split.bounds])
-        return split._replace(bounds=min(known, key=lambda bounds: math.dist(bounds, split.bounds)))
+        nearest = min(known, key=lambda bounds: math.dist(bounds, split.bounds))
+        near = all(abs(a - b) <= within for a, b in zip(nearest, split.bounds, strict=True))
+        return split._replace(bounds=nearest) if near else split
 
     def snapped(self, layout: Layout) -> Layout:
         alone = [s for s in layout.splits if s.dim is not None and len(layout.splits_on(s.dim)) == 1]
@@ -63,6 +65,16 @@ def grown(split: Split, extent: int, start: int, step: int = 1) -> Split:
     if 3 * split.period * step >= 2 * extent >= split.period * step:
         return widened(split, extent, start, step)
     return split._replace(bounds=bounds_of(even_sizes(extent, split.parts)))
+
+
+def scaled(layout: Layout, dim: int, extent: int, habits: Habits, preferred: Layout | None = None) -> Layout:
+    """Stretch one dim, whose cut is an interval, to `extent`. It takes the `preferred` cut, if that is of its kind."""
+    (old,) = layout.splits_on(dim)
+    new = old._replace(bounds=tuple((2 * bound * extent + old.period) // (2 * old.period) for bound in old.bounds))
+    fitting = [s for s in (preferred.splits if preferred else ()) if s[:2] == new[:2] and s.period == extent]
+    new = fitting[0] if fitting else habits.snap(new, within=2 + 2 * extent / old.period)
+    shape = (*layout.shape[:dim], extent, *layout.shape[dim + 1 :])
+    return layout.with_splits((new if split == old else split for split in layout.splits), shape)
 
 
 def to_intervals(layout: Layout, dims: Iterable[int]) -> Layout:

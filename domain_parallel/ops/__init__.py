@@ -1,19 +1,7 @@
 """The rules, one file for each family of ops. Importing a file registers its rules."""
 
-from . import assemble, attention, conv, create, fft, matmul, norm, pad, pointwise, random, reduce, select, view
+import importlib
+import pkgutil
 
-__all__ = [
-    "assemble",
-    "attention",
-    "conv",
-    "create",
-    "fft",
-    "matmul",
-    "norm",
-    "pad",
-    "pointwise",
-    "random",
-    "reduce",
-    "select",
-    "view",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -9,7 +9,9 @@ import torch
 
 from ..comm.grid import Grid
 from ..comm.move import indices
-from ..core.carrier import spec, value_of, wrap_piece
+from ..core.call import Call
+from ..core.carrier import Carrier, spec, value_of, wrap, wrap_piece
+from ..core.spec import Form, Spec
 from ..layout.cut import Layout, Shape
 from ..layout.factors import Labels
 
@@ -55,3 +57,33 @@ def positions(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     layout = of.grid.whole(shape).with_splits(of.layout.splits_on(dim))
     piece = indices(layout.runs(dim, of.grid.me), of.form.device)
     return wrap_piece(piece.view([len(piece) if d == dim else 1 for d in range(of.ndim)]), layout, of.grid)
+
+
+def like_kernel(form: Form | None, *operands: Spec) -> Form | None:
+    """Real kernels answer channels-last operands in kind; the meta kernel does not."""
+    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(operands[0].ndim)
+    metas = [operand.form.meta() for operand in operands]
+    if form and order and any(m.is_contiguous(memory_format=order) and not m.is_contiguous() for m in metas):
+        return Form.of(form.meta().contiguous(memory_format=order), form.device)
+    return form
+
+
+def per_dim(values: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """An option of a window, of which one value may stand for all dims."""
+    values = (values,) if isinstance(values, int) else tuple(values)
+    return values * (count // len(values))
+
+
+def is_split(call: Call) -> bool:
+    """If not, a rule may answer None: the op then runs on the replicas, which is no gather."""
+    return any(operand.layout.splits for operand in call.specs)
+
+
+def sharded(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
+    return tensor if isinstance(tensor, Carrier) else wrap(value_of(tensor, grid))
+
+
+def require(condition: torch.Tensor, grid: Grid, error: Exception) -> None:
+    """Raise on every rank, not only on the one that holds the bad value."""
+    if not grid.outside and not bool(condition.all()):
+        raise error

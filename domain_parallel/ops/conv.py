@@ -18,11 +18,11 @@ from ..comm.move import Delivery, Route
 from ..core.call import Call, Runner, rule
 from ..core.carrier import wrap_piece
 from ..core.runners import composed
-from ..core.spec import Form, Spec
+from ..core.spec import Spec
 from ..layout.cut import Box, Coordinate, Layout, Shape, Split
 from ..layout.recut import even_split, to_intervals, vacate
 from ..layout.windows import Window, intersection
-from .common import aten, piece_of
+from .common import aten, like_kernel, per_dim, piece_of
 
 Tensor = torch.Tensor
 Frame = tuple[range, ...]  # the global rows of a block along each spatial dim
@@ -86,7 +86,7 @@ class _Stencil:
     def __post_init__(self) -> None:
         count = len(self.kernel)
         self.stride, self.padding, self.dilation = (
-            [*v] * (count // len(v)) for v in (self.stride, self.padding, self.dilation)
+            per_dim(v, count) for v in (self.stride, self.padding, self.dilation)
         )
         self.windows = [
             Window((size - 1) * dilation + 1, stride, padding, self.transposed)
@@ -100,10 +100,7 @@ class _Stencil:
             if split.dim is None or split.dim == 0:
                 return split
             window = self.windows[split.dim - 2]
-            natural = window.output_split(split, shape[split.dim])
-            snapped = self.grid.habits.snap(natural)
-            near = all(abs(a - b) <= window.reach + window.stride for a, b in zip(natural.bounds, snapped.bounds))
-            return snapped if near else natural
+            return self.grid.habits.snap(window.output_split(split, shape[split.dim]), window.reach + window.stride)
 
         return x.with_splits(map(split_of, x.splits), shape)
 
@@ -175,15 +172,6 @@ def _usable(layout: Layout) -> Layout:
     return to_intervals(vacate(layout.complete, [1]), range(2, len(layout.shape)))
 
 
-def _like_kernel(form: Form | None, *operands: Spec) -> Form | None:
-    """Real kernels answer channels-last operands in kind; the meta kernel does not."""
-    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(operands[0].ndim)
-    metas = [operand.form.meta() for operand in operands]
-    if form and order and any(m.is_contiguous(memory_format=order) and not m.is_contiguous() for m in metas):
-        return Form.of(form.meta().contiguous(memory_format=order), form.device)
-    return form
-
-
 def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool]) -> Callable[..., Any]:
     grid, grad = stencil.grid, _usable(grad)
     x = _usable(x)
@@ -253,7 +241,7 @@ def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *options: 
         weight, bias = (None if t is None else piece_of(t, grid.whole(t.shape), grid) for t in args[:2])
         return wrap_piece(forward(piece_of(x, layout, grid), weight, bias), result, grid)
 
-    return composed(call, run, [_like_kernel(form, x, weight)])
+    return composed(call, run, [like_kernel(form, x, weight)])
 
 
 @rule(aten.convolution_backward)
@@ -266,5 +254,5 @@ def convolution_backward(call: Call, grad: Spec, x: Spec, weight: Spec, _: Any, 
     ):
         return None
     stencil = _Stencil(call.grid, weight.shape[2:], stride, padding, dilation, transposed, groups)
-    forms = [*(_like_kernel(form, x, weight) for form in call.results[:2]), call.results[2]]
+    forms = [*(like_kernel(form, x, weight) for form in call.results[:2]), call.results[2]]
     return composed(call, _gradients(stencil, x.layout, grad.layout, wanted), forms)

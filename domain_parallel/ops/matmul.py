@@ -14,7 +14,7 @@ from ..core.factored import factored
 from ..core.spec import Spec
 from ..layout.factors import Labels
 from ..layout.recut import to_intervals
-from .common import aten, broadcast, relaid
+from .common import aten, broadcast, labels, relaid
 
 PRODUCTS = {
     aten.mm: "ik,kj->ij",
@@ -67,3 +67,22 @@ def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, **scales: Any) -
 
     names = [broadcast(bias.shape, call.result.shape, output), *inputs]
     return factored(call, names, [output], reduction=None, otherwise=steps)
+
+
+@rule(aten._euclidean_dist, aten._cdist_forward)
+def distances(call: Call, a: Spec, b: Spec, *options: Any) -> Runner:
+    shape = call.result.shape
+    *_, i, j = names = labels(len(shape))
+    inputs = [(*broadcast(x.shape[:-2], shape[:-2]), row, None) for x, row in ((a, i), (b, j))]
+    return factored(call, inputs, [names])
+
+
+@rule(aten._cdist_backward)
+def distances_backward(call: Call, grad: Spec, a: Spec, b: Spec, p: float, result: Spec) -> Runner:
+    *batch, i, j = names = labels(grad.ndim)
+    inputs = [(*broadcast(x.shape[:-2], grad.shape[:-2]), row, None) for x, row in ((a, i), (b, j))]
+
+    def kernel(grad: Any, a: Any, b: Any, p: float, result: Any) -> torch.Tensor:
+        return call.op(grad.contiguous(), a.contiguous(), b.contiguous(), p, result.contiguous())
+
+    return factored(call, [names, *inputs, names], [(*batch, i, None)], kernel=kernel)

@@ -1,4 +1,4 @@
-"""Layer and group norm. Across a split dim, each pass takes one message."""
+"""Layer, group and RMS norm. Across a split dim, each pass takes one message."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..core.call import Call, Runner, rule, substitute
 from ..core.carrier import Carrier, spec
 from ..core.factored import factored
+from ..core.function import override
 from ..core.spec import Spec
 from .common import accumulating, aten, labels, relaid
 from .reduce import moments
@@ -30,12 +32,12 @@ def _widened(call: Call) -> Any:
     )
 
 
-def _sums(first: Tensor, second: Tensor, dims: tuple[int, ...]) -> Sequence[Tensor]:
+def sums(first: Tensor, second: Tensor, dims: tuple[int, ...]) -> Sequence[Tensor]:
     """Two sums that stay pending together, so that one message completes both."""
     return torch.stack([first.sum(dims, keepdim=True), second.sum(dims, keepdim=True)]).unbind()
 
 
-def _cut_like(grad: Tensor, x: Tensor) -> Tensor:
+def cut_like(grad: Tensor, x: Tensor) -> Tensor:
     both = isinstance(grad, Carrier) and isinstance(x, Carrier) and spec(x).layout.splits
     return (relaid(grad, spec(x).layout.complete) if both else grad).to(accumulating(grad.dtype))
 
@@ -61,11 +63,11 @@ def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *
     dims, count = tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
 
     def steps(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any) -> Any:
-        grad, normal = _cut_like(grad, x), (x - mean) * rstd
+        grad, normal = cut_like(grad, x), (x - mean) * rstd
         grad_x = None
         if wanted[0]:
             inner = grad if weight is None else grad * weight
-            level, slope = _sums(inner, inner * normal, dims)
+            level, slope = sums(inner, inner * normal, dims)
             grad_x = (inner - torch.addcmul(level, slope, normal) / count).mul_(rstd)
         grad_weight = (grad * normal).reshape(-1, *shape).sum(0) if wanted[1] else None
         return grad_x, grad_weight, grad.reshape(-1, *shape).sum(0) if wanted[2] else None
@@ -116,8 +118,8 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
 
     def steps(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
         mean, rstd = mean.view(batch, groups, 1, 1), rstd.view(batch, groups, 1, 1)
-        grad, centred = _grouped(_cut_like(grad, x), groups), _grouped(x, groups) - mean
-        level, slope = _sums(grad, grad * centred, (3,))
+        grad, centred = _grouped(cut_like(grad, x), groups), _grouped(x, groups) - mean
+        level, slope = sums(grad, grad * centred, (3,))
         slope, grad_x = slope * rstd, None
         if wanted[0]:
             scale = rstd if weight is None else rstd * weight.view(groups, -1, 1)
@@ -129,3 +131,15 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
     names = labels(x.ndim, range(1, x.ndim))
     inputs = [names, names, (0, None), (0, None), *[(None,)] * (len(call.specs) - 4)]
     return _by_batch(call, inputs, [names, (None,), (None,)], 5, steps)
+
+
+@override(F.rms_norm, torch.rms_norm)
+def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    """In steps on every device: the fused CUDA op and its backward know nothing of a split dim."""
+    shape = tuple(normalized_shape)
+    if not shape or input.shape[-len(shape) :] != shape or (weight is not None and weight.shape != shape):
+        return torch.rms_norm(input, shape, weight, eps)  # raises torch's error
+    x = input.to(accumulating(input.dtype))
+    power = x.pow(2).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    out = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return (out if weight is None else out * weight).to(input.dtype)

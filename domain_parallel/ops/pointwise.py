@@ -11,7 +11,7 @@ from .. import compat
 from ..core.call import Args, Call, Kwargs, Runner, family, rule
 from ..core.carrier import Carrier
 from ..core.factored import factored
-from ..core.runners import composed, direct
+from ..core.runners import direct
 from ..core.spec import Spec
 from ..core.value import Value
 from .common import aten, broadcast, labels, wrapped
@@ -42,7 +42,6 @@ UNTAGGED = {
     "softplus_backward",
     "softshrink_backward",
 }
-MEAN, NO_REDUCTION = 1, 0  # torch's codes for the reduction of a loss
 
 
 def _is_pointwise(op: compat.Op) -> bool:
@@ -86,33 +85,6 @@ def glu(call: Call, *args: Any) -> Runner:
     ndim = call.specs[0].ndim
     names = labels(ndim, wrapped(args[-1] if isinstance(args[-1], int) else -1, ndim))
     return factored(call, [names] * len(call.specs), [names])
-
-
-LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"]
-
-
-@rule(
-    *(getattr(aten, name + end) for name in LOSSES for end in ("", "_backward")), aten.binary_cross_entropy_with_logits
-)
-def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
-    """A loss is pointwise but for its reduction."""
-    names = compat.argument_names(call.op)
-    at = names.index("reduction")
-    reduction = args[at] if len(args) > at else MEAN
-    if reduction == NO_REDUCTION:
-        return pointwise(call)
-
-    def unreduced(*args: Any) -> torch.Tensor:
-        return call.op(*args[:at], *[None] * (at - len(args)), NO_REDUCTION, *args[at + 1 :])
-
-    def forward(*args: Any) -> torch.Tensor:
-        return unreduced(*args).mean() if reduction == MEAN else unreduced(*args).sum()
-
-    def backward(grad: torch.Tensor, *args: Any) -> torch.Tensor:
-        shape = call.result.shape
-        return unreduced((grad / math.prod(shape) if reduction == MEAN else grad).expand(shape), *args)
-
-    return composed(call, backward if names[0] == "grad_output" else forward)
 
 
 def _functional_form(op: compat.Op) -> compat.Op | None:

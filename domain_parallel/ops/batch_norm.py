@@ -1,0 +1,94 @@
+"""Batch norm, and with it instance norm. Across split dims, each pass takes one message."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..core.call import Call, Runner, rule
+from ..core.carrier import Carrier
+from ..core.function import override
+from ..core.runners import composed
+from ..core.spec import Spec
+from .common import accumulating, aten, is_split, piece_of
+from .norm import cut_like, sums
+from .reduce import moments
+
+Tensor = torch.Tensor
+
+
+def _without_cudnn(function: Any) -> None:
+    @override(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch.backends.cudnn.enabled = enabled
+
+
+# With cuDNN they would arrive as other ops, whose saved statistics are of one device only.
+for _function in (F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm):
+    _without_cudnn(_function)
+
+
+def _geometry(x: Spec) -> tuple[tuple[int, ...], list[int], int]:
+    """The dims that the statistics span, the shape that a value for each channel broadcasts in, and the count."""
+    return (0, *range(2, x.ndim)), [-1, *[1] * (x.ndim - 2)], x.layout.numel // x.shape[1]
+
+
+@rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
+    if not is_split(call) or 0 in x.shape:
+        return None
+    dims, shape, count = _geometry(x)
+
+    def blend(running: Tensor | None, value: Tensor, momentum: float) -> None:
+        if running is not None:
+            value = value.reshape(-1).to(running.dtype)
+            if isinstance(running, Carrier):
+                running.lerp_(value, momentum)
+            elif len(replica := piece_of(value, call.grid.whole(running.shape), call.grid)):
+                running.lerp_(replica, momentum)
+
+    def steps(x: Tensor, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *scalars: float) -> Any:
+        momentum, eps = scalars
+        if training:
+            mean, variance = moments(x, dims, call.grid)
+            blend(means, mean, momentum)
+            blend(variances, variance * count / (count - 1), momentum)
+        else:
+            mean, variance = (tensor.to(accumulating(x.dtype)).view(shape) for tensor in (means, variances))
+        rstd = (variance + eps).rsqrt()
+        out = (x - mean) * (rstd if weight is None else rstd * weight.view(shape))
+        saved = (tensor.reshape(-1)[: None if training else 0].clone() for tensor in (mean, rstd))
+        return out if bias is None else out + bias.view(shape), *saved
+
+    statistics = call.result.contiguous((x.shape[1] if args[4] else 0,), accumulating(x.dtype), x.form.device)
+    return composed(call, steps, [call.result, statistics, statistics])
+
+
+@rule(aten.native_batch_norm_backward)
+def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *args: Any) -> Runner | None:
+    if not is_split(call) or 0 in x.shape:
+        return None
+    dims, shape, count = _geometry(x)
+
+    def steps(
+        grad: Tensor, x: Tensor, weight: Any, means: Any, variances: Any, mean: Any, rstd: Any, *rest: Any
+    ) -> Any:
+        training, eps, wanted = rest
+        if not training:
+            mean, rstd = means.to(accumulating(x.dtype)), (variances.to(accumulating(x.dtype)) + eps).rsqrt()
+        grad, centred, rstd = cut_like(grad, x), x - mean.view(shape), rstd.view(shape)
+        level, slope = sums(grad, grad * centred, dims)
+        slope, grad_x = slope * rstd, None
+        if wanted[0]:
+            inner = grad - torch.addcmul(level / count, centred, slope * rstd / count) if training else grad
+            grad_x = inner * (rstd if weight is None else rstd * weight.view(shape))
+        return grad_x, slope.reshape(-1) if wanted[1] else None, level.reshape(-1).clone() if wanted[2] else None
+
+    affine = x.form.contiguous(x.shape[1:2], (weight or x).dtype, x.form.device)
+    return composed(call, steps, [call.results[0], affine, affine])

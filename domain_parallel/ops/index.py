@@ -1,0 +1,130 @@
+"""Indexing by tensors: a boolean mask, or integers on dims that are whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..comm.collective import gather_stack
+from ..core.call import Call, Runner, rule
+from ..core.carrier import spec, wrap_piece
+from ..core.factored import factored
+from ..core.runners import composed, direct
+from ..core.spec import Spec
+from ..layout.cut import Layout, Split, bounds_of
+from ..layout.factors import Labels, project
+from ..layout.recut import to_intervals
+from .common import aten, broadcast, is_split, labels, piece_of, require, sharded
+
+Tensor = torch.Tensor
+
+
+def _mask_at(x: Spec, indices: Sequence[Spec | None]) -> int | None:
+    """The first dim of the one boolean mask, if that is all the indices are."""
+    given = [(at, index) for at, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype != torch.bool or not x.layout.numel:
+        return None
+    at, mask = given[0]
+    return at if mask.ndim and mask.shape == x.shape[at : at + mask.ndim] else None
+
+
+class _Masked:
+    """The masked dims merged into one. The selected elements stay where they are, so their cut depends on the data."""
+
+    def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
+        grid, flat = call.grid, sharded(x, call.grid).flatten(dim, dim + mask.ndim - 1)
+        grid.require_member("indexing by a mask")
+        mask = sharded(mask, grid).reshape(-1)
+        layout = spec(flat).layout.complete.refined_by(s.on(dim) for s in spec(mask).layout.splits if s.dim == 0)
+        self.layout = to_intervals(layout, [dim])
+        cuts = self.layout.splits_on(dim)
+        self.piece = piece_of(flat, self.layout, grid)
+        mine = piece_of(mask, project(self.layout.with_splits(cuts), (dim,), tuple(mask.shape)), grid)
+        counts = gather_stack(grid, mine.sum(), cuts[0].axes if cuts else ()).tolist()
+        self.selected: Layout = self.layout.with_splits(
+            (Split(s.axes, dim, bounds_of(counts)) if s in cuts else s for s in self.layout.splits),
+            (*flat.shape[:dim], sum(counts), *flat.shape[dim + 1 :]),
+        )
+        self.index = [*[None] * dim, mine] if self.piece.numel() and mine.any() else None
+
+
+def _labels(x: Spec, indices: Sequence[Spec | None]) -> tuple[Labels, list[Labels], Labels, tuple[int, ...]] | None:
+    """Those of the indexed tensor, of the indices and of the selection, and the selection's shape."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or len(indices) > x.ndim or any(i.dtype not in (torch.int32, torch.int64) for i in given.values()):
+        return None
+    try:
+        shape = tuple(torch.broadcast_shapes(*(index.shape for index in given.values())))
+    except RuntimeError:
+        return None
+    new, kept = range(x.ndim, x.ndim + len(shape)), [dim for dim in range(x.ndim) if dim not in given]
+    at = min(given) if max(given) - min(given) + 1 == len(given) else 0  # where torch puts the new dims
+    selection = (*kept[:at], *new, *kept[at:])
+    sizes = tuple((*x.shape, *shape)[name] for name in selection)
+    return labels(x.ndim, given), [broadcast(index.shape, shape, new) for index in given.values()], selection, sizes
+
+
+def _in_bounds(call: Call, runner: Runner) -> Runner:
+    def run(args: Any, kwargs: Any, values: Any) -> Any:
+        for size, index in zip(args[0].shape, args[1], strict=False):
+            if index is not None:
+                error = IndexError(f"an index is out of bounds for a dim of size {size}")
+                require((index >= -size) & (index < size), call.grid, error)
+        return runner(args, kwargs, values)
+
+    return run
+
+
+@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> Runner | None:
+    if (dim := _mask_at(x, indices)) is not None and is_split(call):
+
+        def masked(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+            part = _Masked(call, x, indices[dim], dim)
+            shape = part.selected.local_shape(call.grid.me)
+            piece = aten.index(part.piece, part.index) if part.index else part.piece.new_empty(shape)
+            return wrap_piece(piece, part.selected, call.grid)
+
+        return direct(masked)
+    if (names := _labels(x, indices)) is None or 0 in names[3]:
+        return None
+    return _in_bounds(call, factored(call, [names[0], *names[1]], [names[2]]))
+
+
+@rule(aten.index_put.default)
+def index_put(
+    call: Call, x: Spec, indices: Sequence[Spec | None], values: Spec, accumulate: bool = False
+) -> Runner | None:
+    if (dim := _mask_at(x, indices)) is not None and is_split(call) and values.dtype == x.dtype:
+
+        def masked(x: Tensor, indices: Sequence[Tensor], values: Tensor, *_: bool) -> Tensor:
+            mask = indices[dim]
+            if values.numel() == 1:
+                mask, value = mask.reshape(*mask.shape, *[1] * (x.ndim - dim - mask.ndim)), values.reshape(())
+                return torch.where(mask, x + value if accumulate else value, x)
+            part = _Masked(call, x, mask, dim)
+            mine = piece_of(values.expand(part.selected.shape), part.selected, call.grid)
+            piece = aten.index_put(part.piece, part.index, mine, accumulate) if part.index else part.piece.clone()
+            return wrap_piece(piece, part.layout, call.grid).reshape(x.shape)
+
+        return composed(call, masked)
+    names = _labels(x, indices)
+    if names is None or 0 in names[3] or values.ndim > len(names[3]):
+        return None
+    # The indices are needed whole: two of them may name one element.
+    selection = tuple(name if name is not None and name < x.ndim else None for name in names[2])
+    inputs = [names[0], *((None,) * len(index) for index in names[1]), broadcast(values.shape, names[3], selection)]
+    return _in_bounds(call, factored(call, inputs, [names[0]]))
+
+
+@rule(aten.index_put_.default, aten._index_put_impl_.default)
+def index_put_in_place(call: Call, x: Spec, *args: Any) -> Runner | None:
+    return direct(lambda x, *args: x.copy_(aten.index_put(x, *args[:3]))) if is_split(call) else None
+
+
+@rule(aten.index_add_.default, aten.index_copy_.default, aten.index_fill_.int_Scalar)
+def index_write_in_place(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+    functional = getattr(aten, call.op.overloadpacket.__name__[:-1])
+    return direct(lambda x, *args, **kwargs: x.copy_(functional(x, *args, **kwargs))) if is_split(call) else None

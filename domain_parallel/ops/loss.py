@@ -1,0 +1,80 @@
+"""Losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..core.call import Call, Runner, rule
+from ..core.runners import composed
+from ..core.spec import Spec
+from .common import accumulating, aten, is_split, positions, require, sharded
+from .pointwise import pointwise
+
+Tensor = torch.Tensor
+NO_REDUCTION, MEAN = 0, 1  # torch's codes for the reduction of a loss
+LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"]
+
+
+@rule(
+    *(getattr(aten, name + end) for name in LOSSES for end in ("", "_backward")), aten.binary_cross_entropy_with_logits
+)
+def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
+    """A loss is pointwise but for its reduction."""
+    names = compat.argument_names(call.op)
+    at = names.index("reduction")
+    reduction = args[at] if len(args) > at else MEAN
+    if reduction == NO_REDUCTION:
+        return pointwise(call)
+
+    def unreduced(*args: Any) -> torch.Tensor:
+        return call.op(*args[:at], *[None] * (at - len(args)), NO_REDUCTION, *args[at + 1 :])
+
+    def forward(*args: Any) -> torch.Tensor:
+        return unreduced(*args).mean() if reduction == MEAN else unreduced(*args).sum()
+
+    def backward(grad: torch.Tensor, *args: Any) -> torch.Tensor:
+        shape = call.result.shape
+        return unreduced((grad / math.prod(shape) if reduction == MEAN else grad).expand(shape), *args)
+
+    return composed(call, backward if names[0] == "grad_output" else forward)
+
+
+def _chosen(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[int, Tensor, Tensor]:
+    """The dim of the classes, a mask of each point's class, and the points' weights with that dim kept."""
+    dim = min(x.ndim - 1, 1)
+    target = target.reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :]).long()
+    counts = target != ignored
+    mask = (positions(sharded(x, call.grid), dim) == target) & counts
+    if weight is None:
+        return dim, mask, counts.to(accumulating(x.dtype))
+    weights = torch.where(mask, weight.view(-1, *[1] * (x.ndim - dim - 1)), 0)
+    return dim, mask, weights.sum(dim, keepdim=True, dtype=accumulating(x.dtype))
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def nll(call: Call, x: Spec, *args: Any) -> Runner | None:
+    def steps(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
+        dim, mask, weights = _chosen(call, x, target, weight, ignored)
+        known = (target == ignored) | ((target >= 0) & (target < x.shape[dim]))
+        require(known, call.grid, IndexError(f"a target is out of bounds for {x.shape[dim]} classes"))
+        losses = -torch.where(mask, x, 0).sum(dim, keepdim=True) * weights
+        if reduction == NO_REDUCTION and x.ndim > 1:
+            return losses.squeeze(dim), weights.new_zeros(())
+        loss, total = torch.stack([losses.sum(), weights.sum()]).unbind()
+        return loss / total if reduction == MEAN else loss.clone(), total.clone()
+
+    return composed(call, steps) if is_split(call) else None
+
+
+@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def nll_backward(call: Call, *args: Any) -> Runner | None:
+    def steps(grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor) -> Any:
+        dim, mask, weights = _chosen(call, x, target, weight, ignored)
+        grad = grad / total if reduction == MEAN else grad.unsqueeze(dim) if grad.ndim else grad
+        return torch.where(mask, -weights * grad, 0)
+
+    return composed(call, steps) if is_split(call) else None

@@ -1,0 +1,111 @@
+"""Scans, sorting and top-k: ops that walk along one dim."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..comm.collective import gather_stack
+from ..core.call import Call, Runner, rule
+from ..core.carrier import Carrier, spec, wrap_piece
+from ..core.factored import factored
+from ..core.function import override
+from ..core.runners import composed
+from ..core.spec import Spec
+from ..layout.cut import Split, bounds_of
+from ..layout.recut import to_intervals
+from .common import accumulating, aten, labels, piece_of, relaid, wrapped
+
+Tensor = torch.Tensor
+SCANS = {aten.cumsum: torch.add, aten.cumprod: torch.mul, aten.logcumsumexp: torch.logaddexp}
+
+
+def _scanned(packet: Any, x: Tensor, dim: int, dtype: torch.dtype, backwards: bool = False) -> Tensor:
+    """Each rank scans its piece, and then takes in the totals of the ranks before it."""
+    grid, layout = spec(x).grid, to_intervals(spec(x).layout.complete, [dim])
+    piece = piece_of(x, layout, grid).to(dtype).to(accumulating(dtype))
+    piece = packet(piece.flip(dim), dim).flip(dim) if backwards else packet(piece, dim)
+    for split in layout.splits_on(dim):
+        if layout.with_splits(s for s in layout.splits if s != split).holds(grid.me):
+            ends = piece.narrow(dim, 0 if backwards else -1, 1) if piece.numel() else piece.sum(dim, keepdim=True)
+            totals, me = gather_stack(grid, ends, split.axes), layout.part(split.axes, grid.me)
+            earlier = [
+                part for part, size in enumerate(split.sizes) if size and (part > me if backwards else part < me)
+            ]
+            if earlier:
+                piece = SCANS[packet](functools.reduce(SCANS[packet], totals[earlier]), piece)
+    return wrap_piece(piece.to(dtype), layout, grid)
+
+
+@rule(*SCANS)
+def scan(call: Call, x: Spec, dim: int, **dtype: Any) -> Runner:
+    names = labels(x.ndim, wrapped(dim, x.ndim))
+
+    def steps(x: Tensor, *_: Any, **__: Any) -> Tensor:
+        return _scanned(call.op.overloadpacket, x, dim % x.ndim, call.result.dtype)
+
+    return factored(call, [names], [names], otherwise=steps)
+
+
+class _Cumsum(torch.autograd.Function):
+    """Torch's derivative flips the gradient twice, which would send all of it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, backwards: bool) -> Tensor:
+        ctx.dim, ctx.backwards = dim, backwards
+        if not isinstance(x, Carrier):
+            return x.flip(dim).cumsum(dim).flip(dim) if backwards else x.cumsum(dim)
+        with compat.below_autograd():
+            return _scanned(aten.cumsum, x, dim, x.dtype, backwards)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return _Cumsum.apply(grad, ctx.dim, not ctx.backwards), None, None
+
+
+@override(torch.cumsum, Tensor.cumsum)
+def cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    dim = args[0] if args else kwargs.get("dim")
+    simple = len(args) + len(kwargs) == 1 and isinstance(dim, int) and -input.ndim <= dim < input.ndim
+    if simple and input.requires_grad and not torch.is_autocast_enabled(input.device.type):
+        assert dim is not None
+        if input._value.peek().layout.spreads(dim % input.ndim):  # type: ignore[attr-defined]
+            return _Cumsum.apply(input, dim % input.ndim, False)
+    return torch.cumsum(input, *args, **kwargs)
+
+
+@rule(aten.sort.default, aten.sort.stable, aten.cummax.default, aten.cummin.default, aten.kthvalue.default)
+@rule(aten.median.dim, aten.nanmedian.dim, aten.mode.default)
+def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner:
+    """The cut moves to another dim."""
+    names = labels(x.ndim, wrapped(compat.bind(call.op, call.args, kwargs)["dim"], x.ndim))
+    result = names if len(call.result.shape) == x.ndim else tuple(name for name in names if name is not None)
+    return factored(call, [names], [result] * 2)
+
+
+@rule(aten.topk)
+def topk(call: Call, x: Spec, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> Runner:
+    """The best of each rank's best."""
+    grid = call.grid
+    if not (x.ndim and x.layout.spreads(dim % x.ndim) and 0 < 2 * k <= x.shape[dim]):
+        return along_whole_dim(call, x)
+    dim %= x.ndim
+    layout = to_intervals(x.layout.complete, [dim])
+    (split,) = layout.splits_on(dim)
+    few = Split(split.axes, dim, bounds_of(min(k, size) for size in split.sizes))
+    shape = (*x.shape[:dim], few.period, *x.shape[dim + 1 :])
+    shared = layout.with_splits((s for s in layout.splits if s != split), shape)
+    candidates = shared.with_splits((*shared.splits, few))
+
+    def steps(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        piece = piece_of(x, layout, grid)
+        best, index = piece.topk(min(k, piece.shape[dim]), dim, largest)
+        index = index + layout.span(split, grid.me).start
+        best, index = (relaid(wrap_piece(tensor, candidates, grid), shared) for tensor in (best, index))
+        best, chosen = best.topk(k, dim, largest)
+        return best, index.gather(dim, chosen)
+
+    return composed(call, steps)
