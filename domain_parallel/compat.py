@@ -123,6 +123,14 @@ def custom_function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def output_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def inside_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 

@@ -104,7 +104,7 @@ def _nodes(roots: Sequence[Any]) -> list[Any]:
     return nodes
 
 
-def _guard(nodes: list[Any], stack: contextlib.ExitStack) -> None:
+def _guard(nodes: list[Any], grid: Grid, stack: contextlib.ExitStack) -> None:
     for node in nodes:
         if hasattr(node, "variable"):
             stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, node.variable)))
@@ -115,9 +115,9 @@ def _guard(nodes: list[Any], stack: contextlib.ExitStack) -> None:
         if exposed or (module and not module.startswith(("domain_parallel.core", "torch.distributed.tensor"))):
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
         if node.name().startswith(BackwardZeros.NODES) and (operands := history.operands_of(node)):
-            zeros = BackwardZeros(operands[0].grid)
-            stack.enter_context(node.register_prehook(zeros.before_node))
-            stack.enter_context(node.register_hook(zeros.after_node))
+            BackwardZeros(operands[0].grid, loose=False).attach(node, stack)
+        elif module and compat.output_count(node) > 1:
+            BackwardZeros(grid, loose=True).attach(node, stack)
 
 
 def _grid(tensors: Sequence[Any], nodes: list[Any]) -> Grid | None:
@@ -156,12 +156,13 @@ def run_backward(
             return tuple(conformed(g, t) if g is not None and isinstance(t, torch.Tensor) else g for g, t in pairs)
 
     with compat.below_autograd():
-        for root in roots:  # so that one rank alone may read the loss afterwards
+        history.resolve_losses(grid)
+        for root in roots:
             if isinstance(root, Carrier):
                 root._value.resolve()
     buckets = None if create_graph or inputs else Buckets()
     with contextlib.ExitStack() as stack:
-        _guard(nodes, stack)
+        _guard(nodes, grid, stack)
         del nodes
         stack.enter_context(compat.with_torch_function())  # hooks and recomputations are user code
         stack.enter_context(Factories.resumed(grid))

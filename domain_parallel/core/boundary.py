@@ -22,27 +22,47 @@ class _FromPiece(torch.autograd.Function):
         ctx.layout, ctx.grid, ctx.shape = layout.complete, grid, piece.shape
         piece = piece.detach().resolve_conj().resolve_neg()
         tensor = wrap_piece(piece if layout.numel else piece.reshape(layout.shape), layout, grid, form)
-        tensor._value.pinned = True
+        tensor._value.pinned, tensor._value.borrowed = True, ctx.needs_input_grad[0]
         return tensor
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
-        piece = to_piece(moved(grad, ctx.layout, ctx.grid))
+        piece = to_piece(_Moved.apply(on_grid(grad, ctx.grid), ctx.layout))  # a copy: it may become a `.grad`
         return None if ctx.grid.outside else piece.reshape(ctx.shape), None, None, None
+
+
+def _shared_piece(tensor: Carrier) -> torch.Tensor:
+    with compat.below_autograd():
+        piece = tensor._value.pin()
+    if piece.is_inference() and not torch.is_inference_mode_enabled():
+        return piece.clone()
+    return piece.view_as(piece)  # autograd refuses to write a view that a Function returns: it could not follow
 
 
 class _ToPiece(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Carrier, grad_layout: Layout | None) -> torch.Tensor:
-        with compat.below_autograd():
-            piece = tensor._value.pin()
+        piece = _shared_piece(tensor)
         ctx.layout, ctx.grid = grad_layout or tensor._value.spec.layout.complete, tensor._value.spec.grid
-        return piece.detach()
+        return piece
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
         # The copy keeps the incoming gradient, which others may hold, apart from one that may become a `.grad`.
         return from_piece(to_plain(grad).clone(), ctx.layout, ctx.grid), None
+
+
+class _Unwrapped(torch.autograd.Function):
+    """A loose tensor as the plain one that it stands for. Its values may differ between ranks, so nothing is sent."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Carrier) -> torch.Tensor:
+        ctx.grid = tensor._value.spec.grid
+        return _shared_piece(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return grad
 
 
 class _Moved(torch.autograd.Function):
@@ -65,11 +85,31 @@ class _Moved(torch.autograd.Function):
         return moved(grad, ctx.layout, ctx.grid), None
 
 
+class _ToWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Carrier, grad_layout: Layout | None) -> torch.Tensor:
+        with compat.below_autograd():
+            value = tensor._value.fresh()
+            ctx.layout, ctx.grid = value.spec.layout.complete, value.spec.grid
+            ctx.grad_layout, ctx.loose = grad_layout or ctx.layout.whole, value.spec.loose
+            return value.copy(ctx.layout.whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        if ctx.loose:
+            return grad, None
+        if type(grad) is torch.Tensor:
+            grad = from_piece(grad, ctx.grad_layout, ctx.grid)
+        return _Moved.apply(on_grid(grad, ctx.grid), ctx.layout), None
+
+
 class _FromDTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dtensor: DTensor) -> torch.Tensor:
         ctx.grid, ctx.placements = grid_of(dtensor.device_mesh), gradient_placements(dtensor)
-        return wrap(value_of_dtensor(dtensor))
+        value = value_of_dtensor(dtensor)
+        value.borrowed = ctx.needs_input_grad[0]
+        return wrap(value)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
@@ -97,7 +137,7 @@ def from_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | Non
 
 
 def to_piece(tensor: Carrier, grad_layout: Layout | None = None) -> torch.Tensor:
-    return _ToPiece.apply(tensor, grad_layout)
+    return _Unwrapped.apply(tensor) if tensor._value.peek().loose else _ToPiece.apply(tensor, grad_layout)
 
 
 def from_dtensor(dtensor: DTensor) -> Any:
@@ -128,18 +168,22 @@ def moved(tensor: torch.Tensor, layout: Layout, grid: Grid) -> Any:
 
 
 def to_plain(tensor: torch.Tensor, grad_layout: Layout | None = None) -> torch.Tensor:
-    """The whole tensor, in memory of its own unless it was plain."""
+    """The whole tensor, in memory of its own unless it was plain or loose."""
     if isinstance(tensor, DTensor):
         tensor = from_dtensor(tensor)
     if not isinstance(tensor, Carrier):
         return tensor
+    if tensor._value.peek().loose:
+        return to_piece(tensor)
     tensor._value.spec.grid.require_member("reading a whole tensor")
-    return to_piece(_Moved.apply(tensor, tensor._value.spec.layout.whole), grad_layout)
+    return _ToWhole.apply(tensor, grad_layout)
 
 
 def plain_gradient(grad: torch.Tensor | None) -> torch.Tensor | None:
     """Complete the gradient of a plain tensor. A rank outside the mesh gets none."""
-    return None if grad is None or (isinstance(grad, Carrier) and grad._value.spec.grid.outside) else to_plain(grad)
+    if not isinstance(grad, Carrier):
+        return grad if grad is None else to_plain(grad)
+    return None if grad._value.spec.grid.outside else _ToWhole.apply(grad, None)
 
 
 def to_dtensor(tensor: torch.Tensor, grid: Grid, placements: tuple[Placement, ...]) -> DTensor:

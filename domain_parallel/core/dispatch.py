@@ -34,6 +34,8 @@ def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
             key.append(_describe(arg, tensors))
         elif kind is float:  # a learning rate differs in every step, but the plan does not
             key.append(float if arg and math.isfinite(arg) else repr(arg))
+        elif kind is torch.ScriptObject:  # a process group, say: a new object in every call
+            key.append(kind)
         else:
             key.append((kind, arg))
     return tuple(key)
@@ -59,19 +61,25 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
             if DTensor in map(type, tensors):
                 adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
                 args, kwargs = substitute(args, kwargs, adopted)
-        if tracked and torch.is_grad_enabled():
+        if tracked := tracked and torch.is_grad_enabled():
             history.record(specs)
-        key = (op, scalars, *specs, sharded_first, grid.habits.generation, compat.graph_task() < 0)
+        context = history.in_derivative(), torch.get_default_dtype()
+        key = (op, scalars, *specs, sharded_first, grid.habits.generation, *context)
         runner = _plans.get(key)
         if runner is None:
             if len(_plans) >= MAX_PLANS:
                 _plans.clear()
             runner = _plans[key] = _plan(Call(op, args, kwargs, specs, grid), args)
-        return runner(args, kwargs, values)
+        result = runner(args, kwargs, values)
+        if tracked and isinstance(result, Carrier) and result._value.spec.layout.partial:
+            history.note_pending(result._value)
+        return result
 
 
 def _plan(call: Call, args: Args) -> Runner:
     op = call.op
+    if call.kwargs.get("device") == torch.device("meta"):  # torch's own formulas ask for shapes in this way
+        return lambda args, kwargs, values: call.result.meta()
     if compat.is_composite(op) and op not in RULES:  # these arrive whole from rules and under inference_mode
         kernel = compat.composite_kernel(op)
         return lambda args, kwargs, values: kernel(*args, **kwargs)

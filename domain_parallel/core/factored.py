@@ -12,6 +12,7 @@ from .. import compat
 from ..comm.collective import identity
 from ..layout.cut import Layout
 from ..layout.factors import Arrangement, Labels, Problem, lift, stranded
+from . import history
 from .call import Args, Call, Kwargs, Runner, substitute
 from .carrier import wrap
 from .dispatch import dispatch
@@ -47,7 +48,7 @@ def factored(
     def solve(layouts: list[Layout]) -> tuple[Problem, Arrangement]:
         problem = Problem(layouts, inputs, shapes, labels, reduction or "sum")
         # Going back, the gradient comes first and the saved tensors, which have the forward cut, last.
-        return problem, problem.keeping(0) if writes else problem.solve(call.grid.habits, compat.graph_task() >= 0)
+        return problem, problem.keeping(0) if writes else problem.solve(call.grid.habits, history.in_derivative())
 
     problem, plan = solve([spec.layout.complete for spec in specs])
     if otherwise is not None:
@@ -75,7 +76,7 @@ def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: 
     (out,) = plan.outputs
     if out.partial:
         return out.reduction == "sum"
-    return out.numel <= sum(specs[index].layout.numel for index in pending)
+    return out.numel <= sum(specs[index].form.stored for index in pending)
 
 
 def resolving(op: compat.Op) -> Runner:
@@ -93,6 +94,10 @@ def _should_defer(specs: list[Spec], problem: Problem, plan: Arrangement) -> boo
     if out.partial or not out.has_free_axis or problem.cost(plan):
         return False
     return out.numel > max(1, sum(spec.form.stored for spec in specs if not spec.deferred))
+
+
+def _depth(values: list[Value]) -> int:
+    return 1 + max((value.recipe.depth for value in values if value.recipe), default=0)
 
 
 @dataclass
@@ -143,8 +148,7 @@ class _Local:
         return self.call.pack(results)
 
     def deferring(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        depth = 1 + max((value.recipe.depth for value in values if value.recipe), default=0)
-        if depth > MAX_DEPTH:
+        if (depth := _depth(values)) > MAX_DEPTH:
             return self.run(args, kwargs, values)
         grid, form, layout = self.call.grid, self.call.result, self.plan.outputs[0]
         operands = [(value.as_recipe(), value.spec.form) for value in values]
@@ -160,6 +164,22 @@ class _Local:
 
         return wrap(Value(spec_of(form, layout, grid, True, self.loose), None, Recipe(grid, layout, compute, depth)))
 
+    def _defer_write(self, args: Args, kwargs: Kwargs, values: list[Value]) -> bool:
+        """A small write, such as a boundary value, gives a tensor without storage no reason to take any."""
+        (target, *sources), depth = values, _depth(values)
+        stored = sum(value.spec.form.stored for value in sources if not value.spec.deferred)
+        if depth > MAX_DEPTH or stored >= (target.root or target).spec.layout.numel:
+            return False
+        frozen = [(spec_of(v.spec.form, v.spec.layout, v.spec.grid, True), v.as_recipe()) for v in sources]
+        args, kwargs = substitute(args, kwargs, iter(self.call.specs))
+
+        def write(view: Value) -> None:
+            operands = [view, *(Value(spec, None, recipe) for spec, recipe in frozen)]
+            dispatch(self.call.op, *substitute(args, kwargs, map(wrap, operands), Spec))
+
+        target.defer_write(write, depth, self.loose)
+        return True
+
     def writer(self) -> Runner:
         """In place: the first operand keeps its cut. Only where it has none may it take that of the others."""
         target, *sources = self.call.specs
@@ -168,12 +188,16 @@ class _Local:
             own = self.problem.inputs[0]
             splits = (split for split in lift(source.layout, labels) if split.dim is not None and split.dim in own)
             wanted = wanted.refined_by(split.on(own.index(split.dim)) for split in splits)
+        may_defer = target.deferred and not any(source.layout.splits for source in sources)
         may_settle = target.deferred or wanted != target.layout
 
         def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
             value = values[0]
+            if may_defer and self._defer_write(args, kwargs, values):
+                return args[0]
             if may_settle and value.settle(wanted):
                 return dispatch(self.call.op, args, kwargs)
+            value.prepare_write(self.loose)
             pieces = self._read(values)
             if not self.idle:
                 local_args, local_kwargs = substitute(args, kwargs, iter(pieces))

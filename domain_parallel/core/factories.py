@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -14,7 +15,8 @@ from .. import compat
 from ..comm.grid import Grid
 from ..layout.cut import Layout
 from . import history
-from .carrier import wrap
+from .boundary import to_plain
+from .carrier import Carrier, wrap
 from .recipe import Compute, Recipe
 from .spec import Form, spec_of
 from .value import Value
@@ -42,6 +44,7 @@ class Factories(TorchFunctionMode):
 
     CONSTANTS: ClassVar[dict[Any, Any]] = {torch.zeros: 0, torch.empty: 0, torch.ones: 1, torch.full: None}
     RAMPS = (torch.arange, torch.linspace, torch.logspace)
+    SETTERS = (torch.Tensor.data.__set__, torch.Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
     used_on: ClassVar[set[Grid]] = set()
 
     def __init__(self, grid: Grid) -> None:
@@ -57,7 +60,9 @@ class Factories(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in self.CONSTANTS and func not in self.RAMPS:
+        if func in self.SETTERS and not isinstance(args[0], Carrier) and isinstance(args[1], Carrier):
+            return func(args[0], to_plain(args[1]) if args[1]._value.spec.loose else args[1])
+        if (func not in self.CONSTANTS and func not in self.RAMPS) or compat.inside_functorch():
             return func(*args, **kwargs)
         # Torch's own buffers, such as those of FSDP2, go to kernels that need storage.
         by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "domain_parallel.co"))
@@ -78,24 +83,36 @@ class Factories(TorchFunctionMode):
 
 
 class BackwardZeros(compat.TorchDispatchMode):
-    """Some of torch's derivatives start from plain zeros of their operand's shape. It is on for these nodes only."""
+    """Defers the plain zeros, of a whole tensor's shape, that torch makes while it runs one node.
 
-    NODES = ("SplitBackward", "SplitWithSizesBackward", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort")
+    The derivatives in NODES start from such zeros. A custom Function gets them, `loose`, for its unused outputs.
+    """
 
-    def __init__(self, grid: Grid) -> None:
+    NODES = ("Split", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort", "Kthvalue", "Median", "Mode")
+
+    def __init__(self, grid: Grid, loose: bool) -> None:
         super().__init__()
-        self.grid = grid
+        self.grid, self.loose, self.active, self.left = grid, loose, False, 0.0
 
-    def before_node(self, grads: Any) -> None:
-        self.__enter__()
+    def attach(self, node: Any, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(node.register_prehook(self._before))
+        stack.enter_context(node.register_hook(self._after))
 
-    def after_node(self, outputs: Any, grads: Any) -> None:
-        self.__exit__(None, None, None)
+    def _before(self, grads: Sequence[Any]) -> None:
+        self.left = sum(grad is None for grad in grads) if self.loose else math.inf
+        self.active = bool(self.left) and any(isinstance(g, Carrier) and not g._value.spec.loose for g in grads)
+        if self.active:
+            self.__enter__()
+
+    def _after(self, outputs: Any, grads: Any) -> None:
+        if self.active:
+            self.__exit__(None, None, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not torch.ops.aten.zeros.default:
+        if func is not torch.ops.aten.zeros.default or not self.left or (self.grid.outside and self.loose):
             return func(*args, **kwargs)
-        form = Form.contiguous(tuple(args[0]), kwargs["dtype"], kwargs["device"])
+        self.left -= 1
+        form = Form.of(func(*args, **{**kwargs, "device": "meta"}), kwargs.get("device") or self.grid.device)
         layout = history.forward_layout(form.shape, self.grid) or self.grid.whole(form.shape)
-        return constant(form, 0, layout, self.grid)
+        return constant(form, 0, layout, self.grid, self.loose and not layout.splits)

@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from .. import compat
 from ..comm.grid import grid_of
+from . import history
 from .backward import EXPOSED, plain_operand
-from .boundary import from_dtensor, to_dtensor, to_plain
+from .boundary import from_dtensor, on_grid, to_dtensor, to_plain
 from .call import Args, Kwargs
 from .carrier import Carrier
 from .gather import INTO_PLAIN, is_gather, report
@@ -25,6 +26,8 @@ OVERRIDES: dict[Any, Handler] = {}
 
 _tensor: Any = torch.Tensor
 _AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
+# These take only metadata from their second operand, and may return the first.
+_AS_THEY_ARE |= {_tensor.to, _tensor.type_as, _tensor.view_as, _tensor.reshape_as, _tensor.expand_as}
 _WRITES_FIRST = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
 
 
@@ -93,6 +96,9 @@ def _writes_first(func: Any) -> bool:
 
 
 def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if history.in_derivative():
+        with history.user_code():
+            return call(func, args, kwargs)
     with compat.no_subclass_torch_function():
         if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:
             first = args[0] if args else None
@@ -131,5 +137,6 @@ def _tensor_split(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @override(_tensor.data.__set__)
 def _set_data(tensor: Carrier, data: torch.Tensor) -> None:
-    tensor.data = data  # torch refuses anything but another ShardTensor
-    tensor._value = data._value  # type: ignore[attr-defined]
+    data = on_grid(data.detach(), tensor._value.spec.grid)
+    tensor.data = data
+    tensor._value = data._value

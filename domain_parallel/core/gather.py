@@ -60,8 +60,22 @@ def _nothing(call: Call, sources: list[Layout]) -> Any:
     return call.pack([f and wrap_piece(empty.to(f.dtype), _layout_like(f.shape, sources), call.grid, f) for f in forms])
 
 
+def _collective(call: Call) -> Runner:
+    """torch.distributed writes its buffers without saying so, and perhaps later."""
+    if cut := next((spec for spec in call.specs if spec.layout.splits or spec.layout.partial), None):
+        raise LayoutError(f"{call.op} cannot take a ShardTensor ({cut.layout}). Give it .to_local().")
+
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        args, kwargs = substitute(args, kwargs, (value.pin() for value in values))
+        return call.op(*args, **kwargs)
+
+    return run
+
+
 def gathered(call: Call) -> Runner:
     op, grid = call.op, call.grid
+    if op.namespace == "c10d":
+        return _collective(call)
     sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
     largest = max(filter(is_gather, call.specs), key=lambda spec: spec.nbytes, default=None)
     loose = all(spec.loose for spec in call.specs)
@@ -89,6 +103,7 @@ def gathered(call: Call) -> Runner:
         for target in targets.values():
             target._value.fresh().resolve()
             target._value.settle()
+            target._value.prepare_write(loose)
         wholes = {
             id(tensor): _whole(value.fresh()) if isinstance(tensor, Carrier) or tensor.is_conj() else tensor
             for tensor, value in zip(tensors, values, strict=True)

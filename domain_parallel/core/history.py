@@ -1,18 +1,27 @@
-"""The layouts that forward ops saw, for the backward ops that make a tensor from a shape alone."""
+"""What the forward pass leaves for the backward pass.
+
+Above all the layouts that its ops saw, for the backward ops that make a tensor from a shape alone.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from .. import compat
 from ..comm.grid import Grid
 from ..layout.cut import Layout, Shape
 from .spec import Spec
+from .value import Value
 
 GENERATION = 1 << 16  # the two newest generations are kept
 
 _new: dict[int, list[Spec]] = {}
 _old: dict[int, list[Spec]] = {}
+_user_tasks: list[int] = []
+_losses: dict[Grid, deque[Value]] = {}
 
 
 def record(specs: list[Spec]) -> None:
@@ -23,15 +32,41 @@ def record(specs: list[Spec]) -> None:
     _new.setdefault(compat.sequence_number() - 1, specs)
 
 
+def note_pending(value: Value) -> None:
+    if value.spec.layout.numel == 1:
+        _losses.setdefault(value.spec.grid, deque(maxlen=64)).append(value)
+
+
+def resolve_losses(grid: Grid) -> None:
+    """Complete the pending scalars that a loss may be made of, so that one rank alone can log any of them."""
+    for value in _losses.pop(grid, ()):
+        value.resolve()
+
+
 def operands_of(node: Any) -> list[Spec]:
     """The ShardTensor operands of the op that made `node`; none for a plain op."""
     number = compat.node_number(node)
     return _new.get(number) or _old.get(number) or []
 
 
+@contextlib.contextmanager
+def user_code() -> Iterator[None]:
+    """Hooks and recomputations run inside a node of the backward pass, but are not its formula."""
+    _user_tasks.append(compat.graph_task())
+    try:
+        yield
+    finally:
+        _user_tasks.pop()
+
+
+def in_derivative() -> bool:
+    task = compat.graph_task()
+    return task >= 0 and task not in _user_tasks
+
+
 def forward_layout(shape: Shape, grid: Grid) -> Layout | None:
     """In a backward pass, the cut of the current op's forward operand of this shape."""
-    node = compat.current_node()
+    node = compat.current_node() if in_derivative() else None
     for spec in operands_of(node) if node is not None else ():
         if spec.shape == shape and spec.grid is grid and spec.layout.splits:
             return spec.layout.complete

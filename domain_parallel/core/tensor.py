@@ -181,8 +181,49 @@ class ShardTensor(Carrier):
         with torch.no_grad():
             return self.to_local().data_ptr()
 
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return self._plain_for("DLPack").__dlpack__(**options)
+
+    def apply_(self, callable: Any) -> torch.Tensor:
+        self._plain_for("apply_").apply_(callable)
+        return self
+
+    def share_memory_(self) -> torch.Tensor:
+        self._plain_for("share_memory_").share_memory_()
+        return self
+
+    def _plain_for(self, purpose: str) -> torch.Tensor:
+        if not self._value.peek().loose:
+            raise LayoutError(f"{purpose} needs plain memory, not a ShardTensor ({self._layout}). Use .to_local().")
+        return boundary.to_plain(self)
+
+    # torch.tensor([loss, ...]) calls these with Python dispatch switched off.
+
+    def item(self) -> Any:
+        if self._layout.numel != 1:
+            raise RuntimeError(f"a Tensor with {self._layout.numel} elements cannot be converted to Scalar")
+        self._value.spec.grid.require_member("reading a value")
+        with compat.below_autograd():
+            return self._value.fresh().read(self._layout.whole).item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self._layout.numel != 1 or self.dtype.is_floating_point or self.dtype.is_complex:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self.item())
+
     def __format__(self, format_spec: str) -> str:
-        return format(self.item(), format_spec) if format_spec and self.ndim == 0 else format(repr(self), format_spec)
+        """A scalar is its number if that is at hand, or if a format such as `.3f` asks for it."""
+        as_number = self.ndim == 0 and (format_spec or self._layout == self._layout.whole)
+        return format(self.item() if as_number else repr(self), format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Sends nothing, so one rank may print alone."""
@@ -191,7 +232,7 @@ class ShardTensor(Carrier):
         if spec.deferred or (value.root is not None and value.version != value.root.version):
             return text + ")"
         with compat.below_autograd():
-            return f"{text}, local={value.read(spec.layout)!r})"
+            return f"{text}, this rank's {'share' if spec.layout.partial else 'piece'}: {value.read(spec.layout)!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
         if not self.is_leaf:

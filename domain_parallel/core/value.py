@@ -6,6 +6,9 @@ again when the root has been written, reduced or recut since. Whether that sends
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from ..comm.collective import start_reduce
@@ -26,7 +29,7 @@ def toggled(piece: torch.Tensor, form: Form) -> torch.Tensor:
 
 
 class Value:
-    __slots__ = ("mirror", "parent", "piece", "pinned", "recipe", "root", "spec", "version", "view")
+    __slots__ = ("borrowed", "mirror", "parent", "piece", "pinned", "recipe", "root", "spec", "version", "view")
 
     # Views only:
     parent: Value
@@ -39,6 +42,7 @@ class Value:
         self.recipe = recipe
         self.version = 0
         self.pinned = False  # the user holds the piece, so it must stay where it is
+        self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
         self.root: Value | None = None
 
     @staticmethod
@@ -140,6 +144,29 @@ class Value:
         self._replace_root(root.copy(layout), layout, spec.loose and not layout.splits)
         return True
 
+    def prepare_write(self, loose: bool) -> None:
+        """Call on a settled value before writing it from operands that are all `loose`, or not."""
+        root = self.root or self
+        unshare = root.borrowed and torch.is_grad_enabled()
+        if unshare or (root.spec.loose and not loose):
+            root.borrowed = root.borrowed and not unshare
+            self._replace_root(root.piece.clone() if unshare else root.piece, root.spec.layout, root.spec.loose and loose)
+
+    def defer_write(self, write: Callable[[Value], None], depth: int, loose: bool) -> None:
+        """Make a write through this view a further step of the root's recipe."""
+        root, views = self.root or self, [value.view for value in reversed(self._chain())]
+        before, spec = root.as_recipe(), root.spec
+
+        def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
+            copy = Value(spec_of(spec.form, wanted, spec.grid), before.piece(wanted).clone())
+            copy.pinned = True
+            write(functools.reduce(Value.viewed, views, copy))
+            return copy.piece, wanted
+
+        root.spec = spec_of(spec.form, spec.layout, spec.grid, True, loose)
+        root.recipe = Recipe(spec.grid, spec.layout, compute, depth)
+        root.version += 1
+
     def pin(self) -> torch.Tensor:
         """The piece itself, for the user to keep."""
         self.fresh().settle()
@@ -150,6 +177,8 @@ class Value:
         """Call after writing the piece of a fresh value."""
         root = self.root or self
         root.version += 1
+        if root.pinned and not root.piece.is_inference():  # plain ops may have saved it
+            torch.autograd.graph.increment_version(root.piece)
         for value in self._chain():
             value.version = root.version
             if value.mirror is not None:

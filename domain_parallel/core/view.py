@@ -83,4 +83,4 @@ step_for = functools.lru_cache(maxsize=4096)(Step)
 @functools.lru_cache(maxsize=4096)
 def viewed(view: View, source: Spec) -> tuple[Step, Spec]:
     step = step_for(view, source.layout, source.grid)
-    return step, spec_of(view.form, step.result, source.grid, source.deferred, source.loose)
+    return step, spec_of(view.form, step.result, source.grid, source.deferred, source.loose and not step.result.splits)

@@ -16,7 +16,7 @@ from ..core.factored import factored
 from ..core.runners import composed
 from ..core.spec import Form, Spec
 from ..layout.cut import Box, Coordinate, Layout, Shape, bounds_of
-from ..layout.recut import grown, to_intervals
+from ..layout.recut import even_split, grown, to_intervals
 from .common import aten, labels, piece_of, wrapped
 
 
@@ -66,7 +66,20 @@ def cat(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner | None:
 
 @rule(aten.stack)
 def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner:
-    ndim = len(call.result.shape)
+    form = call.result
+    ndim = len(form.shape)
+    held = [(part, split) for part in parts for split in part.layout.splits if split.dim is None]
+    if held and len(parts) > 2:  # rows of a split dim, which must not all come to one rank
+        (part, split), at = held[0], dim % ndim
+        cuts = [s.on(s.dim + (s.dim >= at)) for s in part.layout.splits if s.dim is not None]
+        rows = call.grid.habits.snap(even_split(call.grid.shape, split.axes, at, len(parts)))
+        layout = call.grid.whole(form.shape).with_splits([*cuts, rows])
+
+        def run(parts: Sequence[torch.Tensor], *_: int) -> torch.Tensor:
+            out = blank(form, history.forward_layout(form.shape, call.grid) or layout, call.grid)
+            return _joined(out, [part.unsqueeze(at) for part in parts], at)
+
+        return composed(call, run)
     names = labels(ndim, wrapped(dim, ndim))
     inputs = [tuple(name for name in names if name is not None)] * len(parts)
     return factored(call, inputs, [names], linear=[range(len(parts))])

@@ -41,7 +41,8 @@ def _geometry(x: Spec) -> tuple[tuple[int, ...], list[int], int]:
 
 @rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
-    if not is_split(call) or 0 in x.shape:
+    # The op does not declare that it writes the running statistics, so it may run whole only on their own memory.
+    if all(operand.loose and not operand.deferred for operand in call.specs) or 0 in x.shape:
         return None
     dims, shape, count = _geometry(x)
 

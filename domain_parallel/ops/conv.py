@@ -229,7 +229,7 @@ def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *options: 
     form, grid, layout = call.result, call.grid, _usable(x.layout)
     if any(operand.dtype != x.dtype for operand in call.specs):
         raise RuntimeError(f"{call.op}: the dtypes must agree, but are {[operand.dtype for operand in call.specs]}")
-    if weight.layout.numel >= max(form.stored, x.layout.numel // 2) and _is_field(weight):
+    if weight.layout.numel >= form.stored and _is_field(weight):
         return None if transposed or groups > 1 else _correlation(call, x, weight, stride, padding, dilation)
     if all(operand.loose for operand in call.specs) or (x.layout.is_spread and not layout.is_spread) or 0 in x.shape:
         return None
@@ -250,7 +250,7 @@ def convolution_backward(call: Call, grad: Spec, x: Spec, weight: Spec, _: Any, 
     if (
         all(operand.loose for operand in call.specs)
         or 0 in x.shape
-        or (weight.layout.numel >= x.layout.numel // 2 and _is_field(weight))
+        or (weight.layout.numel >= grad.layout.numel and _is_field(weight))
     ):
         return None
     stencil = _Stencil(call.grid, weight.shape[2:], stride, padding, dilation, transposed, groups)

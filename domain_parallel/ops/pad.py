@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from .. import compat
 from ..core import history
 from ..core.call import Call, Runner, rule
 from ..core.carrier import spec
@@ -37,7 +36,7 @@ def _trimmed(x: torch.Tensor, widths: dict[int, tuple[int, int]], sign: int) -> 
 @rule(aten.constant_pad_nd)
 def constant_pad(call: Call, x: Spec, padding: Sequence[int], *fill: Any) -> Runner:
     form, widths = call.result, _widths(padding, x.ndim)
-    may_have_been_cut = x.layout.has_free_axis and compat.graph_task() >= 0 and not x.loose
+    may_have_been_cut = x.layout.has_free_axis and history.in_derivative() and not x.loose
     if not any(map(x.layout.splits_on, widths)) and not may_have_been_cut:
         names = labels(x.ndim, widths)
         return factored(call, [names], [names])

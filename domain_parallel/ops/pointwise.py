@@ -120,6 +120,12 @@ def is_same_size(call: Call, a: Spec, b: Spec) -> Runner:
     return direct(lambda a, b: a.shape == b.shape)
 
 
+@rule(aten._has_compatible_shallow_copy_type.default)
+def may_share_data(call: Call, a: Spec, b: Spec) -> Runner:
+    """Torch asks this before `a.data = b`."""
+    return direct(lambda a, b: isinstance(a, Carrier) and isinstance(b, Carrier))
+
+
 @rule(aten.equal)
 def equal(call: Call, a: Spec, b: Spec) -> Runner:
     return direct(lambda a, b: a.shape == b.shape and bool((a == b).all()))

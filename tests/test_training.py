@@ -1,0 +1,291 @@
+"""Whole runs: on the pool's ranks where that is enough, and through the command where the launch itself matters."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import xarray
+from harness import mesh_of
+from matplotlib.image import imread
+from omegaconf import OmegaConf
+
+import domain_parallel as dp
+from domain_parallel import cli
+from domain_parallel.comm import job
+from domain_parallel.data.loading import load_examples
+from domain_parallel.data.slabs import Slabs
+from domain_parallel.training import picture
+from domain_parallel.training.config import load_config
+from domain_parallel.training.loss import sobolev_norm
+from domain_parallel.training.schedule import Schedule, batches
+from domain_parallel.training.trainer import build_model
+
+SMALL = {
+    "fno": ["model=fno", "model.width=8", "model.depth=1", "model.modes=4"],
+    "dit": ["model=dit", "task=forecast", "model.width=16", "model.depth=1", "model.heads=2"],
+}
+# Sizes that neither the ranks nor the patches divide, and for the FNO a last batch of one.
+TWENTY_STEPS = ["data.pde.grid=[14,11]", "data.pde.samples=20", "train.batch_size=5", "train.steps=20"]
+
+
+def _train(*overrides):
+    """What a run prints, or its error."""
+    with dp.strict(), contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            cli.train(list(overrides))
+        except job.UserError as error:
+            return f"error: {error}"
+    return output.getvalue()
+
+
+def command(*arguments, launcher=(), **environment):
+    return subprocess.run(
+        [sys.executable, *launcher, "-m", "domain_parallel", "train", *arguments],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def losses(folder):
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return [line["loss"] for line in lines]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+@pytest.fixture(scope="module", params=SMALL)
+def one_rank(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one") / "rün [bold] $x^{ ${y}"
+    overrides = [*SMALL[request.param], *TWENTY_STEPS, "train.checkpoint_every=15"]
+    result = command(*overrides, f"run.dir={folder}")
+    assert (result.returncode, result.stderr) == (0, "")
+    return overrides, folder, result.stdout
+
+
+def assert_same_run(folder, reference):
+    assert losses(folder) == pytest.approx(losses(reference), rel=1e-4)
+    assert summary(folder) == pytest.approx(summary(reference), rel=1e-4)
+
+
+@pytest.mark.parametrize("mesh", [["mesh.domain=[2,2]"], ["mesh.data=2", "mesh.domain=2"]], ids=" ".join)
+def test_losses_do_not_depend_on_the_mesh(ranks, one_rank, tmp_path, mesh):
+    overrides, reference, _ = one_rank
+    outputs = ranks.run(_train, *overrides, *mesh, f"run.dir={tmp_path}")
+    assert "test RMSE" in outputs[0] and outputs[1:] == [""] * 3
+    assert_same_run(tmp_path, reference)
+
+
+def test_the_command_starts_its_own_ranks(one_rank, tmp_path):
+    overrides, reference, _ = one_rank
+    result = command(*overrides, "mesh.domain=3", f"run.dir={tmp_path}", FORCE_COLOR="1", TERM="xterm")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "(5+5+4) x 11" in result.stdout and "━" in result.stdout
+    assert_same_run(tmp_path, reference)
+
+
+def test_the_run_folder(one_rank):
+    overrides, folder, output = one_rank
+    assert str(folder / "prediction.png") in output and "step 20/20" in output
+    assert imread(folder / "prediction.png").std() > 0.1
+    assert len(losses(folder)) == 20 and np.mean(losses(folder)[-4:]) < np.mean(losses(folder)[:4])
+    assert sorted(os.listdir(folder / "checkpoints")) == ["step-00000015", "step-00000020"]
+    assert OmegaConf.load(folder / "config.yaml") == load_config([*overrides, "mesh.domain=1", f"run.dir={folder}"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_checkpoint_gives_the_summarys_scores_on_whole_samples(one_rank):
+    _, folder, _ = one_rank
+    config = OmegaConf.load(folder / "config.yaml")
+    _, test = load_examples(config.data, config.task)
+    model, path = build_model(config, test), folder / "checkpoints" / "step-00000020"
+    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
+    dcp.load(state, checkpoint_id=path, no_dist=True)
+    assert (state["format_version"], state["step"]) == (1, 20) and state["schedule.steps"] > 20
+    assert all(state[f"optimizer.{name}.step"] == 20 for name, _ in model.named_parameters())
+    model.load_state_dict({name: state[f"model.{name}"] for name in model.state_dict()})
+
+    block = test.read(range(len(test)), tuple(slice(0, n) for n in test.grid))
+    mean, std, out_mean, out_std = (
+        state[f"statistics.{side}.{name}"].numpy()[:, None, None]
+        for side in ("input", "target")
+        for name in ("mean", "std")
+    )
+    output = model(torch.tensor((block.input - mean) / std).float()).detach().numpy()
+    error, truth = (
+        a.reshape(len(test), -1) for a in (output * out_std + out_mean - block.target, block.target + block.offset)
+    )
+    expected = {
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "test_relative_l2": np.mean(np.linalg.norm(error, axis=1) / np.linalg.norm(truth, axis=1)),
+        "test_rmse": np.sqrt(np.mean(error**2)),
+    }
+    assert summary(folder) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("model", SMALL)
+@pytest.mark.parametrize(
+    "case",
+    [
+        ["data.pde.grid=[19]", "mesh.data=2"],
+        ["data.pde.grid=[3,9]", "train.batch_size=1"],
+        ["data.pde.grid=[6,5,7]", "mesh.domain=[2,1,2]"],
+    ],
+    ids=" ".join,
+)
+def test_one_and_three_dims_and_more_ranks_than_rows(ranks, tmp_path, model, case):
+    output = ranks.run(_train, *SMALL[model], *case, "data.pde.samples=5", "train.steps=2", f"run.dir={tmp_path}")[0]
+    assert "test RMSE" in output, output
+    assert np.isfinite([*losses(tmp_path), *summary(tmp_path).values()]).all()
+
+
+def test_a_forecast_with_missing_values_beats_persistence(ranks, tmp_path):
+    time, latitude, longitude = np.ogrid[:30, :6, :9]
+    sea = 280 + np.sin(0.6 * time + latitude + longitude / 2)
+    sea[:, :2, :4] = np.nan
+    dataset = xarray.Dataset({"$t_{": (("time", "lat", "lon"), sea, {"units": "[/K]"})}, {"lat": np.arange(6)})
+    dataset.to_netcdf(tmp_path / "sea.nc", encoding={"$t_{": {"_FillValue": 1e20}})
+    keys = ["task=forecast", "train.epochs=8", f"data.path={tmp_path}/sea.nc", f"run.dir={tmp_path}"]
+    output = ranks.run(_train, *SMALL["fno"], *keys)[0]
+    persistence = np.sqrt(np.nanmean(np.diff(sea, axis=0)[23:] ** 2))
+    assert "14.8% of the values" in output and f"persistence: {persistence:.4g} [/K]" in output
+    assert len(losses(tmp_path)) == 8 * 3 and summary(tmp_path)["test_rmse"] < persistence / 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["mesh.domain=3"], "make 3 rank(s), but the job has 4"),
+        (["mesh.domain=[2,2]", "data.pde.grid=[16]"], "Use mesh.domain=4"),
+        (["data.path=no such [file].pt"], "no such [file].pt does not exist"),
+        (["model=dit", "model.heads=5"], "heads=5, width=64"),
+    ],
+)
+def test_a_run_that_cannot_start_fails_alike_on_all_ranks_and_leaves_nothing(ranks, tmp_path, overrides, message):
+    (error,) = set(ranks.run(_train, *overrides, f"run.dir={tmp_path}/run"))
+    assert error.startswith("error: ") and message in error
+    assert os.listdir(tmp_path) == []
+
+
+def _train_on_own_file(folder):
+    return _train(f"data.path={folder}/{job.rank()}.npy", "task=forecast", f"run.dir={folder}/run")
+
+
+def test_files_that_differ_between_ranks_are_refused(ranks, tmp_path):
+    for rank in (0, 1, 3):
+        np.save(tmp_path / f"{rank}.npy", np.ones((20, 8)))
+    (error,) = set(ranks.run(_train_on_own_file, tmp_path))
+    assert "on rank 2: " in error and "2.npy does not exist" in error
+    np.save(tmp_path / "2.npy", np.ones((20, 9)))
+    (error,) = set(ranks.run(_train_on_own_file, tmp_path))
+    assert "do not fit together" in error and "rank 2 reads array (time 20, grid 9)" in error
+
+
+def test_a_diverging_run_stops_and_its_folder_is_not_reused(ranks, tmp_path):
+    overrides = [*SMALL["fno"], *TWENTY_STEPS, "optimizer.lr=1e30", f"run.dir={tmp_path}"]
+    assert "not finite at step 2" in ranks.run(_train, *overrides)[0]
+    before = losses(tmp_path)
+    assert "already holds a run" in ranks.run(_train, *overrides)[0]
+    assert losses(tmp_path) == before and np.isfinite(before).all()
+
+
+def test_own_ranks_fail_with_one_message(tmp_path):
+    result = command("mesh.domain=2", f"data.path={tmp_path}/missing.nc", f"run.dir={tmp_path}")
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: ") and len(result.stderr.splitlines()) == 1
+
+
+def test_ranks_under_torchrun_fail_with_one_message(tmp_path):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    result = command("mesh.domain=3", f"run.dir={tmp_path}", launcher=[*torchrun, "--local-addr=127.0.0.1"])
+    assert result.returncode != 0 and result.stderr.count("but the job has 2") == 1
+    assert "trainer.py" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=3", "Did you mean train.epochs?"),
+        ("epochs=3", "Did you mean train.epochs?"),
+        ("model.patch=2", "unknown key 'model.patch'"),
+        ("+extra=1", "unknown key"),
+        ("model=unet", "Choose from: dit, fno"),
+        ("model=null", "model"),
+        ("task=[regression,forecast]", "task"),
+        ("train.epochs=0", "at least 1, but is 0"),
+        ("train.steps=many", "but is 'many'"),
+        ("train.steps={a:1}", "train.steps must be"),
+        ("seed=null", "seed must be"),
+        ("seed=1,2", "seed=1,2"),
+        ("mesh.domain=[2,0]", "such as 4 or [2,2]"),
+        ("mesh.domain=[2,", "cannot parse"),
+        ("optimizer.lr=nan", "above 0"),
+        ("data.test_path=a.pt", "needs data.path"),
+        ("run.dir=", "is empty"),
+        ("--epochs", "not of the form key=value"),
+    ],
+)
+def test_a_wrong_key_or_value_is_explained(capsys, override, message):
+    assert cli.main(["train", override]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_help_shows_the_keys_of_the_chosen_model(capsys):
+    assert cli.main(["train", "model=dit", "--help"]) == 0
+    assert "patch: 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["a b/é[1],(2)=${x}.nc", "2019", "'quoted path'"])
+def test_paths_stay_text(text):
+    assert load_config([f"data.path={text}"]).data.path == text.strip("'")
+
+
+def test_an_epoch_has_every_example_once_in_an_order_from_the_seed():
+    def epochs(seed):
+        stream = batches(10, 4, seed)
+        return [[index for _ in range(3) for index in next(stream)] for _ in range(2)]
+
+    first, second = epochs(0)
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    assert epochs(0) == [first, second] != epochs(1)
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    rates = [Schedule(0.1, 1000).learning_rate(step) for step in (1, 50, 501, 1000)]
+    assert rates == pytest.approx([0.002, 0.1, 0.05, 0], abs=1e-3) and min(rates) > 0
+
+
+def test_the_loss_is_a_mean_of_sobolev_norms_with_a_finite_gradient_at_zero():
+    error = torch.tensor([[[[1.0, 3.0]]], [[[0.0, 0.0]]]], requires_grad=True)
+    assert sobolev_norm(error, 0).item() == pytest.approx(5**0.5 / 2)
+    loss = sobolev_norm(error, 2)
+    loss.backward()
+    assert loss.item() == pytest.approx(3 / 2) and error.grad.isfinite().all()
+
+
+def _thumbnails():
+    fields = np.random.default_rng(0).normal(size=(3, 700, 5, 3))
+    region = Slabs(mesh_of((2, 1, 2))).region(fields.shape[1:])
+    return np.array_equal(picture.thumbnails(fields[:, *region], region, fields.shape[1:]), fields[:, ::3, :, 1])
+
+
+def test_the_picture_is_put_together_from_subsampled_slabs(ranks):
+    assert all(ranks.run(_thumbnails))
