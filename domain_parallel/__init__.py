@@ -1,9 +1,13 @@
 """Tensors cut into pieces of any sizes, one a rank, that behave as the whole."""
 
+import importlib
+import sys
+
 from . import ops as ops  # registers the rules
 from .core.tensor import ShardTensor
+from .custom import register_rule
 from .errors import GatherWarning, LayoutError, strict
-from .parallel import parallelize
+from .parallel import parallelize, sync_module_over_mesh
 from .sharding import init_mesh, scatter_tensor, shard, shard_alike
 
 __all__ = [
@@ -12,8 +16,17 @@ __all__ = [
     "ShardTensor",
     "init_mesh",
     "parallelize",
+    "register_rule",
     "scatter_tensor",
     "shard",
     "shard_alike",
     "strict",
+    "sync_module_over_mesh",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """opt_einsum takes the package of a tensor's class for its backend, and looks for these three there."""
+    if name in ("einsum", "tensordot", "transpose") and "opt_einsum" in sys.modules:
+        return getattr(importlib.import_module("opt_einsum.backends.torch"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

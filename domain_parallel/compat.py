@@ -49,6 +49,10 @@ def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], strides: Sequence[
         wrapper.as_strided_(shape, strides, offset)
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -66,6 +70,12 @@ def is_plain_shard(placement: Placement) -> bool:
 # Ops
 
 
+def op_of(op: Any) -> Op | OpPacket | None:
+    """The dispatcher's op for what `torch.library.custom_op` returns, or for an entry of `torch.ops`."""
+    op = getattr(op, "_opoverload", op) if not isinstance(op, Op | OpPacket) else op
+    return op if isinstance(op, Op | OpPacket) else None
+
+
 def is_composite(op: Op) -> bool:
     return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
         op.name(), _Key.CompositeImplicitAutograd
@@ -74,12 +84,6 @@ def is_composite(op: Op) -> bool:
 
 def composite_kernel(op: Op) -> Callable[..., Any]:
     return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
-
-
-def decomposition(op: Op) -> Callable[..., Any]:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table[op]
 
 
 @functools.cache
@@ -133,6 +137,10 @@ def inside_functorch() -> bool:
 
 def inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def wrap_engine(wrapper: Callable[..., Any]) -> None:
@@ -195,6 +203,18 @@ def with_visible_inner_calls(function: Callable[..., Any]) -> Callable[..., Any]
     twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
+
+
+def with_lazy_bits(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Python dispatch switches off the handling of lazy conjugates, on which kernels that call `.conj()` rely."""
+
+    def run(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for key in (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            return function(*args)
+
+    return run
 
 
 @contextlib.contextmanager

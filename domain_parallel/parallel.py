@@ -43,9 +43,28 @@ def _check_same_model(grid: Grid, state: dict[str, torch.Tensor]) -> None:
     pairs = zip([*expected, "nothing more"], [*found, "nothing more"], strict=False)
     here, there = next(pair for pair in pairs if pair[0] != pair[1])
     raise LayoutError(
-        f"parallelize: rank {grid.ranks[first]} has {here} where rank {grid.ranks[other]} has {there}. "
+        f"the modules differ: rank {grid.ranks[first]} has {here} where rank {grid.ranks[other]} has {there}. "
         "Build the same model on every rank, from global sizes."
     )
+
+
+def _plain_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    named = (*module.named_parameters(), *module.named_buffers())
+    return {name: tensor for name, tensor in named if not isinstance(tensor, Carrier | DTensor)}
+
+
+def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: int = 0, verify: bool = False) -> None:
+    """Give all ranks the plain parameters and buffers of the mesh's `src_mesh_rank`-th rank.
+
+    That their names, shapes and dtypes agree is checked whatever `verify` says.
+    """
+    grid, state = grid_of(mesh), _plain_state(module)
+    if lazy := [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
+        raise LayoutError(f"{lazy[0]} has no values yet. Initialise the module first.")
+    if not 0 <= src_mesh_rank < len(grid.ranks):
+        raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {grid}.")
+    _check_same_model(grid, state)
+    collective.broadcast(grid, list(state.values()), list(grid.ranks)[src_mesh_rank])
 
 
 def parallelize(module: AnyModule, mesh: DeviceMesh) -> AnyModule:
@@ -55,17 +74,11 @@ def parallelize(module: AnyModule, mesh: DeviceMesh) -> AnyModule:
     are summed in buckets. Tensors that `forward` makes from a shape are computed only for each rank's own piece.
     """
     grid = grid_of(mesh)
-    named = (*module.named_parameters(), *module.named_buffers())
-    state = {name: tensor for name, tensor in named if not isinstance(tensor, Carrier | DTensor)}
-    if lazy := [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
-        raise LayoutError(f"parallelize: {lazy[0]} has no values yet. Initialise the module first.")
-    _check_same_model(grid, state)
+    sync_module_over_mesh(module, mesh)
     if grid.device.type != "cpu":
         module.to(grid.device)
-        state = {name: t for name, t in (*module.named_parameters(), *module.named_buffers()) if name in state}
-    collective.broadcast(grid, list(state.values()))
     collective.synchronise_generators(grid)
-    for tensor in state.values():
+    for tensor in _plain_state(module).values():
         bucketed[tensor] = True
     if not vars(module).get("_domain_parallel"):
         vars(module)["_domain_parallel"] = True

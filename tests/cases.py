@@ -204,6 +204,11 @@ case("attention, plain queries", attend, Input((2, 3, 1, 4)), HEADS3, HEADS3)
 case("attention, cut in heads and width", attend, Input(HEADS4.shape, (1, 3)), Input(HEADS4.shape, (2, 1)), HEADS4)
 case("attention, grouped", lambda q, k, v: attend(q, k, v, enable_gqa=True), HEADS4, *[Input((2, 2, 11, 4), (2,))] * 2)
 case("attention, learned bias", attend, HEADS3, HEADS3, HEADS3, Input((3, 19, 19)))
+case("attention, split bias", attend, HEADS4, HEADS4, HEADS4, Input((2, 1, 19, 19), (2, 0)))
+case("attention, bias of keys", attend, HEADS3, HEADS3, HEADS3, Input((2, 1, 1, 19)))
+case(
+    "attention, finite mask", lambda q: attend(*[q.detach()] * 3, torch.ones(19, 19).tril(5).double() * -1e300), HEADS3
+)
 module("transformer layer", lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True), TOKENS)
 
 # Fourier transforms
@@ -269,3 +274,69 @@ for reentrant in (False, True):
 case("into a plain total", into_plain_total, FIELD)
 case("expanded plain operand", lambda x, c: torch.cat([x, c.expand(2, 3, 15, 12)], 1), FIELD, Input((2, 3, 1, 1)))
 module("makes its own grid", MakesItsOwnGrid, FIELD)
+
+# Pooling and interpolation
+case("max pool", lambda x: (*F.max_pool2d(x, 2, return_indices=True), F.max_pool2d(x, 3, (2, 1), 1, 2, True)), FIELD)
+case("max pool, ties", lambda x: F.max_pool2d(x.round() + x - x.detach(), 3, 2, 1, return_indices=True)[0], FIELD)
+case("max pool 1d and 3d", lambda x, y: (F.max_pool1d(x, 3, 2), F.max_pool3d(y, 2, ceil_mode=True)), LINE, VOLUME)
+case("adaptive max pool", lambda x: (*F.adaptive_max_pool2d(x, (7, 20), True), F.adaptive_max_pool2d(x, 1)), FIELD)
+case("average pool", lambda x: (F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, 2, divisor_override=3)), FIELD)
+case("average pool 1d and 3d", lambda x, y: (F.avg_pool1d(x, 5, 1, 2), F.lp_pool3d(y, 2, 2)), LINE, VOLUME)
+case("adaptive average pool", lambda x: [F.adaptive_avg_pool2d(x, size) for size in (1, (2, 5), (31, 12))], FIELD)
+case("pool of a long signal", lambda x: F.adaptive_avg_pool1d(x, 3), Input((2, 1, 500), (2,)))
+for mode in ("nearest", "nearest-exact", "bilinear", "bicubic", "area"):
+    case(f"resize {mode}", lambda x, m=mode: (F.interpolate(x, (40, 5), mode=m), F.interpolate(x, None, 1.7, m)), FIELD)
+case("resize with corners", lambda x: F.interpolate(x, (4, 31), mode="bicubic", align_corners=True), FIELD)
+case("resize with antialiasing", lambda x: F.interpolate(x, (4, 7), mode="bilinear", antialias=True), FIELD)
+case(
+    "resize 1d and 3d",
+    lambda x, y: (F.interpolate(x, 90, mode="linear"), F.interpolate(y, 5, mode="trilinear")),
+    LINE,
+    VOLUME,
+)
+case("resize whole planes", lambda x: F.interpolate(x, scale_factor=2), Input(CHANNELS.shape, (1, 0)))
+case(
+    "unfold and fold", lambda x: F.fold(F.unfold(x, (3, 2), 2, 1, (2, 1)).sin(), (15, 12), (3, 2), 2, 1, (2, 1)), FIELD
+)
+case("sliding view", lambda x: x.unfold(2, 4, 3).sin(), FIELD)
+
+# More norms
+for name, field in {"space": FIELD, "channels": Input(FIELD.shape, (1, 3)), "batch": BATCHED}.items():
+    module(f"batch norm, cut in {name}", lambda: nn.BatchNorm2d(4), field)
+    module(f"instance norm, cut in {name}", lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True), field)
+module("batch norm, evaluating", lambda: nn.BatchNorm2d(4).eval(), FIELD)
+module("rms norm", lambda: nn.RMSNorm((15, 12)), FIELD)
+
+# Scans, picks and masks
+case("scans", lambda x: (x.cumsum(2), x.flatten(2).cumsum(-1), x.logcumsumexp(3), x.tanh().cumprod(2)), FIELD)
+case("sorting", lambda x: (*x.sort(2), *x.cummax(3), *x.median(2), x.prod(3)), FIELD)
+case("top k", lambda x: (*x.topk(3, 2), *x.flatten().topk(5, largest=False), *x.topk(2, 1)), FIELD)
+case(
+    "cross entropy",
+    lambda x, y: F.cross_entropy(x, y.argmax(1), torch.arange(4.0).double(), ignore_index=2),
+    FIELD,
+    ELSEWHERE,
+)
+case(
+    "cross entropy over the cut",
+    lambda x: F.cross_entropy(x, torch.tensor([0, 22, 9]), reduction="none"),
+    Input((3, 23), (1, 0)),
+)
+case("gather and scatter", lambda x: x.scatter_add(1, x.argsort(1), x.gather(2, x.argsort(2))), FIELD)
+case(
+    "channels by index", lambda x: (x[:, [3, 0, 0]], x.index_select(1, torch.tensor([2, 2])), x[:, :, [1], [2]]), FIELD
+)
+case("lookup", lambda x, table: F.embedding((x > 0).long(), table), TOKENS, Input((2, 3)))
+case("distances", lambda a, b: (torch.cdist(a, b), torch.cdist(a, b, 1)), Input((30, 3), (0,)), Input((9, 3), (0,)))
+case("derived ops", lambda x: (x.rot90(1, (2, 3)), x[0, 0].trace(), F.channel_shuffle(x, 2), x.dist(x.cos())), FIELD)
+
+
+def masks(x):
+    u, land = x.clone(), x[0, 0] > 0
+    u[x < -1] = 0
+    u[:, :, land] = 2 * x[:, :, land]
+    u[x > 1] += 1
+    return u, x[x > 0.5], x[x > 99]
+
+
+case("masks", masks, FIELD)

@@ -86,15 +86,19 @@ def _run(program, inputs):
     return found
 
 
-def check(program, inputs, cut, gathers=False, **tolerance):
-    """Compare values and gradients on this rank. Unless `gathers`, the program must not gather."""
+def check(program, inputs, cut, gathers=False, relative=None, **tolerance):
+    """Compare values and gradients on this rank. Unless `gathers`, the program must not gather.
+
+    With `relative`, errors count against a tensor's largest value, or a hundredth of the largest of all.
+    """
     values = [spec.make() for spec in inputs]
     sharded = [cut_up(v, s.dims, cut, s.reverse) if s.dims else v.clone() for s, v in zip(inputs, values)]
     for tensor in itertools.chain(values, sharded):
         tensor.requires_grad_()
     parallel = program
     if isinstance(program, torch.nn.Module):
-        program.to(inputs[0].dtype)
+        if inputs[0].dtype == torch.float64:
+            program.double()
         mesh = next(tensor.device_mesh for tensor in sharded if isinstance(tensor, dp.ShardTensor))
         parallel = dp.parallelize(copy.deepcopy(program), mesh)
     expected = _run(program, values)
@@ -104,7 +108,10 @@ def check(program, inputs, cut, gathers=False, **tolerance):
         if tensor.grad is not None:
             assert type(tensor.grad) is type(tensor), f"gradient of input {index} is a {type(tensor.grad)}"
             assert not inputs[index].dims or tensor.grad.sharding_shapes() == tensor.sharding_shapes()
+    peaks = {name: t.abs().max().item() for name, t in expected.items() if relative and t is not None and t.numel()}
     for name, reference in expected.items():
+        if name in peaks:
+            tolerance = {"rtol": 0, "atol": relative * max(peaks[name], max(peaks.values()) / 100)}
         assert_same(found[name], reference, name, **tolerance)
     return found
 

@@ -1,7 +1,6 @@
 """Making, inspecting and converting ShardTensors, and the errors for what does not fit."""
 
 import copy
-import pickle
 import re
 import warnings
 
@@ -154,7 +153,6 @@ def bad_input_raises_on_every_rank():
         "different meshes": lambda: pieces + dp.shard(x, grid, (0, 1)),
         "at ['a']": lambda: dp.shard_alike({"a": pieces}, {"a": x.T}),
         "leaf at [1]": lambda: dp.shard_alike([pieces], [x, x]),
-        "cannot pickle": lambda: pickle.dumps(pieces),
         "same model on every rank": lambda: dp.parallelize(nn.Linear(2, 2 + rank // 3), line),
     }
     for words, mistake in mistakes.items():
@@ -171,15 +169,15 @@ def other_ops_gather_and_warn_once():
     pieces = cut_up(x, (0,), "thin")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [pieces.sort(0).values for _ in range(2)]
+        results = [pieces.renorm(2, 0, 1) for _ in range(2)]
     (warning,) = caught
     assert warning.category is dp.GatherWarning and warning.filename == __file__
     assert re.search(
-        r"aten\.sort.*dim 0 cut 4/0/1/4.*144 bytes.*test_tensor\.py:\d+.*full_tensor", str(warning.message)
+        r"aten\.renorm.*dim 0 cut 4/0/1/4.*144 bytes.*test_tensor\.py:\d+.*full_tensor", str(warning.message)
     )
     assert results[0].sharding_shapes() == pieces.sharding_shapes()
-    assert_same(results[0], x.sort(0).values)
-    for gather in (lambda: pieces.sort(0), pieces.tolist, lambda: x.clone().add_(pieces)):
+    assert_same(results[0], x.renorm(2, 0, 1))
+    for gather in (lambda: pieces.renorm(2, 0, 1), pieces.tolist, lambda: x.clone().add_(pieces)):
         with dp.strict(), pytest.raises(LayoutError, match="every rank needs the whole"):
             gather()
 

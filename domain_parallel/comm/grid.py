@@ -66,6 +66,10 @@ def grid_of(mesh: DeviceMesh) -> Grid:
     return _grids[key]
 
 
+def known_grids() -> list[Grid]:
+    return [grid for (_, world), grid in _grids.items() if world is dist.group.WORLD]
+
+
 def _let_gloo_wait_its_turn() -> None:
     """When ranks fill all cores, gloo's I/O thread pre-empts the thread that it then waits for."""
     for name in Path("/proc/self/task").glob("*/comm"):

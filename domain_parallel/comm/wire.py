@@ -45,6 +45,10 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+# Dropping a message in flight, as an exception would, leaves the backend out of step for good.
+_in_flight: set[Exchange] = set()
+
+
 class Exchange:
     """Messages in flight. Receive buffers must be contiguous, and sent tensors stay unchanged until `wait`."""
 
@@ -54,8 +58,10 @@ class Exchange:
             count(tensor)
             self._ops.append(dist.P2POp(dist.isend, as_bytes(tensor.contiguous()), grid.ranks[peer]))
         self._works = dist.batch_isend_irecv(self._ops) if self._ops else []
+        _in_flight.add(self)
 
     def wait(self) -> None:
         for work in self._works:
             work.wait()
         self._ops, self._works = [], []
+        _in_flight.discard(self)

@@ -112,7 +112,10 @@ def _guard(nodes: list[Any], grid: Grid, stack: contextlib.ExitStack) -> None:
         module, exposed = _module_of(node), node.metadata.get(EXPOSED)
         if exposed:
             stack.enter_context(node.register_prehook(_adopted))
-        if exposed or (module and not module.startswith(("domain_parallel.core", "torch.distributed.tensor"))):
+        if exposed or (
+            module
+            and not module.startswith(("domain_parallel.core", "domain_parallel.ops", "torch.distributed.tensor"))
+        ):
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
         if node.name().startswith(BackwardZeros.NODES) and (operands := history.operands_of(node)):
             BackwardZeros(operands[0].grid, loose=False).attach(node, stack)
@@ -163,14 +166,14 @@ def run_backward(
     buckets = None if create_graph or inputs else Buckets()
     with contextlib.ExitStack() as stack:
         _guard(nodes, grid, stack)
+        if buckets and nodes:  # queued first, so that the callbacks of others find the gradients in place
+            stack.enter_context(nodes[0].register_prehook(lambda _: compat.at_end_of_backward(buckets.finish)))
         del nodes
         stack.enter_context(compat.with_torch_function())  # hooks and recomputations are user code
         stack.enter_context(Factories.resumed(grid))
         _passes.append(buckets)
         stack.callback(_passes.pop)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
-    if buckets:
-        buckets.finish()
     return results if kwargs.get("accumulate_grad") else conform(results, inputs)
 
 

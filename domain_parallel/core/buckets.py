@@ -35,6 +35,8 @@ class Buckets:
     def accept(self, parameter: torch.Tensor, grad: torch.Tensor) -> bool:
         if not isinstance(grad, Carrier) or parameter not in bucketed or compat.has_gradient_hooks(parameter):
             return False
+        if not parameter.requires_grad:  # frozen since the forward pass
+            return True
         with compat.below_autograd():
             value = grad._value.fresh()
             layout = value.spec.layout

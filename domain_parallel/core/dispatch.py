@@ -69,11 +69,18 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
         if runner is None:
             if len(_plans) >= MAX_PLANS:
                 _plans.clear()
-            runner = _plans[key] = _plan(Call(op, args, kwargs, specs, grid), args)
+            runner = _plan(Call(op, args, kwargs, specs, grid), args)
+            if not op.is_view and (op.namespace != "aten" or any(spec.dtype.is_complex for spec in specs)):
+                runner = compat.with_lazy_bits(runner)
+            _plans[key] = runner
         result = runner(args, kwargs, values)
         if tracked and isinstance(result, Carrier) and result._value.spec.layout.partial:
             history.note_pending(result._value)
         return result
+
+
+def forget_plans() -> None:
+    _plans.clear()
 
 
 def _plan(call: Call, args: Args) -> Runner:

@@ -71,6 +71,9 @@ def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: 
     (axes, reduction), *others = kinds
     if others or reduction != "sum" or pending not in map(list, linear):
         return False
+    dtype = specs[pending[0]].dtype
+    if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):  # its shares may have wrapped round
+        return False
     if any(set(axes) & set(spec.layout.split_axes) for spec in specs):
         return False
     (out,) = plan.outputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -45,16 +46,27 @@ class Factories(TorchFunctionMode):
     CONSTANTS: ClassVar[dict[Any, Any]] = {torch.zeros: 0, torch.empty: 0, torch.ones: 1, torch.full: None}
     RAMPS = (torch.arange, torch.linspace, torch.logspace)
     SETTERS = (torch.Tensor.data.__set__, torch.Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
-    used_on: ClassVar[set[Grid]] = set()
+    _spans: ClassVar[deque[range]] = deque(maxlen=1024)  # autograd's numbers of the nodes made under the mode
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, resuming: bool = False) -> None:
         super().__init__()
-        self.grid = grid
+        self.grid, self.resuming, self.start, self.used = grid, resuming, compat.sequence_number(), False
+
+    def __exit__(self, *error: Any) -> None:
+        if self.used and not self.resuming:
+            self._spans.append(range(self.start, compat.sequence_number()))
+        super().__exit__(*error)
+
+    def _applies(self) -> bool:
+        if not self.resuming:
+            return not compat.inside_functorch()
+        node = compat.current_node()
+        return node is not None and any(compat.node_number(node) in span for span in reversed(self._spans))
 
     @classmethod
     def resumed(cls, grid: Grid) -> contextlib.AbstractContextManager[Any]:
         """For a backward pass, in which activation checkpointing may run parts of `forward` again."""
-        return cls(grid) if grid in cls.used_on else contextlib.nullcontext()
+        return cls(grid, resuming=True) if cls._spans else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -62,7 +74,7 @@ class Factories(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in self.SETTERS and not isinstance(args[0], Carrier) and isinstance(args[1], Carrier):
             return func(args[0], to_plain(args[1]) if args[1]._value.spec.loose else args[1])
-        if (func not in self.CONSTANTS and func not in self.RAMPS) or compat.inside_functorch():
+        if (func not in self.CONSTANTS and func not in self.RAMPS) or not self._applies():
             return func(*args, **kwargs)
         # Torch's own buffers, such as those of FSDP2, go to kernels that need storage.
         by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "domain_parallel.co"))
@@ -71,7 +83,7 @@ class Factories(TorchFunctionMode):
         of_tensors = any(isinstance(arg, torch.Tensor) for arg in compat.pytree.tree_leaves((args, kwargs)))
         if by_torch or special or of_tensors or kwargs.get("requires_grad") or device != self.grid.device:
             return func(*args, **kwargs)
-        self.used_on.add(self.grid)
+        self.used = True
         if func in self.RAMPS:  # one axis of a grid: torch computes it, so that its values are torch's to the bit
             with compat.below_autograd():
                 ramp = func(*args, **kwargs)

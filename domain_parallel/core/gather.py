@@ -119,4 +119,4 @@ def gathered(call: Call) -> Runner:
         originals = {id(wholes[id(tensor)]): tensor for tensor in written if tensor is not None}
         return compat.pytree.tree_map(lambda r: originals[id(r)] if id(r) in originals else split_again(r), results)
 
-    return run
+    return compat.with_lazy_bits(run)

@@ -50,7 +50,10 @@ def _reformed(result: torch.Tensor | None, form: Form | None, call: Call) -> tor
     assert spec.shape == form.shape, f"{call.op} gave {spec.shape}, not {form.shape}"
     if spec.form.conj or spec.form.neg:
         return wrap(Value(spec_of(form, spec.layout, spec.grid), value.read(spec.layout)))
-    return wrap(Value(spec_of(form, spec.layout, spec.grid, spec.deferred, spec.loose), value.piece, value.recipe))
+    if spec.deferred:
+        return wrap(Value(spec_of(form, spec.layout, spec.grid, True, spec.loose), None, value.recipe))
+    piece = value.piece.contiguous() if form.is_contiguous else value.piece
+    return wrap(Value(spec_of(form, spec.layout, spec.grid, False, spec.loose), piece))
 
 
 def composed(call: Call, function: Callable[..., Any], forms: Sequence[Form | None] | None = None) -> Runner:

@@ -43,6 +43,10 @@ class Form(NamedTuple):
         return tensor
 
     @property
+    def is_contiguous(self) -> bool:
+        return self.strides == Form.contiguous(self.shape, self.dtype, self.device).strides
+
+    @property
     def stored(self) -> int:
         """The number of elements, less those that only repeat others."""
         return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)

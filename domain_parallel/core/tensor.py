@@ -14,7 +14,7 @@ from .. import compat
 from ..comm.grid import grid_of
 from ..errors import LayoutError
 from ..layout.cut import Coordinate, Layout, along
-from . import backward, boundary, function
+from . import backward, boundary, function, saving
 from .carrier import Carrier
 from .dispatch import dispatch
 from .gather import is_gather, report
@@ -83,16 +83,26 @@ class ShardTensor(Carrier):
         return boundary.to_plain(self, self._grad_layout(grad_placements, self._layout.whole))
 
     def redistribute(
-        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        async_op: bool = False,
     ) -> ShardTensor:
-        """The same values under other placements. Dims that stay split keep their cut. Differentiable."""
+        """The same values under other placements. Dims that stay split keep their cut. Differentiable.
+
+        The move is complete on return, whatever `async_op` says.
+        """
         grid = self._value.spec.grid
         if device_mesh is not None and grid_of(device_mesh) is not grid:
             raise LayoutError(
                 f"redistribute cannot move a tensor ({self._layout}) from {grid} to another mesh. "
                 "Use shard(tensor.full_tensor(), mesh, dim) if the whole fits on a rank."
             )
-        return self if placements is None else boundary.moved(self, self._layout_for(placements), grid)
+        result = self if placements is None else boundary.moved(self, self._layout_for(placements), grid)
+        if result is not self:
+            result._value.pinned = True  # no later write may cut what the user had replicated
+        return result
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -244,12 +254,11 @@ class ShardTensor(Carrier):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._layout.splits or self._layout.partial:
-            raise LayoutError(
-                f"cannot pickle a ShardTensor ({self._layout}): one rank has only its piece. "
-                "Save .full_tensor(), which all ranks must call, or .to_local()."
-            )
-        return boundary.to_plain(self.detach()).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        """Sends nothing: each rank saves its own piece, and a replica is saved as a plain tensor."""
+        piece = self.detach().to_local()  # type: ignore[attr-defined]
+        if self._layout == self._layout.whole:
+            return piece.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return saving.reduced(piece, self._value.spec, self.requires_grad)
 
 
 Carrier._public = ShardTensor

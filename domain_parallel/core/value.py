@@ -11,12 +11,14 @@ from collections.abc import Callable
 
 import torch
 
+from .. import compat
 from ..comm.collective import start_reduce
 from ..comm.grid import Grid
 from ..comm.move import move
+from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..layout.recut import grown
-from .recipe import Recipe
+from .recipe import MAX_DEPTH, Recipe
 from .spec import Form, Spec, plain_spec, spec_of
 from .view import View, viewed
 
@@ -29,12 +31,25 @@ def toggled(piece: torch.Tensor, form: Form) -> torch.Tensor:
 
 
 class Value:
-    __slots__ = ("borrowed", "mirror", "parent", "piece", "pinned", "recipe", "root", "spec", "version", "view")
+    __slots__ = (
+        "borrowed",
+        "mirror",
+        "parent",
+        "piece",
+        "pinned",
+        "recipe",
+        "root",
+        "spec",
+        "stamp",
+        "version",
+        "view",
+    )
 
     # Views only:
     parent: Value
     view: View
     mirror: torch.Tensor | None  # the copy of the parent that the piece is an alias of, if a copy was needed
+    stamp: int | None  # torch's count of writes to the root's piece, when such a copy was made
 
     def __init__(self, spec: Spec, piece: torch.Tensor | None, recipe: Recipe | None = None) -> None:
         self.spec = spec
@@ -53,6 +68,8 @@ class Value:
         return Value(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, grid), tensor)
 
     def viewed(self, view: View) -> Value:
+        if self.recipe is not None and self.recipe.depth > 2 * MAX_DEPTH:
+            self.settle()
         child = Value(self.spec, None)
         child.root, child.parent, child.view = self.root or self, self, view
         child._take()
@@ -62,10 +79,12 @@ class Value:
         parent = self.parent
         step, self.spec = viewed(self.view, parent.spec)
         self.version = parent.version
-        self.mirror = None
+        self.mirror = self.stamp = None
         if parent.recipe is None:
             self.recipe = None
             self.piece, self.mirror = step.take(parent.piece)
+            if self.mirror is not None or (parent.root is not None and parent.stamp is not None):
+                self.stamp = compat.write_count((parent.root or parent).piece)
         else:
             self.recipe = parent.recipe.viewed(self.view, step.result)
 
@@ -82,6 +101,11 @@ class Value:
             for value in reversed(self._chain()):
                 if value.version != self.root.version:
                     value._take()
+        elif self.root is not None and self.stamp is not None and self.stamp != compat.write_count(self.root.piece):
+            raise LayoutError(
+                f"this view ({self.spec.layout}) holds a copy of its base's data, and the base has since been written "
+                "through its plain piece. Write through the ShardTensor, or take the view after the write."
+            )
         return self
 
     def peek(self) -> Spec:
@@ -150,7 +174,9 @@ class Value:
         unshare = root.borrowed and torch.is_grad_enabled()
         if unshare or (root.spec.loose and not loose):
             root.borrowed = root.borrowed and not unshare
-            self._replace_root(root.piece.clone() if unshare else root.piece, root.spec.layout, root.spec.loose and loose)
+            self._replace_root(
+                root.piece.clone() if unshare else root.piece, root.spec.layout, root.spec.loose and loose
+            )
 
     def defer_write(self, write: Callable[[Value], None], depth: int, loose: bool) -> None:
         """Make a write through this view a further step of the root's recipe."""
@@ -181,6 +207,8 @@ class Value:
             torch.autograd.graph.increment_version(root.piece)
         for value in self._chain():
             value.version = root.version
+            if value.stamp is not None:
+                value.stamp = compat.write_count(root.piece)
             if value.mirror is not None:
                 viewed(value.view, value.parent.spec)[0].write_back(value.mirror, value.parent.piece)
 

@@ -31,13 +31,14 @@ def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
         return pointwise(call)
 
     def unreduced(*args: Any) -> torch.Tensor:
+        args = tuple(arg.to(accumulating(arg.dtype)) if isinstance(arg, Tensor) else arg for arg in args)
         return call.op(*args[:at], *[None] * (at - len(args)), NO_REDUCTION, *args[at + 1 :])
 
     def forward(*args: Any) -> torch.Tensor:
         return unreduced(*args).mean() if reduction == MEAN else unreduced(*args).sum()
 
     def backward(grad: torch.Tensor, *args: Any) -> torch.Tensor:
-        shape = call.result.shape
+        shape, grad = call.result.shape, grad.to(accumulating(grad.dtype))
         return unreduced((grad / math.prod(shape) if reduction == MEAN else grad).expand(shape), *args)
 
     return composed(call, backward if names[0] == "grad_output" else forward)

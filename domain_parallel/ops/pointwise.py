@@ -126,6 +126,11 @@ def may_share_data(call: Call, a: Spec, b: Spec) -> Runner:
     return direct(lambda a, b: isinstance(a, Carrier) and isinstance(b, Carrier))
 
 
+@rule(aten._has_same_storage_numel)
+def has_same_storage_size(call: Call, a: Spec, b: Spec) -> Runner:
+    return direct(lambda *_: a.form.meta().untyped_storage().size() == b.form.meta().untyped_storage().size())
+
+
 @rule(aten.equal)
 def equal(call: Call, a: Spec, b: Spec) -> Runner:
     return direct(lambda a, b: a.shape == b.shape and bool((a == b).all()))

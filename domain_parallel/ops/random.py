@@ -28,7 +28,7 @@ def _shifted(words: torch.Tensor, bits: int) -> torch.Tensor:
     return (words >> bits).bitwise_and_((1 << (64 - bits)) - 1)
 
 
-def _unit(counters: torch.Tensor, key: int) -> torch.Tensor:
+def unit(counters: torch.Tensor, key: int) -> torch.Tensor:
     """SplitMix64, as float64 in the open interval from 0 to 1."""
     words = counters.mul_(_signed(0x9E3779B97F4A7C15)).add_(key)
     words.bitwise_xor_(_shifted(words, 30)).mul_(_signed(0xBF58476D1CE4E5B9))
@@ -37,10 +37,13 @@ def _unit(counters: torch.Tensor, key: int) -> torch.Tensor:
     return _shifted(words, 12).double().add_(0.5).mul_(2.0**-52)
 
 
+def draw_key(generator: torch.Generator | None = None) -> int:
+    """Every rank takes one key from the generator for each op, even if it holds nothing."""
+    return int(torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else "cpu"))
+
+
 def _draw(like: torch.Tensor, dtype: torch.dtype, generator: torch.Generator | None, shaper: Shaper) -> torch.Tensor:
-    """Every rank takes one key from the generator, even if it holds nothing."""
-    key = int(torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else "cpu"))
-    of = spec(like)
+    key, of = draw_key(generator), spec(like)
     layout, device = of.layout.complete, of.form.device
     piece = torch.empty(of.local_shape, dtype=dtype, device=device)
     if not of.idle:
@@ -52,7 +55,7 @@ def _draw(like: torch.Tensor, dtype: torch.dtype, generator: torch.Generator | N
             starts = ((starts[:, None] + held) * extent).flatten()
         rows = max(1, BLOCK // len(columns))
         for block, part in zip(piece.view(-1, len(columns)).split(rows), starts.split(rows), strict=True):
-            block.copy_(shaper(_unit(part[:, None] + columns, key)))
+            block.copy_(shaper(unit(part[:, None] + columns, key)))
     return wrap_piece(piece, layout, of.grid)
 
 
@@ -82,6 +85,26 @@ def fill(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner | None:
     fills: dict[Any, Any] = {aten.uniform_: _uniform, aten.normal_: _normal, aten.bernoulli_: _bernoulli}
     real = x.dtype.is_floating_point or call.op.overloadpacket is aten.bernoulli_
     return direct(fills[call.op.overloadpacket]) if real and not all(s.loose for s in call.specs) else None
+
+
+@rule(aten.randint_like.default, aten.randint_like.low_dtype)
+def integers_like(call: Call, x: Spec, *bounds: int, **options: Any) -> Runner | None:
+    low, high = (0, *bounds)[-2:]
+    if x.loose or not 0 < high - low <= 1 << 32:  # beyond that, 52 bits would not be uniform enough
+        return None
+    return composed(
+        call, lambda x, *_, **__: _draw(x, call.result.dtype, None, lambda u: (u * (high - low)).long() + low)
+    )
+
+
+@rule(aten.exponential_)
+def exponential(call: Call, x: Spec, *rate: float, **options: Any) -> Runner | None:
+    def run(x: torch.Tensor, rate: float = 1, generator: Any = None) -> torch.Tensor:
+        if not rate > 0:
+            raise RuntimeError(f"exponential_ expects lambda > 0, but got {rate}")
+        return x.copy_(_draw(x, x.dtype, generator, lambda u: u.log_().div_(-rate)))
+
+    return direct(run) if x.dtype.is_floating_point and not x.loose else None
 
 
 @rule(aten.rand_like, aten.randn_like)

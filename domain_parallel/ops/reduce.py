@@ -13,6 +13,7 @@ from ..comm.grid import Grid
 from ..core.call import Call, Runner, rule
 from ..core.carrier import value_of, wrap_piece
 from ..core.factored import factored
+from ..core.runners import composed
 from ..core.spec import Spec
 from ..layout.cut import along
 from .common import accumulating, aten, labels, piece_of, positions, wrapped
@@ -40,6 +41,13 @@ def _reduction(call: Call, dims: Sequence[int], **options: Any) -> Runner:
     return factored(call, [labels(x.ndim)], [result] * len(call.results), **options)
 
 
+def _widened(call: Call, dims: Sequence[int]) -> Runner | None:
+    """In a half type a rank's share of a sum may overflow where the total does not, so it never stays pending."""
+    if accumulating(call.result.dtype) == call.result.dtype or not any(map(call.specs[0].layout.spreads, dims)):
+        return None
+    return composed(call, lambda *args, **_: call.op(*args, dtype=torch.float32))
+
+
 def _in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> Runner:
     """`steps` takes the op's arguments. It may return its results with the reduced dims kept."""
 
@@ -54,6 +62,8 @@ def _in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> Run
 def fold(call: Call, x: Spec, dims: Dims = None, *keepdim: bool, **dtype: Any) -> Runner:
     packet = call.op.overloadpacket
     reduced = () if dims == [] and packet in (aten.any, aten.all) else wrapped(dims, x.ndim)
+    if FOLDED[packet] == "sum" and (widened := _widened(call, reduced)):
+        return widened
     linear = [(0,)] if packet is aten.sum and call.result.dtype == x.dtype else []
     return _reduction(call, reduced, reduction=FOLDED[packet], linear=linear)
 
@@ -66,7 +76,7 @@ def mean(call: Call, x: Spec, dims: Dims = None, keepdim: bool = False, **dtype:
     def share(piece: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return piece.sum(reduced, keepdim, dtype=accumulating(result)).div_(count)
 
-    return _reduction(call, reduced, kernel=share)
+    return _widened(call, reduced) or _reduction(call, reduced, kernel=share)
 
 
 def moments(x: torch.Tensor, dims: tuple[int, ...], grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:

@@ -85,7 +85,10 @@ def _probe(linear: _Map, dim: int, teeth: int, dtype: torch.dtype) -> tuple[Tens
     combs = (torch.arange(sources) % teeth == torch.arange(teeth)[:, None]).to(dtype)
     test = torch.arange(sources, dtype=dtype).mul(0.7).sin()
     shape = [sources if d == dim else 1 for d in range(len(linear.inputs))]
-    answers = linear(torch.cat([combs, test[None]]).view(1, -1, *shape), [dim]).reshape(teeth + 1, targets)
+    # The other dims get two rows: the antialiasing kernels go wrong on an image of width one.
+    probes = torch.cat([combs, test[None]]).view(1, -1, *shape)
+    probes = probes.expand(-1, -1, *(sources if d == dim else 2 for d in range(len(shape))))
+    answers = linear(probes, [dim]).movedim(2 + dim, 2).reshape(teeth + 1, targets, -1)[..., 0]
     tooth, rows = answers[:-1].nonzero().T
     first = ((2 * rows + 1) * sources // (2 * targets) - teeth // 2).clamp(0, sources - teeth)
     columns, values = first + (tooth - first) % teeth, answers[tooth, rows]

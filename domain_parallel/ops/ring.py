@@ -1,0 +1,169 @@
+"""The two passes of attention over blocks of keys that lie on other ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..comm.grid import Grid
+from ..comm.move import indices, move
+from ..comm.wire import Exchange
+from ..core.carrier import wrap_piece
+from ..core.spec import Spec
+from ..layout.attention import HEADS, TOKENS, WIDTH, Ring, Tile
+from ..layout.cut import Coordinate, Layout
+from ..layout.factors import project_result
+from .common import accumulating, broadcast, piece_of
+from .scores import Scores
+
+Tensor = torch.Tensor
+
+
+def _masked_weights(lse: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """A block's true log-sum-exp under a mask, and the one to merge it by.
+
+    Kernels report 0 for a row with nothing to attend to. And a finite mask such as -1e9 swallows both the scores and
+    their number, where one device averages over all keys that share the row's highest value.
+    """
+    peak = bias.amax(-1)
+    lse = lse.masked_fill(peak == -math.inf, -math.inf)
+    swallowed = (lse == peak) & (peak < -1 / torch.finfo(lse.dtype).eps) & peak.isfinite()
+    compact = bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride()[:-1])]
+    count = (compact == compact.amax(-1, keepdim=True)).sum(-1).double()
+    return lse, torch.where(swallowed, count.log() - 1e7 - 1e3 * (-peak).double().log(), lse)
+
+
+def _share(new: Tensor, old: Tensor) -> Tensor:
+    return (new - old).sigmoid_().nan_to_num_(0)[..., None]
+
+
+def _tile_of(mask: Tensor, tile: Tile) -> Tensor:
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask if mask.shape[-1] == 1 else mask[..., tile.global_keys]
+
+
+class RingAttention:
+    """One call's two passes. The results of the blocks are merged by their log-sum-exp."""
+
+    def __init__(
+        self, grid: Grid, q: Spec, k: Spec, mask: Spec | None, causal: bool, scores: Scores | None = None
+    ) -> None:
+        """With `scores`, those are built in blocks instead of calling the fused kernels."""
+        self.grid, self.wide, self.default_scale = grid, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
+        self.ring, self.scores = Ring(q.layout, k.layout, grid.me, causal, ordered=bool(mask or scores)), scores
+        self.mask = mask and project_result(
+            self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum"
+        )
+
+    def _read(self, tensors: Sequence[Tensor], *layouts: Layout) -> Iterator[Tensor]:
+        for tensor, layout in zip(tensors, layouts, strict=False):
+            piece = piece_of(tensor, layout, self.grid)
+            yield piece if piece.stride(-1) == 1 else piece.contiguous()
+
+    def _read_mask(self, mask: Tensor | None, q: Tensor) -> Tensor | None:
+        if mask is None or self.mask is None:
+            return None
+        piece = piece_of(mask, self.mask.complete, self.grid)[(None,) * (4 - mask.ndim)]
+        return piece.expand(-1, -1, q.shape[TOKENS], self.ring.k.shape[TOKENS]) if q.numel() else None
+
+    def _result(self, piece: Tensor, layout: Layout, home: Layout) -> Tensor:
+        return wrap_piece(move(self.grid, piece, layout, home), home, self.grid)
+
+    def _pass_on(
+        self, sent: Sequence[Tensor], to: Coordinate | None, source: Coordinate | None, owner: Coordinate | None
+    ) -> tuple[Exchange, list[Tensor]]:
+        """Start to send a pair of blocks, and to receive from `source` a pair shaped like the keys of `owner`."""
+        arriving = [(source, t.new_empty(self.ring.k.local_shape(owner))) for t in sent if source and owner]
+        return Exchange(self.grid, [(to, t) for t in sent if to], arriving), [buffer for _, buffer in arriving]
+
+    def _blocks(self, k: Tensor, v: Tensor) -> Iterator[Sequence[Tensor]]:
+        """The keys and values of each step. The next ones travel while the caller works."""
+        own = block = [k, v] if len(self.ring.steps) == 1 else [k.contiguous(), v.contiguous()]
+        for owner, reader in self.ring.steps[1:]:
+            exchange, arriving = self._pass_on(own, reader, owner, owner)
+            yield block
+            exchange.wait()
+            block = arriving
+        yield block
+
+    def _options(self, tile: Tile, mask: Tensor | None, scale: float | None) -> tuple[Tensor | None, bool, float]:
+        bias = None if mask is None else mask[:, :, tile.queries, tile.global_keys]
+        return bias, tile.causal, self.default_scale if scale is None else scale
+
+    def _counters(self, tile: Tile) -> tuple[Tensor, Tensor]:
+        """Their sum is the global index of each of a tile's scores."""
+        q, keys, device = self.ring.q, self.ring.k.shape[TOKENS], self.grid.device
+        batch, heads, queries = (indices(q.runs(dim, self.grid.me), device) for dim in range(WIDTH))
+        rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
+        return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
+
+    def forward(self, *tensors: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
+        ring = self.ring
+        q, k, v = self._read(tensors, ring.q, ring.k, ring.k)
+        mask, out = self._read_mask(attn_mask, q), None
+        lse = q.new_full(ring.rows.local_shape(self.grid.me), -math.inf, dtype=self.wide)
+        leads = lse if mask is None else lse.to(torch.float64, copy=True)
+        for (owner, _), block in zip(ring.steps, self._blocks(k, v), strict=True):
+            for tile in ring.tiles(owner):
+                rows, options = (slice(None), slice(None), tile.queries), self._options(tile, mask, scale)
+                keys, values = (tensor[:, :, tile.keys] for tensor in block)
+                if self.scores:
+                    part, weight = self.scores.forward(self._counters(tile), q[rows], keys, values, *options)
+                else:
+                    part, weight = compat.fused_attention(q[rows], keys, values, *options)
+                lead = weight
+                if options[0] is not None:
+                    weight, lead = _masked_weights(weight, options[0])
+                if out is None and part.shape == q.shape:
+                    out = part.to(self.wide)
+                else:
+                    out = torch.zeros_like(q, dtype=self.wide) if out is None else out
+                    out[rows].lerp_(part.to(self.wide), _share(lead, leads[rows]).to(self.wide))
+                if leads is not lse:
+                    leads[rows] = torch.logaddexp(leads[rows], lead)
+                lse[rows] = torch.logaddexp(lse[rows], weight)
+        out = torch.zeros_like(q) if out is None else out.to(q.dtype)
+        lse.masked_fill_(lse == -math.inf, 0)
+        return self._result(out, ring.q, ring.q_home), wrap_piece(lse, ring.rows, self.grid)
+
+    def backward(self, *tensors: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
+        ring = self.ring
+        grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)
+        mask, returning = self._read_mask(attn_mask, q), None
+        grad_q, *totals = (torch.zeros_like(tensor, dtype=self.wide) for tensor in (q, k, v))
+
+        grad_mask = None
+        if self.mask and self.scores and self.scores.learns_mask:
+            grad_mask = q.new_zeros(self.mask.local_shape(self.grid.me), dtype=self.wide)
+
+        def collect() -> None:
+            if returning is not None:
+                returning[0].wait()
+                for total, share in zip(totals, returning[1], strict=False):
+                    total += share
+
+        for step, ((owner, reader), block) in enumerate(zip(ring.steps, self._blocks(k, v), strict=True)):
+            shares = [torch.zeros_like(tensor, dtype=self.wide) for tensor in block] if step and owner else totals
+            for tile in ring.tiles(owner):
+                rows, keys = (slice(None), slice(None), tile.queries), (slice(None), slice(None), tile.keys)
+                operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
+                options = self._options(tile, mask, scale)
+                if self.scores:
+                    into = None if grad_mask is None else _tile_of(grad_mask, tile)
+                    parts = self.scores.backward(self._counters(tile), *operands, *options, into)
+                else:
+                    parts = compat.fused_attention_backward(*operands, *options)
+                for total, part in zip((grad_q[rows], shares[0][keys], shares[1][keys]), parts, strict=True):
+                    total += part
+            collect()
+            if step:  # the block's gradient goes home while the next block is worked on
+                returning = self._pass_on(shares, owner, reader, self.grid.me)
+        collect()
+        grads = [self._result(total.to(k.dtype), ring.k, ring.k_home) for total in totals]
+        if self.mask and grad_mask is not None:
+            grads.append(wrap_piece(grad_mask.to(q.dtype), self.mask, self.grid))
+        return self._result(grad_q.to(q.dtype), ring.q, ring.q_home), *grads
