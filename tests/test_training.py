@@ -155,8 +155,8 @@ def test_a_forecast_with_missing_values_beats_persistence(ranks, tmp_path):
     time, latitude, longitude = np.ogrid[:30, :6, :9]
     sea = 280 + np.sin(0.6 * time + latitude + longitude / 2)
     sea[:, :2, :4] = np.nan
-    dataset = xarray.Dataset({"$t_{": (("time", "lat", "lon"), sea, {"units": "[/K]"})}, {"lat": np.arange(6)})
-    dataset.to_netcdf(tmp_path / "sea.nc", encoding={"$t_{": {"_FillValue": 1e20}})
+    dataset = xarray.Dataset({"t$_{$": (("time", "lat", "lon"), sea, {"units": "[/K]"})}, {"lat": np.arange(6)})
+    dataset.to_netcdf(tmp_path / "sea.nc", encoding={"t$_{$": {"_FillValue": 1e20}})
     keys = ["task=forecast", "train.epochs=8", f"data.path={tmp_path}/sea.nc", f"run.dir={tmp_path}"]
     output = ranks.run(_train, *SMALL["fno"], *keys)[0]
     persistence = np.sqrt(np.nanmean(np.diff(sea, axis=0)[23:] ** 2))
@@ -228,8 +228,8 @@ def test_ranks_under_torchrun_fail_with_one_message(tmp_path):
         ("model.patch=2", "unknown key 'model.patch'"),
         ("+extra=1", "unknown key"),
         ("model=unet", "Choose from: dit, fno"),
-        ("model=null", "model"),
-        ("task=[regression,forecast]", "task"),
+        ("model=null", "Choose from: dit, fno"),
+        ("task=[regression,forecast]", "Choose from: forecast, regression"),
         ("train.epochs=0", "at least 1, but is 0"),
         ("train.steps=many", "but is 'many'"),
         ("train.steps={a:1}", "train.steps must be"),
@@ -243,7 +243,8 @@ def test_ranks_under_torchrun_fail_with_one_message(tmp_path):
         ("--epochs", "not of the form key=value"),
     ],
 )
-def test_a_wrong_key_or_value_is_explained(capsys, override, message):
+def test_a_wrong_key_or_value_is_explained(capsys, monkeypatch, override, message):
+    monkeypatch.setattr(job, "launch", lambda *args: pytest.fail("the run was started"))
     assert cli.main(["train", override]) == 1
     assert message in capsys.readouterr().err
 
