@@ -24,6 +24,9 @@ _modes: list[Factories | None] = []  # one for each parallelized forward that is
 
 
 def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if compat.inside_ddp():  # also those that only a recomputation will use
+        for parameter in module.parameters():
+            bucketed.pop(parameter, None)
     specs = (leaf._value.spec for leaf in compat.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Carrier))
     grid = next((spec.grid for spec in specs if not spec.loose), None)
     _modes.append(Factories(grid).__enter__() if grid and len(grid.ranks) > 1 and not grid.outside else None)

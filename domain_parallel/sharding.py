@@ -53,6 +53,7 @@ def init_mesh(
 
 def _cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
     dims = list(dim) if isinstance(dim, Sequence) else [dim]
+    sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
     flat = sizes is not None and len(dims) == 1 and not any(isinstance(size, Sequence) for size in sizes)
     cuts = [None] * len(dims) if sizes is None else [sizes] if flat else list(sizes)
     axes: list[Axes] = [(axis,) for axis in grid.domain_axes]
@@ -106,13 +107,15 @@ def scatter_tensor(
 ) -> ShardTensor:
     """Send each rank its piece of a tensor that only rank `global_src` holds. The result is a new leaf."""
     grid = grid_of(mesh)
+    if isinstance(tensor, ShardTensor) and tensor._value.peek().loose:
+        tensor = tensor.to_local()
     source = next((coordinate for coordinate, rank in grid.ranks.items() if rank == global_src), None)
     if source is None:
         raise LayoutError(f"scatter_tensor: global_src={global_src} is not a rank of {grid}.")
-    mine = tensor if source == grid.me and isinstance(tensor, torch.Tensor) else None
+    mine = tensor if source == grid.me and type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
     note = collective.share_notes(grid, None if mine is None else [list(mine.shape), str(mine.dtype)])[source]
     if note is None:
-        raise LayoutError(f"scatter_tensor: rank {global_src} is the source, but has no tensor.")
+        raise LayoutError(f"scatter_tensor: rank {global_src} is the source, but has no plain tensor.")
     shape, found = tuple(note[0]), getattr(torch, note[1].removeprefix("torch."))
     if (global_shape is not None and tuple(global_shape) != shape) or dtype not in (None, found):
         raise LayoutError(f"scatter_tensor: the source has {found} of shape {shape}, not {dtype} of {global_shape}.")

@@ -171,10 +171,11 @@ def test_a_forecast_with_missing_values_beats_persistence(ranks, tmp_path):
         (["mesh.domain=[2,2]", "data.pde.grid=[16]"], "Use mesh.domain=4"),
         (["data.path=no such [file].pt"], "no such [file].pt does not exist"),
         (["model=dit", "model.heads=5"], "heads=5, width=64"),
+        ([f"run.dir={__file__}/run", "data.pde.samples=2"], "cannot write to run.dir"),
     ],
 )
 def test_a_run_that_cannot_start_fails_alike_on_all_ranks_and_leaves_nothing(ranks, tmp_path, overrides, message):
-    (error,) = set(ranks.run(_train, *overrides, f"run.dir={tmp_path}/run"))
+    (error,) = set(ranks.run(_train, f"run.dir={tmp_path}/run", *overrides))
     assert error.startswith("error: ") and message in error
     assert os.listdir(tmp_path) == []
 

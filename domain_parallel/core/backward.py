@@ -25,6 +25,7 @@ from .factories import BackwardZeros, Factories
 Gradients = tuple[Any, ...]
 
 EXPOSED, COMPLETES = "domain_parallel.exposed", "domain_parallel.completes"  # keys in a node's metadata
+TAKES_DTENSORS = "domain_parallel.takes_dtensors"
 _REPEATING = ("ExpandBackward0", "RepeatBackward0")
 
 _passes: list[Buckets | None] = []  # a stack: reentrant checkpointing nests backward passes
@@ -76,6 +77,8 @@ def _for_edge(grad: Any, node: Any) -> Any:
         return grad
     if hasattr(node, "variable"):
         return conformed(grad, node.variable)
+    if isinstance(grad, Carrier) and TAKES_DTENSORS in node.metadata:
+        return boundary.to_dtensor(grad, *node.metadata[TAKES_DTENSORS])
     module = _module_of(node)
     if module.startswith("torch.distributed.tensor"):
         return grad.to_dtensor() if isinstance(grad, Carrier) else grad  # type: ignore[attr-defined]
@@ -163,6 +166,8 @@ def run_backward(
         for root in roots:
             if isinstance(root, Carrier):
                 root._value.resolve()
+                if root.numel() == 1 and not grid.outside:
+                    root._value.scalar()
     buckets = None if create_graph or inputs else Buckets()
     with contextlib.ExitStack() as stack:
         _guard(nodes, grid, stack)

@@ -155,7 +155,8 @@ def on_grid(tensor: torch.Tensor, grid: Grid) -> Carrier:
     if isinstance(tensor, Carrier):
         if tensor._value.spec.grid is grid:
             return tensor
-        value_of(tensor, grid)  # raises unless it is a replica
+        with compat.below_autograd():
+            value_of(tensor, grid)  # raises if it is split
         tensor = to_plain(tensor)
     return from_piece(tensor, grid.whole(tensor.shape), grid, copy_form(Form.of(tensor)))
 
@@ -187,7 +188,9 @@ def plain_gradient(grad: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def to_dtensor(tensor: torch.Tensor, grid: Grid, placements: tuple[Placement, ...]) -> DTensor:
-    return _ToDTensor.apply(tensor if isinstance(tensor, Carrier) else on_grid(tensor, grid), grid, placements)
+    if isinstance(tensor, Carrier) and tensor._value.spec.grid is not grid:  # the gradient of a replica on a submesh
+        tensor = to_plain(tensor)
+    return _ToDTensor.apply(on_grid(tensor, grid), grid, placements)
 
 
 def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -49,13 +49,13 @@ def value_of(tensor: torch.Tensor, grid: Grid) -> Value:
         return Value.plain(tensor, grid)
     if value.spec.grid is grid:
         return value
-    if value.spec.layout.splits or value.spec.layout.partial:
+    if value.spec.layout.splits:
         raise LayoutError(
             f"operands lie on different meshes: {grid}, and {value.spec.grid} ({value.spec.layout}). "
             "Put both on one mesh, or make one of them plain with .full_tensor()."
         )
     value.spec.grid.require_member("using a tensor on another mesh")
-    return Value.plain(value.read(value.spec.layout), grid)
+    return Value.plain(value.read(value.spec.layout.complete), grid)
 
 
 def spec(tensor: torch.Tensor) -> Spec:
@@ -64,14 +64,15 @@ def spec(tensor: torch.Tensor) -> Spec:
 
 
 def grid_in(tensors: list[torch.Tensor]) -> Grid:
-    """The mesh of an op: that of its first operand which is more than a replica."""
+    """The mesh of an op: that of its first split operand, or else the largest."""
     replica = None
     for tensor in tensors:
         if isinstance(tensor, Carrier):
             found = tensor._value.spec
-            if found.layout.splits or found.layout.partial:
+            if found.layout.splits:
                 return found.grid
-            replica = replica or found.grid
+            if replica is None or len(found.grid.ranks) > len(replica.ranks):
+                replica = found.grid
     assert replica is not None
     return replica
 

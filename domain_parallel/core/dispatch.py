@@ -74,8 +74,8 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
                 runner = compat.with_lazy_bits(runner)
             _plans[key] = runner
         result = runner(args, kwargs, values)
-        if tracked and isinstance(result, Carrier) and result._value.spec.layout.partial:
-            history.note_pending(result._value)
+        if tracked and isinstance(result, Carrier) and not result._value.spec.form.shape:
+            history.note_scalar(result._value)
         return result
 
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from .. import compat
 from ..comm.grid import grid_of
 from . import history
-from .backward import EXPOSED, plain_operand
-from .boundary import from_dtensor, on_grid, to_dtensor, to_plain
+from .backward import EXPOSED, TAKES_DTENSORS, plain_operand
+from .boundary import conformed, from_dtensor, gradient_placements, on_grid, to_dtensor, to_plain
 from .call import Args, Kwargs
 from .carrier import Carrier
 from .gather import INTO_PLAIN, is_gather, report
@@ -71,6 +71,9 @@ def _prepared(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Carrier):
         return tensor
     if isinstance(tensor, DTensor):
+        node: Any = tensor.grad_fn
+        if node is not None and not torch.is_grad_enabled():  # in a custom Function, whose backward returns our kind
+            node.metadata[TAKES_DTENSORS] = grid_of(tensor.device_mesh), gradient_placements(tensor)
         return from_dtensor(tensor)
     return plain_operand(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
 
@@ -105,6 +108,9 @@ def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
             if isinstance(first, torch.Tensor) and not isinstance(first, Carrier) and _writes_first(func):
                 args, kwargs = _map(functools.partial(_for_writing_into, first, func), args, kwargs)
                 return func(*args, **kwargs)
+            if isinstance(out := kwargs.get("out"), DTensor):
+                result = call(func, args, {name: arg for name, arg in kwargs.items() if name != "out"})
+                return out.copy_(_for_writing_into(out, func, result))
             args, kwargs = _map(_prepared, args, kwargs)
         return OVERRIDES.get(func, func)(*args, **kwargs)
 
@@ -133,6 +139,12 @@ def _tensor_split(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Torch reads a tensor of indices straight from memory."""
     args, kwargs = _map(to_plain, args, kwargs)
     return torch.tensor_split(tensor, *args, **kwargs)
+
+
+@override(_tensor.grad.__set__)
+def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    fits = isinstance(grad, torch.Tensor) and grad.shape == tensor.shape
+    tensor.grad = conformed(grad, tensor) if fits and grad is not None else grad
 
 
 @override(_tensor.data.__set__)

@@ -32,15 +32,15 @@ def record(specs: list[Spec]) -> None:
     _new.setdefault(compat.sequence_number() - 1, specs)
 
 
-def note_pending(value: Value) -> None:
-    if value.spec.layout.numel == 1:
+def note_scalar(value: Value) -> None:
+    if not value.is_known and not value.spec.grid.outside:
         _losses.setdefault(value.spec.grid, deque(maxlen=64)).append(value)
 
 
 def resolve_losses(grid: Grid) -> None:
-    """Complete the pending scalars that a loss may be made of, so that one rank alone can log any of them."""
+    """Share the scalars that a loss may be made of, so that one rank alone can log any of them."""
     for value in _losses.pop(grid, ()):
-        value.resolve()
+        value.scalar()
 
 
 def operands_of(node: Any) -> list[Spec]:

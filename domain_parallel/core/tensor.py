@@ -91,7 +91,7 @@ class ShardTensor(Carrier):
     ) -> ShardTensor:
         """The same values under other placements. Dims that stay split keep their cut. Differentiable.
 
-        The move is complete on return, whatever `async_op` says.
+        `[Replicate()]` stands for all domain axes. The move is complete on return, whatever `async_op` says.
         """
         grid = self._value.spec.grid
         if device_mesh is not None and grid_of(device_mesh) is not grid:
@@ -134,6 +134,11 @@ class ShardTensor(Carrier):
         return {axis: shapes(axis) for axis in layout.split_axes} if mesh_dim is None else shapes(mesh_dim)
 
     @property
+    def _local_tensor(self) -> torch.Tensor:
+        """Code written for DTensor and PhysicsNeMo reads this."""
+        return boundary.to_piece(self).detach()
+
+    @property
     def _coordinate(self) -> Coordinate:
         """This rank's, or the first one for a rank outside the mesh."""
         return tuple(max(index, 0) for index in self._value.spec.grid.me)
@@ -144,6 +149,8 @@ class ShardTensor(Carrier):
 
     def _layout_for(self, placements: Sequence[Placement]) -> Layout:
         layout, grid = self._layout, self._value.spec.grid
+        if isinstance(placements, Sequence) and list(placements) == [Replicate()]:  # as in models for 1-D meshes
+            placements = [p if axis == grid.data_axis else Replicate() for axis, p in enumerate(self.placements)]
         request = Request(grid, placements, len(layout.shape))
         if request.scale != 1:
             raise LayoutError(f"cannot lay a tensor out as {placements}: use Partial('sum').")
@@ -214,7 +221,7 @@ class ShardTensor(Carrier):
             raise RuntimeError(f"a Tensor with {self._layout.numel} elements cannot be converted to Scalar")
         self._value.spec.grid.require_member("reading a value")
         with compat.below_autograd():
-            return self._value.fresh().read(self._layout.whole).item()
+            return self._value.scalar().item()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -232,7 +239,7 @@ class ShardTensor(Carrier):
 
     def __format__(self, format_spec: str) -> str:
         """A scalar is its number if that is at hand, or if a format such as `.3f` asks for it."""
-        as_number = self.ndim == 0 and (format_spec or self._layout == self._layout.whole)
+        as_number = self.ndim == 0 and (format_spec or self._value.is_known)
         return format(self.item() if as_number else repr(self), format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -37,7 +37,7 @@ class Value:
         "parent",
         "piece",
         "pinned",
-        "recipe",
+        "recipe", "shared",
         "root",
         "spec",
         "stamp",
@@ -58,6 +58,7 @@ class Value:
         self.version = 0
         self.pinned = False  # the user holds the piece, so it must stay where it is
         self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
+        self.shared: tuple[int, torch.Tensor] | None = None
         self.root: Value | None = None
 
     @staticmethod
@@ -142,6 +143,21 @@ class Value:
         else:
             piece = move(spec.grid, self.piece, spec.layout, layout)
         return toggled(piece, spec.form) if spec.form.conj or spec.form.neg else piece
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `scalar` would send nothing."""
+        layout = self.peek().layout
+        return layout == layout.whole or (self.shared is not None and self.shared[0] == (self.root or self).version)
+
+    def scalar(self) -> torch.Tensor:
+        """The one element, on every rank. Until the next write, asking again sends nothing."""
+        if self.shared is None or self.shared[0] != (self.root or self).version:
+            element = self.fresh().read(self.spec.layout.whole)
+            if not self.spec.layout.splits:
+                return element
+            self.shared = (self.root or self).version, element
+        return self.shared[1]
 
     def copy(self, layout: Layout) -> torch.Tensor:
         """Like `read`, in memory of its own."""
