@@ -149,7 +149,7 @@ def bad_input_raises_on_every_rank():
         "list of 2 placements": lambda: from_local(x, grid, [Shard(0)]),
         "not to global_shape": lambda: from_local(x, line, [Shard(0)], global_shape=(8, 6)),
         "needs global_shape": lambda: from_local(x, line, [Shard(0)], "chunk"),
-        "has no tensor": lambda: dp.scatter_tensor(None, 0, line, [Shard(0)]),
+        "has no plain tensor": lambda: dp.scatter_tensor(None, 0, line, [Shard(0)]),
         "different meshes": lambda: pieces + dp.shard(x, grid, (0, 1)),
         "at ['a']": lambda: dp.shard_alike({"a": pieces}, {"a": x.T}),
         "leaf at [1]": lambda: dp.shard_alike([pieces], [x, x]),

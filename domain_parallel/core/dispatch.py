@@ -62,8 +62,10 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
                 adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
                 args, kwargs = substitute(args, kwargs, adopted)
         if tracked := tracked and torch.is_grad_enabled():
-            history.record(specs)
-        context = history.in_derivative(), torch.get_default_dtype()
+            history.record(values)
+        if in_derivative := history.in_derivative():
+            history.check_unchanged(op, values)
+        context = in_derivative, torch.get_default_dtype()
         key = (op, scalars, *specs, sharded_first, grid.habits.generation, *context)
         runner = _plans.get(key)
         if runner is None:

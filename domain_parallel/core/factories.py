@@ -40,6 +40,10 @@ def constant(form: Form, fill: Any, layout: Layout, grid: Grid, loose: bool = Fa
     return piece if loose else wrap(Value(spec_of(form, layout, grid), piece))
 
 
+def _plain_if_loose(tensor: Carrier) -> torch.Tensor:
+    return to_plain(tensor).detach() if tensor._value.peek().loose else tensor
+
+
 class Factories(TorchFunctionMode):
     """Inside a parallelized `forward`, the model's own calls of `torch.zeros` and the like are deferred."""
 
@@ -53,7 +57,7 @@ class Factories(TorchFunctionMode):
         self.grid, self.resuming, self.start, self.used = grid, resuming, compat.sequence_number(), False
 
     def __exit__(self, *error: Any) -> None:
-        if self.used and not self.resuming:
+        if self.used:
             self._spans.append(range(self.start, compat.sequence_number()))
         super().__exit__(*error)
 
@@ -72,8 +76,11 @@ class Factories(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in self.SETTERS and not isinstance(args[0], Carrier) and isinstance(args[1], Carrier):
-            return func(args[0], to_plain(args[1]) if args[1]._value.spec.loose else args[1])
+        # These reach a tensor's memory past the dispatcher.
+        if func in self.SETTERS or getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+            keep = 1 if func in self.SETTERS else 0
+            rest, kwargs = compat.pytree.tree_map_only(Carrier, _plain_if_loose, (args[keep:], kwargs))
+            return func(*args[:keep], *rest, **kwargs)
         if (func not in self.CONSTANTS and func not in self.RAMPS) or not self._applies():
             return func(*args, **kwargs)
         # Torch's own buffers, such as those of FSDP2, go to kernels that need storage.

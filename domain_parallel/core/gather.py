@@ -62,8 +62,12 @@ def _nothing(call: Call, sources: list[Layout]) -> Any:
 
 def _collective(call: Call) -> Runner:
     """torch.distributed writes its buffers without saying so, and perhaps later."""
-    if cut := next((spec for spec in call.specs if spec.layout.splits or spec.layout.partial), None):
-        raise LayoutError(f"{call.op} cannot take a ShardTensor ({cut.layout}). Give it .to_local().")
+    for spec in call.specs:
+        if spec.layout != spec.layout.whole:
+            raise LayoutError(
+                f"{call.op} cannot take a ShardTensor ({spec.layout}). It stands for the whole tensor already, so a "
+                "loss needs no all_reduce. To send this rank's piece, pass .to_local()."
+            )
 
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
         args, kwargs = substitute(args, kwargs, (value.pin() for value in values))

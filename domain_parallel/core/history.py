@@ -24,12 +24,26 @@ _user_tasks: list[int] = []
 _losses: dict[Grid, deque[Value]] = {}
 
 
-def record(specs: list[Spec]) -> None:
+def record(values: list[Value]) -> None:
     """Autograd numbers an op's node just before it dispatches the op."""
     global _new, _old
     if len(_new) >= GENERATION:
         _new, _old = {}, _new
-    _new.setdefault(compat.sequence_number() - 1, specs)
+    _new.setdefault(compat.sequence_number() - 1, [value.spec for value in values])
+    for value in values:
+        if (root := value.root or value).pinned:
+            root.count_when_used = compat.write_count(root.piece)
+
+
+def check_unchanged(op: object, values: list[Value]) -> None:
+    """Autograd counts the writes to a ShardTensor, but not those to a piece that the user holds."""
+    for value in values:
+        root = value.root or value
+        if root.count_when_used is not None and root.count_when_used != compat.write_count(root.piece):
+            raise RuntimeError(
+                f"{op} needs a ShardTensor ({value.spec.layout}) whose local piece has been modified in place since "
+                "the forward pass. Give from_local a clone, or write after backward()."
+            )
 
 
 def note_scalar(value: Value) -> None:

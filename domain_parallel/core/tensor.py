@@ -80,6 +80,8 @@ class ShardTensor(Carrier):
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """The whole tensor, on every rank. Differentiable."""
+        if self._value.peek().loose:
+            return boundary.to_plain(self).clone()
         return boundary.to_plain(self, self._grad_layout(grad_placements, self._layout.whole))
 
     def redistribute(

@@ -33,11 +33,13 @@ def toggled(piece: torch.Tensor, form: Form) -> torch.Tensor:
 class Value:
     __slots__ = (
         "borrowed",
+        "count_when_used",
         "mirror",
         "parent",
         "piece",
         "pinned",
-        "recipe", "shared",
+        "recipe",
+        "shared",
         "root",
         "spec",
         "stamp",
@@ -58,6 +60,7 @@ class Value:
         self.version = 0
         self.pinned = False  # the user holds the piece, so it must stay where it is
         self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
+        self.count_when_used: int | None = None  # torch's count of writes to a pinned piece, at its last tracked op
         self.shared: tuple[int, torch.Tensor] | None = None
         self.root: Value | None = None
 
@@ -121,7 +124,7 @@ class Value:
     def _replace_root(self, piece: torch.Tensor, layout: Layout, loose: bool) -> None:
         root = self.root or self
         root.spec = spec_of(root.spec.form, layout, root.spec.grid, False, loose)
-        root.piece, root.recipe = piece, None
+        root.piece, root.recipe, root.count_when_used = piece, None, None
         root.version += 1
         self.fresh()
 
@@ -221,6 +224,7 @@ class Value:
         root.version += 1
         if root.pinned and not root.piece.is_inference():  # plain ops may have saved it
             torch.autograd.graph.increment_version(root.piece)
+            root.count_when_used = None
         for value in self._chain():
             value.version = root.version
             if value.stamp is not None:

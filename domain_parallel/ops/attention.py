@@ -70,8 +70,8 @@ def scaled_dot_product_attention(
     """Bring every call to one form that has a rule, before torch chooses a backend or builds all scores."""
     q, k, v, mask, device = query, key, value, attn_mask, query.device.type
     if all(tensor._value.peek().loose for tensor in (q, k, v, mask) if isinstance(tensor, Carrier)):
-        plain = (None if tensor is None else to_plain(tensor) for tensor in (q, k, v, mask))
-        return F.scaled_dot_product_attention(*plain, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[call-overload]
+        q, k, v, mask = to_plain(q), to_plain(k), to_plain(v), None if mask is None else to_plain(mask)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
         q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
     if mask is not None and mask.dtype == torch.bool:

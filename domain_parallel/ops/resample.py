@@ -70,7 +70,7 @@ class _Map(NamedTuple):
 
 
 def _options(named: dict[str, Any], count: int) -> tuple[tuple[str, Any], ...]:
-    options = {key: named[key] for key in ("align_corners", "ceil_mode", "count_include_pad") if key in named}
+    options = {key: value for key, value in named.items() if isinstance(value, bool)}
     options["scales"] = tuple(value for key, value in named.items() if key.startswith("scales")) or (None,) * count
     if "kernel_size" in named:
         named = {**named, "stride": named["stride"] or named["kernel_size"]}

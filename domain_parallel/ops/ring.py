@@ -55,9 +55,9 @@ class RingAttention:
         """With `scores`, those are built in blocks instead of calling the fused kernels."""
         self.grid, self.wide, self.default_scale = grid, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
         self.ring, self.scores = Ring(q.layout, k.layout, grid.me, causal, ordered=bool(mask or scores)), scores
-        self.mask = mask and project_result(
-            self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum"
-        )
+        self.mask: Layout | None = None  # pending over the cuts that it is broadcast along, as its gradient is
+        if mask is not None:
+            self.mask = project_result(self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum")
 
     def _read(self, tensors: Sequence[Tensor], *layouts: Layout) -> Iterator[Tensor]:
         for tensor, layout in zip(tensors, layouts, strict=False):

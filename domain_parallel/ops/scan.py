@@ -20,7 +20,7 @@ from ..layout.recut import to_intervals
 from .common import accumulating, aten, labels, piece_of, relaid, wrapped
 
 Tensor = torch.Tensor
-SCANS = {aten.cumsum: torch.add, aten.cumprod: torch.mul, aten.logcumsumexp: torch.logaddexp}
+SCANS: dict[Any, Any] = {aten.cumsum: torch.add, aten.cumprod: torch.mul, aten.logcumsumexp: torch.logaddexp}
 
 
 def _scanned(packet: Any, x: Tensor, dim: int, dtype: torch.dtype, backwards: bool = False) -> Tensor:

@@ -1,0 +1,142 @@
+"""Torch's own op database on uneven cuts. `python tests/op_database.py` runs all of it and writes docs/op-table.md."""
+
+import collections
+import functools
+import itertools
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from harness import cut_up, whole
+from pool import Pool
+from torch.utils._pytree import tree_leaves, tree_map
+
+import domain_parallel as dp
+from domain_parallel import errors
+
+SPLIT, GATHERS, REFUSED, WRONG, UNTESTED = "stays split", "gathers", "refused", "wrong", "not comparable"
+# Their values are random or undefined, so only shapes and dtypes are compared.
+UNDEFINED = re.compile("empty|rand|dropout|bernoulli|uniform|normal$|cauchy|exponential|geometric|multinomial|rrelu")
+
+
+@functools.cache
+def database():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if op.supported_dtypes("cpu")}
+
+
+def _evaluate(op, args, kwargs):
+    leaves = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.requires_grad]
+    torch.manual_seed(0)
+    outputs = tree_leaves(op(*args, **kwargs))
+    tracked = [o for o in outputs if isinstance(o, torch.Tensor) and o.requires_grad]
+    real = [torch.view_as_real(o.resolve_conj()) if o.is_complex() else o for o in tracked]
+    if real:
+        sum((o * (o.detach() + 0.3).cos()).sum() for o in real).backward()
+    return [*outputs, *(leaf.grad for leaf in leaves)]
+
+
+def _copy(tensor, dim=None, cut=None):
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if cut and copy.ndim:
+        copy = cut_up(copy, (dim % copy.ndim, (dim + 1) % copy.ndim)[: copy.ndim], cut)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _samples(op, count):
+    dtypes = op.supported_dtypes("cpu")
+    dtype = next(
+        dtype for dtype in (torch.float64, torch.complex128, torch.int64, *sorted(dtypes, key=str)) if dtype in dtypes
+    )
+    tracked = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    torch.manual_seed(0)
+    samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=tracked), 200))
+    return [((s.input, *s.args), s.kwargs) for s in samples[:: max(1, len(samples) // count)][:count]]
+
+
+def _differs(got, expected, values):
+    try:
+        if not isinstance(expected, torch.Tensor):
+            assert got == expected or not values or expected != expected
+        elif values:
+            torch.testing.assert_close(got, expected, equal_nan=True, rtol=1e-5, atol=1e-5)
+        else:
+            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    except (AssertionError, TypeError) as error:
+        return " ".join(str(error).split())[:200] or "differs"
+    return None
+
+
+def judge(name, count):
+    """On the ranks: the verdict on one op, from `count` samples, each cut along each dim of its first operand."""
+    op, verdict = database()[name], UNTESTED
+    for number, sample in enumerate(_samples(op, count)):
+        tensors = [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+        if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
+            continue
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            errors._warned.clear()
+            try:
+                expected = _evaluate(op, *tree_map(_copy, sample))
+            except (RuntimeError, TypeError):  # one device fails on it too, or gives a sparse result
+                continue
+            # Attention's dropout is the last positional scalar of multi_head_attention_forward.
+            random = UNDEFINED.search(name) or sample[1].get("dropout_p") or ("multi_head" in name and sample[0][10])
+            for dim in range(max(tensors[0].ndim, 1)):
+                cut = ("thin", "grid")[(number + dim) % 2]
+                try:
+                    found = _evaluate(op, *tree_map(functools.partial(_copy, dim=dim, cut=cut), sample))
+                except (dp.LayoutError, RuntimeError, TypeError) as error:
+                    return REFUSED, " ".join(str(error).split())[:200]
+                for got, reference in zip([whole(result) for result in found], expected, strict=True):
+                    if problem := _differs(got, reference, not random):
+                        return WRONG, f"sample {number}, dim {dim}, cut {cut}: {problem}"
+        gathered = any(warning.category is dp.GatherWarning for warning in caught)
+        verdict = GATHERS if gathered or verdict == GATHERS else SPLIT
+    return verdict, ""
+
+
+def names():
+    return list(database())
+
+
+def sweep(ranks, chosen, count):
+    order = [UNTESTED, SPLIT, GATHERS, REFUSED, WRONG]
+    for name in chosen:
+        yield name, *max(ranks.run(judge, name, count), key=lambda result: order.index(result[0]))
+
+
+def main():
+    ranks, count, by_verdict = Pool(4), 6, collections.defaultdict(list)
+    for name, verdict, detail in sweep(ranks, ranks.run(names)[0], count):
+        by_verdict[verdict].append(name)
+        if detail:
+            print(verdict, name, detail, flush=True)
+    ranks.close()
+    verdicts = [SPLIT, GATHERS, REFUSED, WRONG]
+    lines = [
+        "# Which ops stay split",
+        "",
+        f"`make op-table` writes this page. It runs torch {torch.__version__}'s op database on four CPU ranks:",
+        f"up to {count} samples of each op, with all operands cut unevenly along each dim in turn, on a line with an",
+        "empty rank and on a 2 x 2 mesh. Values and gradients are compared with one process; for random ops, shapes",
+        'and dtypes. An op counts under "gathers" if any sample did, in either pass; a small sample often has no other',
+        f"dim to move a cut to. Left out: {len(by_verdict[UNTESTED])} entries without a dense sample to compare.",
+        "",
+        "| Verdict | Ops | Names |",
+        "|---|---|---|",
+        *(f"| {v} | {len(by_verdict[v])} | {', '.join(f'`{n}`' for n in sorted(by_verdict[v]))} |" for v in verdicts),
+    ]
+    (Path(__file__).parents[1] / "docs" / "op-table.md").write_text("\n".join(lines) + "\n")
+    return bool(by_verdict[WRONG])
+
+
+if __name__ == "__main__":
+    import op_database  # so that the ranks find `judge` under a module's name
+
+    raise SystemExit(op_database.main())
