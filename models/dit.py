@@ -102,7 +102,7 @@ class DiT(nn.Module):
         dims: int,
         *,
         patch: int = 4,
-        width: int = 96,
+        width: int = 64,
         depth: int = 4,
         heads: int = 4,
         conditions: int = 0,

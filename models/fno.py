@@ -55,7 +55,7 @@ class SpectralConv(nn.Module):
 
     def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
         z = dft.forward(x)
-        mixed = z.flatten(2).permute(2, 0, 1) @ torch.view_as_complex(self.weight)
+        mixed = torch.bmm(z.flatten(2).permute(2, 0, 1), torch.view_as_complex(self.weight))
         return dft.inverse(mixed.permute(1, 2, 0).reshape(z.shape))
 
 
@@ -96,16 +96,15 @@ class FNO(nn.Module):
                 f"but got modes={modes}, width={width}, depth={depth}, padding={padding}"
             )
         self.in_channels, self.dims, self.modes, self.padding = in_channels, dims, modes, padding
-        self.lift = nn.Linear(in_channels, width)
-        self.slopes = nn.Parameter(torch.randn(dims, width) / 3)  # lift the coordinates without making channels of them
+        self.lift = nn.Linear(in_channels + dims, width)
         self.blocks = nn.ModuleList(Block(width, modes, dims) for _ in range(depth))
         self.project = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, out_channels))
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_channels, self.dims)
-        x = self.lift(x.movedim(1, -1))
-        for position, slope in zip(coordinates(x), self.slopes):
-            x = x + (2 * position - 1) * slope
+        x = x.movedim(1, -1)
+        positions = [(2 * position - 1).to(x.dtype).expand(*x.shape[:-1], 1) for position in coordinates(x)]
+        x = self.lift(torch.cat([x, *positions], dim=-1))
         dft = TruncatedDFT(x, self.modes, self.padding)
         for block in self.blocks:
             x = block(x, dft)

@@ -2,9 +2,9 @@
 model:
   name: dit
   patch: 4  # points along each axis of a token
-  width: 96
+  width: 64
   depth: 4
   heads: 4
 
 optimizer:
-  lr: 0.003
+  lr: 0.005

@@ -60,11 +60,11 @@ def collect(value: T) -> list[T]:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Raises on all ranks a `UserError` or `OSError` that the block, which must not communicate, raises on any."""
+    """Raises on all ranks a `UserError` that the block, which must not communicate, raises on any."""
     problem = None
     try:
         yield
-    except (UserError, OSError) as error:
+    except UserError as error:
         problem = error
     if not total(np.array([int(problem is not None)])).item():
         return

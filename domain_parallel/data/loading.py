@@ -32,8 +32,11 @@ def load_examples(data: DictConfig, task: DictConfig) -> tuple[Examples, Example
 
     # The test file is read as the training file was, even where its other sizes would suggest another reading.
     source = file(data.test_path)
-    axes = {field.name: field.axes for field in [*train.inputs, *train.targets] if not field.array.dims}
-    if axes and axes.keys() <= source.arrays.keys():
+    axes = {field.name: field.axes for field in [*train.inputs, *train.targets]}
+    arrays = [source.arrays.get(name) for name in axes]
+    if all(
+        array and not array.dims and len(array.shape) == len(letters) for array, letters in zip(arrays, axes.values())
+    ):
         source = replace(source, axes=axes)
     test = examples(source, [field.name for field in train.inputs], [field.name for field in train.targets])
     for seen, new in zip([*train.inputs, *train.targets], [*test.inputs, *test.targets]):

@@ -41,10 +41,12 @@ def compute_statistics(examples: Examples, slabs: Slabs) -> Statistics:
         for index in chosen[slabs.rows(len(chosen))]:
             block = examples.read([index], region)
             values = np.concatenate([block.input[0], block.target[0]]).reshape(len(count), -1)
-            count += np.isfinite(values).sum(axis=1)
-            before = values - mean[:, None]
-            mean += np.nansum(before, axis=1) / np.maximum(count, 1)
-            squares += np.nansum(before * (values - mean[:, None]), axis=1)
+            added = np.isfinite(values).sum(axis=1)
+            own_mean = np.nansum(values, axis=1) / np.maximum(added, 1)
+            shift, share = own_mean - mean, added / np.maximum(count + added, 1)
+            squares += np.nansum((values - own_mean[:, None]) ** 2, axis=1) + shift**2 * count * share
+            mean += shift * share
+            count += added
 
     total, weighted = job.total(np.stack([count, count * mean]))
     if not total.all():

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hydra import compose, initialize_config_module
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -67,6 +68,11 @@ def load_config(overrides: Sequence[str]) -> DictConfig:
     pairs = [(key, value) for key, _, value in (override.partition("=") for override in overrides)]
 
     with initialize_config_module("domain_parallel.configs", version_base="1.3"):
+        for key, value in pairs:
+            if key in GROUPS and value not in (
+                choices := GlobalHydra.instance().config_loader().get_group_options(key)
+            ):
+                raise UserError(f"there is no {key}={value}. Choose from: {', '.join(choices)}.")
         defaults = dict(leaves(composed([f"{key}={value}" for key, value in pairs if key in GROUPS])))
         keys = [key for key in defaults if not key.endswith(".name")]  # a name is set by choosing from its group
         for key, _ in pairs:
@@ -108,9 +114,6 @@ def composed(overrides: list[str]) -> DictConfig:
     try:
         config = compose("train", overrides)
         OmegaConf.resolve(config)
-    except MissingConfigException as error:
-        group, _, choice = str(error.missing_cfg_file).partition("/")
-        raise UserError(f"there is no {group}={choice}. Choose from: {', '.join(error.options or ())}.") from error
     except OverrideParseException as error:
         raise UserError(f"cannot parse '{error.override}'. Lists look like [2,2], and text may need quotes.") from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:

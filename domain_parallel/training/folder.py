@@ -1,9 +1,8 @@
 """The run folder. Rank 0 writes it for the whole job; all ranks call every method, so that they fail together."""
 
 import json
-import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,39 +22,40 @@ class RunFolder:
         if config.run.dir is None:
             config.run.dir = job.collect(default)[0]
         self.path = Path(config.run.dir).expanduser()
+        self._on_rank_0(self._check_free)
+
+    def _on_rank_0(self, action: Callable[[], object]) -> None:
         with job.together():
-            if job.rank() == 0:
-                if self.path.exists() and not self.path.is_dir():
-                    raise job.UserError(f"run.dir={self.path} is a file. Give a folder.")
-                for name in (CONFIG, METRICS, SUMMARY, CHECKPOINTS, PICTURE):
-                    if (self.path / name).exists():
-                        raise job.UserError(
-                            f"run.dir={self.path} already holds a run ({name}). Give another run.dir, or remove it."
-                        )
+            try:
+                if job.rank() == 0:
+                    action()
+            except OSError as error:
+                raise job.UserError(f"cannot write to run.dir={self.path}: {error.strerror}.") from error
+
+    def _check_free(self) -> None:
+        for name in (CONFIG, METRICS, SUMMARY, CHECKPOINTS, PICTURE):
+            if (self.path / name).exists():
+                raise job.UserError(
+                    f"run.dir={self.path} already holds a run ({name}). Give another run.dir, or remove this one."
+                )
+
+    def _put(self, name: str, mode: str, text: str) -> None:
+        with open(self.path / name, mode, encoding="utf-8") as file:
+            file.write(text)
 
     def create(self, config: DictConfig) -> None:
-        with job.together():
-            if job.rank() == 0:
-                self.path.mkdir(parents=True, exist_ok=True)
-                # Of two jobs that both found the folder free, one fails here.
-                with open(self.path / CONFIG, "x", encoding="utf-8") as file:
-                    file.write(OmegaConf.to_yaml(config))
+        self._on_rank_0(lambda: self.path.mkdir(parents=True, exist_ok=True))
+        # Of two jobs that both found the folder free, one fails here.
+        self._on_rank_0(lambda: self._put(CONFIG, "x", OmegaConf.to_yaml(config)))
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        with job.together():
-            if job.rank() == 0:
-                with open(self.path / METRICS, "a", encoding="utf-8") as file:
-                    file.write(json.dumps(metrics) + "\n")
+        self._on_rank_0(lambda: self._put(METRICS, "a", json.dumps(metrics) + "\n"))
 
     def save(self, step: int, state: dict[str, Any]) -> None:
-        with job.together():
-            if job.rank() == 0:
-                checkpoint.save(state, self.path / CHECKPOINTS / f"step-{step:08d}")
+        self._on_rank_0(lambda: checkpoint.save(state, self.path / CHECKPOINTS / f"step-{step:08d}"))
 
-    def write(self, name: str, content: bytes) -> None:
-        """Stores rank 0's `content`, whole or not at all."""
-        with job.together():
-            if job.rank() == 0:
-                partial = self.path / f".{name}.partial"
-                partial.write_bytes(content)
-                os.replace(partial, self.path / name)
+    def write(self, name: str, content: Callable[[], bytes]) -> None:
+        """Stores what `content` returns on rank 0, whole or not at all."""
+        partial = self.path / f".{name}.partial"
+        self._on_rank_0(lambda: partial.write_bytes(content()))
+        self._on_rank_0(lambda: partial.replace(self.path / name))

@@ -44,7 +44,8 @@ def draw(preview: np.ndarray, examples: Examples, cuts: Sequence[Sequence[int]])
     prediction = np.where(np.isnan(truth), np.nan, prediction)
     panels = given, truth, prediction, prediction - truth
     fields = [examples.inputs[0], *[examples.targets[0]] * 3]
-    known = truth[~np.isnan(truth)]
+    alike = preview[:2] if examples.history else truth  # a forecast's input is the same field, so it shares the scale
+    known = alike[~np.isnan(alike)]
     shared = (known.min(), known.max()) if known.size else (None, None)
     largest = np.nanmax(np.abs(panels[3]), initial=0) or 1
     limits = [shared if examples.history else (None, None), shared, shared, (-largest, largest)]
@@ -68,7 +69,7 @@ def draw(preview: np.ndarray, examples: Examples, cuts: Sequence[Sequence[int]])
                     interpolation="nearest",
                 )
                 axes.set_facecolor("0.85")  # shows through where values are missing
-                figure.colorbar(image, orientation="horizontal", pad=0.02)
+                figure.colorbar(image, orientation="horizontal", pad=0.02).ax.locator_params(nbins=5)
                 if field.array.south_first:
                     axes.invert_yaxis()
             draw_cuts(axes, cuts)

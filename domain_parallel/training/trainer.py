@@ -54,8 +54,8 @@ def run(config: DictConfig) -> None:
 
     scores, preview = evaluate(model, test, slabs, statistics, config.train.batch_size)
     summary = {"parameters": parameters, "test_relative_l2": scores.relative_l2, "test_rmse": scores.rmse}
-    folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
-    folder.write(PICTURE, draw(preview, test, slabs.cuts(test.grid)) if job.rank() == 0 else b"")
+    folder.write(SUMMARY, lambda: json.dumps(summary, indent=2).encode() + b"\n")
+    folder.write(PICTURE, lambda: draw(preview, test, slabs.cuts(test.grid)))
     terminal.conclude(scores, test, steps, seconds, folder.path / PICTURE)
 
 
