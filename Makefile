@@ -3,14 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+MODELS_VENV ?= .ci/venv/models
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-models op-table lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/domain-parallel train mesh.domain=2
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest
+
+# Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
+test-models: $(MODELS_VENV)/.installed-models
+	$(MODELS_VENV)/bin/python -m pytest tests/test_other_models.py tests/test_dtensor.py tests/test_edges.py \
+		tests/test_tensor.py tests/test_ops.py -k "not uneven and not on_one_rank"
+
+op-table: $(VENV)/.installed
+	$(BIN)/python tests/op_database.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -28,4 +37,9 @@ $(VENV)/.installed: pyproject.toml
 			--index-url https://download.pytorch.org/whl/cpu torch==$(TORCH); } \
 		|| $(BIN)/pip install torch==$(TORCH)
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+$(MODELS_VENV)/.installed-models: pyproject.toml
+	test -x $(MODELS_VENV)/bin/pip || $(PYTHON) -m venv $(MODELS_VENV)
+	$(MODELS_VENV)/bin/pip install --quiet 'torch==2.14.*' --editable '.[test,physicsnemo,test-models]'
 	touch $@

@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     if "--help" in overrides:
-        print("usage: domain-parallel train [model=fno|dit] [task=regression|forecast] [key=value ...]\n")
+        print("usage: domain-parallel train [model=fno|dit|unet|...] [task=regression|forecast] [key=value ...]\n")
         print(f"{EXAMPLES}\nkeys and their values (a key inside a section is set as train.epochs=5):\n")
         print(OmegaConf.to_yaml(config), end="")
         return 0

@@ -218,6 +218,17 @@ def with_lazy_bits(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """The public `cudnn.flags` would also reset all other flags."""
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
+
+
+@contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
     """The state that rules run in, for the code that reaches pieces from outside the dispatcher."""
     with no_torch_function(), torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():

@@ -2,7 +2,8 @@
 
 from .dit import DiT
 from .fno import FNO
+from .unet import UNet
 
-MODELS = {"dit": DiT, "fno": FNO}
+MODELS = {"dit": DiT, "fno": FNO, "unet": UNet}
 
-__all__ = ["FNO", "MODELS", "DiT"]
+__all__ = ["FNO", "MODELS", "DiT", "UNet"]

@@ -287,7 +287,11 @@ case("pool of a long signal", lambda x: F.adaptive_avg_pool1d(x, 3), Input((2, 1
 for mode in ("nearest", "nearest-exact", "bilinear", "bicubic", "area"):
     case(f"resize {mode}", lambda x, m=mode: (F.interpolate(x, (40, 5), mode=m), F.interpolate(x, None, 1.7, m)), FIELD)
 case("resize with corners", lambda x: F.interpolate(x, (4, 31), mode="bicubic", align_corners=True), FIELD)
-case("resize with antialiasing", lambda x: F.interpolate(x, (4, 7), mode="bilinear", antialias=True), FIELD)
+case(
+    "resize with antialiasing",
+    lambda x: F.interpolate(x, (4, 7), mode="bilinear", antialias=True),
+    Input(FIELD.shape, (3, 2)),
+)
 case(
     "resize 1d and 3d",
     lambda x, y: (F.interpolate(x, 90, mode="linear"), F.interpolate(y, 5, mode="trilinear")),

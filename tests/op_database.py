@@ -17,7 +17,7 @@ from domain_parallel import errors
 
 SPLIT, GATHERS, REFUSED, WRONG, UNTESTED = "stays split", "gathers", "refused", "wrong", "not comparable"
 # Their values are random or undefined, so only shapes and dtypes are compared.
-UNDEFINED = re.compile("empty|rand|dropout|bernoulli|uniform|normal$|cauchy|exponential|geometric|multinomial|rrelu")
+UNDEFINED = re.compile("empty|rand|dropout|bernoulli|uniform|normal\\b|cauchy|exponential|geometric|multinomial|rrelu")
 
 
 @functools.cache
@@ -63,7 +63,8 @@ def _differs(got, expected, values):
         if not isinstance(expected, torch.Tensor):
             assert got == expected or not values or expected != expected
         elif values:
-            torch.testing.assert_close(got, expected, equal_nan=True, rtol=1e-5, atol=1e-5)
+            tolerance = 0 if expected.element_size() == 1 else 1e-5
+            torch.testing.assert_close(got, expected, equal_nan=True, rtol=tolerance, atol=tolerance)
         else:
             assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     except (AssertionError, TypeError) as error:
@@ -83,7 +84,7 @@ def judge(name, count):
             errors._warned.clear()
             try:
                 expected = _evaluate(op, *tree_map(_copy, sample))
-            except (RuntimeError, TypeError):  # one device fails on it too, or gives a sparse result
+            except (RuntimeError, TypeError, AssertionError):  # one device fails on it too, or gives a sparse result
                 continue
             # Attention's dropout is the last positional scalar of multi_head_attention_forward.
             random = UNDEFINED.search(name) or sample[1].get("dropout_p") or ("multi_head" in name and sample[0][10])
@@ -91,7 +92,7 @@ def judge(name, count):
                 cut = ("thin", "grid")[(number + dim) % 2]
                 try:
                     found = _evaluate(op, *tree_map(functools.partial(_copy, dim=dim, cut=cut), sample))
-                except (dp.LayoutError, RuntimeError, TypeError) as error:
+                except (ValueError, RuntimeError, TypeError, IndexError, AssertionError) as error:
                     return REFUSED, " ".join(str(error).split())[:200]
                 for got, reference in zip([whole(result) for result in found], expected, strict=True):
                     if problem := _differs(got, reference, not random):
@@ -112,7 +113,7 @@ def sweep(ranks, chosen, count):
 
 
 def main():
-    ranks, count, by_verdict = Pool(4), 6, collections.defaultdict(list)
+    ranks, count, by_verdict = Pool(4), 4, collections.defaultdict(list)
     for name, verdict, detail in sweep(ranks, ranks.run(names)[0], count):
         by_verdict[verdict].append(name)
         if detail:

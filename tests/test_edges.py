@@ -65,10 +65,10 @@ def factory_tensors_serve_where_plain_memory_is_needed():
         written.numpy()[:] = 2
         parameter.data = torch.ones(4)
         table = distribute_tensor(torch.arange(4.0), x.device_mesh, [Shard(0)]).full_tensor()
-        return torch.tensor([x.sum(), (total + written + parameter + table).sum().detach()])
+        return torch.tensor([x.sum(), *(t.detach().sum() for t in (total, written, parameter, table))])
 
     x = cut_up(torch.ones(9), (0,), "thin")
-    assert dp.parallelize(Forward(forward), x.device_mesh)(x).tolist() == [9, 34]
+    assert_same(dp.parallelize(Forward(forward), x.device_mesh)(x), torch.tensor([9.0, 16, 8, 4, 6]))
     with pytest.raises(dp.LayoutError, match="needs no all_reduce"):
         dist.all_reduce(x.sum())
 

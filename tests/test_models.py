@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from domain_parallel.models import FNO, DiT
+from domain_parallel.models import FNO, DiT, UNet
 from domain_parallel.models.fno import TruncatedDFT
 from harness import Input, check, cut_up, largest_allocation, mesh_of
 from torch.testing import assert_close
@@ -149,3 +149,13 @@ def _largest_share(name, grid):
 def test_no_rank_allocates_much_more_than_its_share(ranks, name, grid):
     shares = ranks.run(_largest_share, name, grid)
     assert max(shares) < (0.6 if name == "dit" else 0.3)  # attention's kernel has a workspace of fixed size
+
+
+def _unet_on_pieces(grid, cut):
+    check(UNet(2, 3, len(grid), width=4, depth=2), [Input((2, 2, *grid), (2, len(grid) + 1)[: len(grid)])], cut)
+
+
+@pytest.mark.parametrize("cut", ["thin", "grid"])
+@pytest.mark.parametrize("grid", GRIDS, ids=str)
+def test_unet_on_pieces(ranks, grid, cut):
+    ranks.run(_unet_on_pieces, grid, cut)

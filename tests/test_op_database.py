@@ -1,4 +1,14 @@
+import pytest
 from op_database import REFUSED, UNTESTED, WRONG, names, sweep
+from pool import Pool
+
+
+@pytest.fixture
+def ranks():
+    """A pool of its own, since importing the database changes torch's global settings."""
+    pool = Pool(4)
+    yield pool
+    pool.close()
 
 
 def test_a_sample_of_torchs_op_database(ranks):

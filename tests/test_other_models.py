@@ -6,6 +6,7 @@ import importlib.util
 import pytest
 import torch
 from harness import Input, check
+from test_training import _train, losses
 
 IMAGE = Input((2, 3, 32, 24), (2, 3))
 SMALL = {"in_channels": 3, "out_channels": 2}
@@ -65,6 +66,11 @@ MODELS = {
 }
 
 
+def require(package):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed: `make test-models` runs these")
+
+
 def run_model(name, cut):
     target, options, inputs = MODELS[name]
     module, _, attribute = target.rpartition(".")
@@ -81,7 +87,30 @@ def run_model(name, cut):
 @pytest.mark.parametrize("cut", ["thin", "grid"])
 @pytest.mark.parametrize("name", MODELS)
 def test_runs_split(ranks, name, cut):
-    package = MODELS[name][0].partition(".")[0]
-    if importlib.util.find_spec(package) is None:
-        pytest.skip(f"{package} is not installed: `make test-models` runs these")
+    require(MODELS[name][0].partition(".")[0])
     ranks.run(run_model, name, cut)
+
+
+COMMANDS = {
+    "physicsnemo.fno": ["model=physicsnemo_fno", "model.latent_channels=8", "model.num_fno_layers=1"],
+    "physicsnemo.dit": ["model=physicsnemo_dit", "model.depth=1", "task=forecast"],
+    "physicsnemo.transolver": [
+        "model._target_=physicsnemo.models.transolver.Transolver",
+        "model.functional_dim=sample.in_channels",
+        "model.out_dim=sample.out_channels",
+        "model.structured_shape=sample.grid",
+        "model.channels_last=true",
+        *("model.unified_pos=true", "model.use_te=false", "model.n_layers=1", "model.n_hidden=16"),
+    ],
+    "neuralop.fno": ["model._target_=neuralop.models.FNO", "model.n_modes=[6,6]", "model.hidden_channels=8"],
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_trains_through_the_command(ranks, tmp_path, name):
+    require(name.partition(".")[0])
+    for folder, mesh in {"line": "mesh.domain=4", "grid": "mesh.domain=[2,2]"}.items():
+        small = ["data.pde.grid=[20,16]", "data.pde.samples=10", "train.steps=3", f"run.dir={tmp_path / folder}"]
+        output = ranks.run(_train, *COMMANDS[name], mesh, *small)[0]
+        assert "test RMSE" in output, output
+    assert losses(tmp_path / "line") == pytest.approx(losses(tmp_path / "grid"), rel=1e-4)

@@ -24,8 +24,8 @@ from domain_parallel.data.slabs import Slabs
 from domain_parallel.training import picture
 from domain_parallel.training.config import load_config
 from domain_parallel.training.loss import sobolev_norm
+from domain_parallel.training.model import build_model
 from domain_parallel.training.schedule import Schedule, batches
-from domain_parallel.training.trainer import build_model
 
 SMALL = {
     "fno": ["model=fno", "model.width=8", "model.depth=1", "model.modes=4"],
@@ -291,3 +291,42 @@ def _thumbnails():
 
 def test_the_picture_is_put_together_from_subsampled_slabs(ranks):
     assert all(ranks.run(_thumbnails))
+
+
+class OwnModel(torch.nn.Module):
+    def __init__(self, in_channels, widths, kernel=1):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            torch.nn.Conv2d(in_channels, widths[0], kernel, padding="same"),
+            torch.nn.BatchNorm2d(widths[0]),
+            torch.nn.Conv2d(*widths, 1),
+        )
+        self.unused = torch.nn.Linear(1, 1)
+
+    def forward(self, x, time):
+        return self.layers(x + time[:, None, None, None])
+
+
+OWN = ["model._target_=test_training.OwnModel", "model.widths=[4,sample.out_channels]", "+model.kernel=3"]
+
+
+@pytest.mark.parametrize("model", [OWN, ["model=unet", "model.width=4", "model.depth=2"]], ids=["own", "unet"])
+def test_other_models_train_alike_on_any_mesh(ranks, tmp_path, model):
+    for name, mesh in {"line": "mesh.data=1", "batch": "mesh.data=2"}.items():
+        output = ranks.run(_train, *model, *TWENTY_STEPS[:-1], "train.steps=5", mesh, f"run.dir={tmp_path / name}")[0]
+        assert "test RMSE" in output, output
+    assert losses(tmp_path / "line") == pytest.approx(losses(tmp_path / "batch"), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["model=custom"], "must name a class"),
+        (["model._target_=no_such.Model"], "cannot import"),
+        ([*OWN, "model.colour=1"], "unexpected keyword argument 'colour'"),
+        ([*OWN, "model.widths=[4,3]"], "the model returned (5, 3, 14, 11)"),
+    ],
+)
+def test_a_target_that_does_not_fit_is_explained(ranks, tmp_path, overrides, words):
+    outputs = ranks.run(_train, *overrides, *TWENTY_STEPS, f"run.dir={tmp_path}")
+    assert all(words in output for output in outputs), outputs

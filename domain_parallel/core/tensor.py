@@ -184,7 +184,7 @@ class ShardTensor(Carrier):
     def _whole_for(self, purpose: str) -> torch.Tensor:
         if is_gather(spec := self._value.peek()):
             report(purpose, spec, "returns all values")
-        return self.full_tensor()
+        return boundary.to_plain(self)
 
     def tolist(self) -> Any:
         return self._whole_for("tolist").tolist()

@@ -10,11 +10,12 @@ import torch
 from ..comm.grid import Grid
 from ..comm.move import Route
 from ..core import history
-from ..core.call import Call, Runner, rule
+from ..core.call import Args, Call, Kwargs, Runner, rule
 from ..core.carrier import spec, wrap_piece
 from ..core.factored import factored
 from ..core.runners import composed
 from ..core.spec import Form, Spec
+from ..core.value import Value
 from ..layout.cut import Box, Coordinate, Layout, Shape, bounds_of
 from ..layout.recut import even_split, grown, to_intervals
 from .common import aten, labels, piece_of, wrapped
@@ -66,23 +67,27 @@ def cat(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner | None:
 
 @rule(aten.stack)
 def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner:
-    form = call.result
-    ndim = len(form.shape)
+    """Pointwise, unless the parts are the rows of a split dim: those must not all come to one rank."""
+    form, grid, layout = call.result, call.grid, None
+    dim %= len(form.shape)
     held = [(part, split) for part in parts for split in part.layout.splits if split.dim is None]
-    if held and len(parts) > 2:  # rows of a split dim, which must not all come to one rank
-        (part, split), at = held[0], dim % ndim
-        cuts = [s.on(s.dim + (s.dim >= at)) for s in part.layout.splits if s.dim is not None]
-        rows = call.grid.habits.snap(even_split(call.grid.shape, split.axes, at, len(parts)))
-        layout = call.grid.whole(form.shape).with_splits([*cuts, rows])
-
-        def run(parts: Sequence[torch.Tensor], *_: int) -> torch.Tensor:
-            out = blank(form, history.forward_layout(form.shape, call.grid) or layout, call.grid)
-            return _joined(out, [part.unsqueeze(at) for part in parts], at)
-
-        return composed(call, run)
-    names = labels(ndim, wrapped(dim, ndim))
+    if held and len(parts) > 2:
+        part, split = held[0]
+        cuts = [s.on(s.dim + (s.dim >= dim)) for s in part.layout.splits if s.dim is not None]
+        rows = grid.habits.snap(even_split(grid.shape, split.axes, dim, len(parts)))
+        layout = grid.whole(form.shape).with_splits([*cuts, rows])
+    names = labels(len(form.shape), [dim])
     inputs = [tuple(name for name in names if name is not None)] * len(parts)
-    return factored(call, inputs, [names], linear=[range(len(parts))])
+    pointwise = factored(call, inputs, [names], linear=[range(len(parts))])
+
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        forward = history.forward_layout(form.shape, grid)
+        cut = forward if forward and forward.spreads(dim) else layout
+        if cut is None:
+            return pointwise(args, kwargs, values)
+        return _joined(blank(form, cut, grid), [part.unsqueeze(dim) for part in args[0]], dim)
+
+    return run
 
 
 @rule(aten.repeat)

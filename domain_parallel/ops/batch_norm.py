@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from .. import compat
 from ..core.call import Call, Runner, rule
 from ..core.carrier import Carrier
 from ..core.function import override
@@ -22,11 +23,8 @@ Tensor = torch.Tensor
 def _without_cudnn(function: Any) -> None:
     @override(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-        try:
+        with compat.without_cudnn():
             return function(*args, **kwargs)
-        finally:
-            torch.backends.cudnn.enabled = enabled
 
 
 # With cuDNN they would arrive as other ops, whose saved statistics are of one device only.

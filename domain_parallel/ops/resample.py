@@ -52,6 +52,8 @@ class _Map(NamedTuple):
     def __call__(self, tensor: Tensor, active: list[int]) -> Tensor:
         """Apply it along the `active` spatial dims only."""
         count = len(self.inputs)
+        if tensor.shape[-1] == 1 and count - 1 not in active:  # the antialiasing kernels go wrong on a width of one
+            return self(tensor.expand(*tensor.shape[:-1], 2), active)[..., :1]
 
         def chosen(values: Any, otherwise: Any) -> list[Any]:
             return [values[dim] if dim in active else otherwise[dim] for dim in range(count)]
@@ -85,10 +87,7 @@ def _probe(linear: _Map, dim: int, teeth: int, dtype: torch.dtype) -> tuple[Tens
     combs = (torch.arange(sources) % teeth == torch.arange(teeth)[:, None]).to(dtype)
     test = torch.arange(sources, dtype=dtype).mul(0.7).sin()
     shape = [sources if d == dim else 1 for d in range(len(linear.inputs))]
-    # The other dims get two rows: the antialiasing kernels go wrong on an image of width one.
-    probes = torch.cat([combs, test[None]]).view(1, -1, *shape)
-    probes = probes.expand(-1, -1, *(sources if d == dim else 2 for d in range(len(shape))))
-    answers = linear(probes, [dim]).movedim(2 + dim, 2).reshape(teeth + 1, targets, -1)[..., 0]
+    answers = linear(torch.cat([combs, test[None]]).view(1, -1, *shape), [dim]).reshape(teeth + 1, targets)
     tooth, rows = answers[:-1].nonzero().T
     first = ((2 * rows + 1) * sources // (2 * targets) - teeth // 2).clamp(0, sources - teeth)
     columns, values = first + (tooth - first) % teeth, answers[tooth, rows]

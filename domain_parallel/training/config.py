@@ -66,6 +66,10 @@ def load_config(overrides: Sequence[str]) -> DictConfig:
                 f"'{override}' is not of the form key=value. `domain-parallel train --help` lists the keys."
             )
     pairs = [(key, value) for key, _, value in (override.partition("=") for override in overrides)]
+    # A model by `_target_` takes any argument, so hydra's `+` for a new key is not needed there.
+    pairs = [(key.lstrip("+") if key.lstrip("+").startswith("model.") else key, value) for key, value in pairs]
+    if "model._target_" in dict(pairs) and "model" not in dict(pairs):
+        pairs.insert(0, ("model", "custom"))
 
     with initialize_config_module("domain_parallel.configs", version_base="1.3"):
         for key, value in pairs:
@@ -75,13 +79,18 @@ def load_config(overrides: Sequence[str]) -> DictConfig:
                 raise UserError(f"there is no {key}={value}. Choose from: {', '.join(choices)}.")
         defaults = dict(leaves(composed([f"{key}={value}" for key, value in pairs if key in GROUPS])))
         keys = [key for key in defaults if not key.endswith(".name")]  # a name is set by choosing from its group
+        free = set()
+        if "model._target_" in defaults:
+            free = {key for key in (*keys, *dict(pairs)) if key.startswith("model.") and key != "model.name"}
         for key, _ in pairs:
-            if key not in keys and key not in GROUPS:
+            if key not in keys and key not in GROUPS and key not in free:
                 raise unknown_key(key, keys)
-        config = composed([f"{key}={value}" for key, value in pairs if key not in PATHS])
+        config = composed([f"{'++' * (key in free)}{key}={value}" for key, value in pairs if key not in PATHS])
 
     values = dict(leaves(config))
-    for key in keys:
+    if free and not isinstance(values.get("model._target_"), str):
+        raise UserError("model._target_ must name a class, such as model._target_=my_package.MyModel.")
+    for key in (key for key in keys if key not in free):
         accepts, expected = CHECKS.get(key, COUNT)
         if key not in values:
             raise UserError(f"{key} must be {expected}.")

@@ -9,8 +9,6 @@ from omegaconf import DictConfig
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from domain_parallel.models import MODELS
-
 from .. import init_mesh, parallelize
 from ..comm import job
 from ..data.batches import read_batch
@@ -23,6 +21,7 @@ from .config import domain_shape, ranks_wanted
 from .evaluation import evaluate
 from .folder import PICTURE, SUMMARY, RunFolder
 from .loss import sobolev_norm
+from .model import build_model
 from .picture import draw
 from .schedule import Schedule, batches
 from .terminal import Terminal
@@ -70,15 +69,6 @@ def build_mesh(config: DictConfig) -> DeviceMesh:
     return init_mesh(domain=domain_shape(config), data=config.mesh.data)
 
 
-def build_model(config: DictConfig, examples: Examples) -> nn.Module:
-    options = {str(key): value for key, value in config.model.items() if key != "name"}
-    torch.manual_seed(config.seed)
-    try:
-        return MODELS[config.model.name](examples.in_channels, examples.out_channels, len(examples.grid), **options)
-    except ValueError as error:
-        raise job.UserError(f"{error}. Change the model.* keys.") from error
-
-
 def check_same_data(train: Examples, test: Examples) -> None:
     """On several nodes, one path may name different files."""
     seen = job.collect(", ".join(dict.fromkeys(map(str, [*train.inputs, *train.targets, *test.inputs]))))
@@ -94,7 +84,7 @@ def build_optimizer(model: nn.Module, config: DictConfig) -> torch.optim.Optimiz
     weights = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     biases = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
     groups = [{"params": weights, "weight_decay": config.weight_decay}, {"params": biases, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=not any(map(torch.is_complex, model.parameters())))
 
 
 def fit(

@@ -1,0 +1,72 @@
+"""Builds the model that the configuration names: one of ours, or any class, by hydra's `_target_`."""
+
+import inspect
+import os
+import sys
+from typing import Any, cast
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor, nn
+
+from domain_parallel.models import MODELS
+
+from ..comm.job import UserError
+from ..compat import pytree
+from ..data.examples import Examples
+
+
+class FieldToField(nn.Module):
+    """Calls another's model as the trainer calls ours, and checks what comes back."""
+
+    def __init__(self, module: nn.Module, out_channels: int, channels_last: bool) -> None:
+        super().__init__()
+        self.module, self.out_channels, self.channels_last = module, out_channels, channels_last
+        parameters = list(inspect.signature(module.forward).parameters.values())[1:]
+        # Such as the noise level of a diffusion model, which is zero for a plain prediction.
+        self.scalars = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+    def forward(self, x: Tensor) -> Tensor:
+        zeros = [torch.zeros(len(x), device=x.device)] * self.scalars
+        y = self.module(x.movedim(1, -1), *zeros).movedim(-1, 1) if self.channels_last else self.module(x, *zeros)
+        expected = (len(x), self.out_channels, *x.shape[2:])
+        if not isinstance(y, Tensor) or y.shape != expected:
+            found = tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__
+            raise UserError(f"the model returned {found}, but the targets have shape {expected}. Change model.*.")
+        return y
+
+
+def build_model(config: DictConfig, examples: Examples) -> nn.Module:
+    options = cast(dict[str, Any], OmegaConf.to_container(config.model))
+    name = options.pop("name")
+    sample = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
+    torch.manual_seed(config.seed)
+    if "_target_" in options:
+        return by_target(options, {**sample, "grid": list(examples.grid)})
+    try:
+        return MODELS[name](**sample, **options)
+    except ValueError as error:
+        raise UserError(f"{error}. Change the model.* keys.") from error
+
+
+def by_target(options: dict[str, Any], sample: dict[str, Any]) -> nn.Module:
+    """A value such as `sample.grid` stands for that fact of the data. Arguments of the facts' names need no key."""
+    facts = {f"sample.{key}": value for key, value in sample.items()}
+    channels_last, target = options.pop("channels_last", False), options["_target_"]
+    if os.getcwd() not in sys.path:  # as `python -m` has it
+        sys.path.append(os.getcwd())
+    try:
+        accepted = inspect.signature(get_object(target)).parameters
+    except (ImportError, ValueError, TypeError) as error:
+        hint = ' Install it with `pip install ".[physicsnemo]"`.' if target.startswith("physicsnemo.") else ""
+        raise UserError(f"cannot import model._target_={target}: {error.__cause__ or error}.{hint}") from error
+    options = {**{key: value for key, value in sample.items() if key in accepted}, **options}
+    try:
+        module = instantiate(pytree.tree_map(lambda value: facts.get(value, value), options), _convert_="all")
+    except InstantiationException as error:
+        raise UserError(f"cannot build {target}: {error.__cause__ or error}. Change the model.* keys.") from error
+    if not isinstance(module, nn.Module):
+        raise UserError(f"model._target_={target} gave a {type(module).__name__}, not a torch.nn.Module.")
+    return FieldToField(module, sample["out_channels"], channels_last)
