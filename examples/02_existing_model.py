@@ -22,7 +22,7 @@ reference = copy.deepcopy(model)
 F.mse_loss(reference(sample), target).backward()
 
 model = dp.parallelize(model, mesh)
-x, y = dp.shard_alike(dp.shard(sample, mesh, dim=2), target)
+x, y = dp.shard(sample, mesh, dim=2), dp.shard(target, mesh, dim=2)
 with dp.strict():  # an op that needed the whole sample would raise
     F.mse_loss(model(x), y).backward()
 

@@ -302,6 +302,12 @@ case("resize whole planes", lambda x: F.interpolate(x, scale_factor=2), Input(CH
 case(
     "unfold and fold", lambda x: F.fold(F.unfold(x, (3, 2), 2, 1, (2, 1)).sin(), (15, 12), (3, 2), 2, 1, (2, 1)), FIELD
 )
+case("unpool", lambda x: F.max_unpool2d(*F.max_pool2d(x, 3, return_indices=True), 3), FIELD)
+case(
+    "fractional pool",
+    lambda x: F.fractional_max_pool2d(x, 2, (7, 5), _random_samples=x.detach()[..., 0, :2].sigmoid()),
+    FIELD,
+)
 case("sliding view", lambda x: x.unfold(2, 4, 3).sin(), FIELD)
 
 # More norms

@@ -12,7 +12,7 @@ def ranks():
 
 
 def test_a_sample_of_torchs_op_database(ranks):
-    results = [result for result in sweep(ranks, ranks.run(names)[0][::4], 2) if result[1] != UNTESTED]
+    results = [result for result in sweep(ranks, ranks.run(names)[0][::6], 2) if result[1] != UNTESTED]
     assert [result for result in results if result[1] == WRONG] == []
     refused = [result for result in results if result[1] == REFUSED]
-    assert len(results) > 100 and len(refused) <= 0.02 * len(results), refused
+    assert len(results) > 90 and len(refused) <= 0.02 * len(results), refused

@@ -87,3 +87,8 @@ def require(condition: torch.Tensor, grid: Grid, error: Exception) -> None:
     """Raise on every rank, not only on the one that holds the bad value."""
     if not grid.outside and not bool(condition.all()):
         raise error
+
+
+def spatial_dims(call: Call, x: Spec) -> range:
+    """The last dims, as many as the op's name says."""
+    return range(x.ndim - int(next(letter for letter in call.op.name() if letter.isdigit())), x.ndim)

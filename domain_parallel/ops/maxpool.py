@@ -17,7 +17,7 @@ from ..core.spec import Spec
 from ..layout.cut import Box, Coordinate, Shape
 from ..layout.recut import scaled, to_intervals, vacate
 from ..layout.transfer import box_shape
-from .common import aten, labels, like_kernel, per_dim, piece_of
+from .common import aten, labels, like_kernel, per_dim, piece_of, spatial_dims
 
 Tensor = torch.Tensor
 NAMES = [name.format(n) for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d") for n in (2, 3)]
@@ -39,9 +39,8 @@ def _windows(named: dict[str, Any], at: int, count: int, inputs: int, outputs: i
 
 class _Pool:
     def __init__(self, call: Call, x: Spec, shape: Shape) -> None:
-        count = int(next(letter for letter in call.op.name() if letter.isdigit()))
-        named = compat.bind(call.op, call.args)
-        self.grid, self.spatial = call.grid, range(x.ndim - count, x.ndim)
+        self.grid, self.spatial = call.grid, spatial_dims(call, x)
+        named, count = compat.bind(call.op, call.args), len(self.spatial)
         self.windows = {d: _windows(named, at, count, x.shape[d], shape[d]) for at, d in enumerate(self.spatial)}
         # A window that spans several ranks would bring all their rows to one.
         wide = [
@@ -126,3 +125,14 @@ def max_pool(call: Call, x: Spec, *options: Any) -> Runner | None:
 @rule(*(getattr(aten, name + "_backward") for name in NAMES))
 def max_pool_backward(call: Call, grad: Spec, x: Spec, *options: Any) -> Runner | None:
     return _planned(call, x, grad.shape, backward=True)
+
+
+@rule(aten.max_unpool2d, aten.max_unpool3d, aten.fractional_max_pool2d, aten.fractional_max_pool3d)
+@rule(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward)
+def by_whole_planes(call: Call, x: Spec, *options: Any) -> Runner:
+    """Where their windows lie depends on data, so the cut moves to the batch or the channels."""
+    names = labels(x.ndim, spatial_dims(call, x))
+    inputs = [names if operand.ndim == x.ndim else (None,) * operand.ndim for operand in call.specs]
+    if call.op.overloadpacket in (aten.fractional_max_pool2d, aten.fractional_max_pool3d):
+        inputs[1] = (None, *(name for name in names if name is not None), None)[-3:]  # its random numbers
+    return factored(call, inputs, [names] * len(call.results))

@@ -23,7 +23,7 @@ from ..core.runners import composed
 from ..core.spec import Spec
 from ..layout.cut import Box, Coordinate, Layout, Shape
 from ..layout.recut import scaled, to_intervals
-from .common import accumulating, aten, labels, like_kernel, per_dim, piece_of
+from .common import accumulating, aten, labels, like_kernel, per_dim, piece_of, spatial_dims
 
 Tensor = torch.Tensor
 
@@ -72,7 +72,7 @@ class _Map(NamedTuple):
 
 
 def _options(named: dict[str, Any], count: int) -> tuple[tuple[str, Any], ...]:
-    options = {key: value for key, value in named.items() if isinstance(value, bool)}
+    options: dict[str, Any] = {key: value for key, value in named.items() if isinstance(value, bool)}
     options["scales"] = tuple(value for key, value in named.items() if key.startswith("scales")) or (None,) * count
     if "kernel_size" in named:
         named = {**named, "stride": named["stride"] or named["kernel_size"]}
@@ -152,8 +152,8 @@ _band = functools.lru_cache(maxsize=512)(_Band)
 @rule(*(getattr(aten, name + end).default for name in NAMES if hasattr(aten, name) for end in ("", "_backward")))
 def resample(call: Call, x: Spec, *args: Any) -> Runner | None:
     name, grid, shape = call.op.overloadpacket.__name__, call.grid, call.result.shape
-    count, backward = int(next(letter for letter in name if letter.isdigit())), name.endswith("_backward")
-    spatial, dtype = range(x.ndim - count, x.ndim), accumulating(x.dtype)
+    spatial, dtype = spatial_dims(call, x), accumulating(x.dtype)
+    count, backward = len(spatial), name.endswith("_backward")
     if not any(map(x.layout.spreads, spatial)):
         return _whole_planes(call, spatial)
     if not dtype.is_floating_point:
