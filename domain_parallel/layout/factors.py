@@ -6,6 +6,7 @@ an operand takes the cuts of its own labels, and a result is pending over the cu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Arrangement(NamedTuple):
     space: Layout
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
-    gathered: int | None  # the operand that every rank would hold in full, if it is as large as any
+    gathered: int | None  # the operand that every rank would hold in full, if that matters
 
 
 def lift(layout: Layout, labels: Labels) -> list[Split]:
@@ -75,10 +76,12 @@ class Problem(NamedTuple):
             for shape, labels in zip(self.shapes, self.outputs, strict=True)
         )
         largest = max(layout.numel for layout in self.layouts)
+        # As in an outer product, an operand may be small beside a rank's own piece of the result.
+        share = max(out.numel // math.prod(s.parts for s in out.splits) if out.is_spread else 0 for out in outputs)
         gathered = (
             index
             for index, (old, new) in enumerate(zip(self.layouts, inputs, strict=True))
-            if old.is_spread and not new.is_spread and old.numel == largest
+            if old.is_spread and not new.is_spread and old.numel == largest > share
         )
         return Arrangement(space, inputs, outputs, next(gathered, None))
 
