@@ -130,7 +130,8 @@ class BackwardZeros(compat.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not torch.ops.aten.zeros.default or not self.left or (self.grid.outside and self.loose):
-            return func(*args, **kwargs)
+            with compat.no_torch_function():  # this is torch's call, passed on, and not the user's
+                return func(*args, **kwargs)
         self.left -= 1
         form = Form.of(func(*args, **{**kwargs, "device": "meta"}), kwargs.get("device") or self.grid.device)
         layout = history.forward_layout(form.shape, self.grid) or self.grid.whole(form.shape)
