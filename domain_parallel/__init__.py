@@ -4,18 +4,23 @@ import importlib
 import sys
 
 from . import ops as ops  # registers the rules
+from . import optimizers as _optimizers
 from .core.tensor import ShardTensor
 from .custom import register_rule
 from .errors import GatherWarning, LayoutError, strict
 from .parallel import parallelize, sync_module_over_mesh
-from .sharding import init_mesh, scatter_tensor, shard, shard_alike
+from .product import matmul
+from .sharding import init_mesh, scatter_tensor, shard
+from .trees import reduce_together, shard_alike
 
 __all__ = [
     "GatherWarning",
     "LayoutError",
     "ShardTensor",
     "init_mesh",
+    "matmul",
     "parallelize",
+    "reduce_together",
     "register_rule",
     "scatter_tensor",
     "shard",
@@ -23,6 +28,8 @@ __all__ = [
     "strict",
     "sync_module_over_mesh",
 ]
+
+_optimizers.install()
 
 
 def __getattr__(name: str) -> object:

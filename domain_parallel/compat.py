@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
@@ -67,6 +69,20 @@ def is_plain_shard(placement: Placement) -> bool:
     return type(placement).__name__ == "Shard"
 
 
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one is a slice of, or itself."""
+    return mesh._get_root_mesh()
+
+
+def is_staging(frame: types.FrameType) -> bool:
+    """Whether this is `async_save`, which takes a tensor without an address for a wrapper and copies its fields."""
+    return frame.f_globals.get("__name__") == "torch.distributed.checkpoint._state_dict_stager"
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 # Ops
 
 
@@ -112,6 +128,51 @@ def input_signature(op: Op) -> tuple[tuple[str, str], ...]:
     return tuple((argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out)
 
 
+def ops_named(pattern: Callable[[Any], bool]) -> Iterator[Op]:
+    """The overloads, but for the `out=` ones, of those functions of torch that pass the test."""
+    for name, function in vars(torch).items():
+        if isinstance(function, types.BuiltinFunctionType) and pattern(function):
+            packet = getattr(torch.ops.aten, name)
+            yield from (op for op in (getattr(packet, o) for o in packet.overloads()) if not out_arguments(op))
+
+
+def take_over_from_dtensor(op: Op, handler: Callable[..., Any], wanted: Callable[..., bool]) -> None:
+    """Where `wanted(args)`, `handler(op, args, kwargs)` runs an op that has a DTensor among its operands."""
+    dispatcher = DTensor._op_dispatcher
+    own = dispatcher._custom_op_handlers.get(op)
+
+    def run(op: Op, args: Any, kwargs: Any) -> Any:
+        if wanted(args):
+            with no_torch_function():
+                return handler(op, args, kwargs)
+        if own is not None:
+            return own(op, args, kwargs)
+        del dispatcher._custom_op_handlers[op]
+        try:
+            return op(*args, **kwargs)
+        finally:
+            dispatcher._custom_op_handlers[op] = run  # type: ignore[assignment]
+
+    dispatcher._custom_op_handlers[op] = run  # type: ignore[assignment]
+
+
+def allow_foreach(kind: type) -> None:
+    """Torch looks a tensor's exact type up in two lists."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        sys.modules[module]._foreach_supported_types.append(kind)
+
+
+def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
+    """Send the norm that `clip_grad_norm_` takes through `wrapper(total_norm, tensors, ...)`."""
+    total_norm = torch.nn.utils.get_total_norm
+    wrapped = functools.wraps(total_norm)(lambda *args, **kwargs: wrapper(total_norm, *args, **kwargs))
+    torch.nn.utils.clip_grad._get_total_norm = torch.nn.utils.get_total_norm = wrapped
+
+
+def foreach_norm(tensors: Sequence[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> Any:
+    return torch._foreach_norm(list(tensors), order, dtype)
+
+
 # Autograd
 
 sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -137,6 +198,16 @@ def inside_functorch() -> bool:
 
 def inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def hide_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
+    if names:  # in one place DDP puts a dot before the names of the root's own parameters
+        hidden = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names, *(f".{name}" for name in names)}
+        vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(hidden)
+
+
+def is_fsdp(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
+import fnmatch
+import functools
 import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,17 +14,44 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from . import compat
+from . import compat, fsdp
 from .comm import collective
 from .comm.grid import Grid, grid_of
+from .core import boundary
 from .core.buckets import bucketed
 from .core.carrier import Carrier
 from .core.factories import Factories
+from .core.replicas import Replicas, replicas_of
 from .errors import LayoutError
+from .layout.cut import Layout
+from .sharding import domain_cut
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
+MARK = "_domain_parallel"  # an attribute of a prepared module: whether its mesh has a data axis
+
 _modes: list[Factories | None] = []  # one for each parallelized forward that is running
+
+
+def _note_replicas(module: nn.Module, grid: Grid) -> None:
+    """With samples on `mesh["domain"]`, find the gradients that neither DDP nor FSDP2 averages over the data axis."""
+    root = grid_of(compat.root_of(grid.mesh))
+    if grid.data_axis is not None or root.data_axis is None:
+        for parameter in module.parameters() if replicas_of else ():
+            replicas_of.pop(parameter, None)
+        return
+    has_data_axis, in_ddp, in_fsdp = vars(module)[MARK], compat.inside_ddp(), compat.is_fsdp(module)
+
+    def is_left(parameter: torch.Tensor) -> bool:
+        if isinstance(parameter, Carrier):
+            return has_data_axis or in_ddp or in_fsdp
+        if isinstance(parameter, DTensor) or in_ddp:
+            return False
+        return parameter in bucketed if in_fsdp else has_data_axis
+
+    if left := list(filter(is_left, module.parameters())):
+        replicas = Replicas(root, left)
+        replicas_of.update((parameter, replicas) for parameter in left)
 
 
 def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -29,6 +60,8 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
             bucketed.pop(parameter, None)
     specs = (leaf._value.spec for leaf in compat.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Carrier))
     grid = next((spec.grid for spec in specs if not spec.loose), None)
+    if grid is not None and torch.is_grad_enabled():
+        _note_replicas(module, grid)
     _modes.append(Factories(grid).__enter__() if grid and len(grid.ranks) > 1 and not grid.outside else None)
 
 
@@ -70,21 +103,61 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
     collective.broadcast(grid, list(state.values()), list(grid.ranks)[src_mesh_rank])
 
 
-def parallelize(module: AnyModule, mesh: DeviceMesh) -> AnyModule:
+def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
+    """Each tensor keeps its identity, so whatever refers to it, such as an optimizer, follows."""
+    state = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+    layouts: dict[torch.Tensor, Layout] = {}
+    for pattern, cut in cuts.items():
+        if not (names := [pattern] if pattern in state else fnmatch.filter(state, pattern)):
+            hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(pattern, state, 1))
+            raise LayoutError(f"parallelize: the module has no parameter or buffer {pattern!r} to split.{hint}")
+        dim, sizes = (cut["dim"], cut.get("sizes")) if isinstance(cut, Mapping) else (cut, None)
+        for name in names:
+            try:
+                layout = domain_cut(grid, tuple(state[name].shape), dim, sizes)
+            except LayoutError as error:
+                raise LayoutError(f"parallelize cannot split {name}. {error}") from None
+            layouts[state[name]] = layout if sizes is not None else grid.habits.snapped(layout)
+    for tensor, layout in layouts.items():
+        grid.habits.remember(layout)
+        new = boundary.moved(tensor.detach(), layout, grid)
+        new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+        new.grad = tensor.grad
+        vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
+        for table in (bucketed, replicas_of):
+            table.pop(tensor, None)
+        torch.utils.swap_tensors(tensor, new)
+    compat.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, Carrier)])
+
+
+def parallelize(
+    module: AnyModule,
+    mesh: DeviceMesh,
+    *,
+    split: Mapping[str, int | Sequence[int] | Mapping[str, Any]] | None = None,
+    shard_parameters: bool = False,
+) -> AnyModule:
     """Prepare `module`, in place, to be called with ShardTensors on `mesh`. Returns the same module.
 
     All ranks get the first rank's parameters, buffers and random state. Parameters stay plain tensors, whose gradients
     are summed in buckets. Tensors that `forward` makes from a shape are computed only for each rank's own piece.
+
+    split: the parameters and buffers to cut with the domain, by name or glob. Each has its `dim`, or a dict of `dim`
+        and `sizes`, as `shard` takes them.
+    shard_parameters: FSDP2 shards the other weights, over the data axis if there is one.
     """
     grid = grid_of(mesh)
     sync_module_over_mesh(module, mesh)
+    _split(module, grid, split or {})
     if grid.device.type != "cpu":
         module.to(grid.device)
     collective.synchronise_generators(grid)
-    for tensor in _plain_state(module).values():
-        bucketed[tensor] = True
-    if not vars(module).get("_domain_parallel"):
-        vars(module)["_domain_parallel"] = True
+    if MARK not in vars(module):
         module.register_forward_pre_hook(_before_forward, with_kwargs=True)
         module.register_forward_hook(_after_forward, always_call=True)
+    vars(module)[MARK] = grid.data_axis is not None
+    if shard_parameters:
+        fsdp.shard_parameters(module, grid, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
+    for tensor in _plain_state(module).values():
+        bucketed[tensor] = True
     return module

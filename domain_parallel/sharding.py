@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import Placement
 
-from . import compat
 from .comm import collective
 from .comm.grid import DATA_AXIS, Grid, default_device_type, grid_of, join, world_size
 from .comm.move import move
@@ -20,7 +19,6 @@ from .core.placements import Request
 from .core.tensor import ShardTensor
 from .errors import LayoutError
 from .layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
-from .layout.transfer import elements_moved
 
 
 def init_mesh(
@@ -51,7 +49,8 @@ def init_mesh(
     return mesh
 
 
-def _cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
+def domain_cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
+    """The cut that `shard` makes over the domain axes."""
     dims = list(dim) if isinstance(dim, Sequence) else [dim]
     sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
     flat = sizes is not None and len(dims) == 1 and not any(isinstance(size, Sequence) for size in sizes)
@@ -76,21 +75,22 @@ def _cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: An
                 f"but got {cut}."
             )
         splits.append(Split(group, d, bounds_of(map(operator.index, cut))))
-    if grid.data_axis is not None:
-        if any(split.dim == 0 for split in splits):
-            raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {grid} splits. Add a batch dim.")
-        splits.append(Split((grid.data_axis,), 0, bounds_of(chunk_sizes(shape[0], grid.shape[grid.data_axis]))))
     return grid.whole(shape).with_splits(splits)
 
 
 def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], sizes: Any = None) -> ShardTensor:
-    """Keep this rank's piece of a tensor that every rank holds, or recut a ShardTensor. Differentiable.
+    """Keep this rank's piece of a tensor that every rank holds, or recut a ShardTensor from any mesh. Differentiable.
 
     `dim` names a dim for each domain axis, and `sizes` the sizes of the pieces along each; by default those of
     `torch.chunk`. A data axis splits dim 0.
     """
     grid = grid_of(mesh)
-    layout = _cut(grid, tuple(tensor.shape), dim, sizes)
+    layout = domain_cut(grid, tuple(tensor.shape), dim, sizes)
+    if grid.data_axis is not None:
+        if layout.splits_on(0):
+            raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {grid} splits. Add a batch dim.")
+        batch = Split((grid.data_axis,), 0, bounds_of(chunk_sizes(len(tensor), grid.shape[grid.data_axis])))
+        layout = layout.with_splits((*layout.splits, batch))
     grid.habits.remember(layout)
     result = boundary.moved(tensor, layout, grid)
     return result if result.device == grid.device else result.to(grid.device)
@@ -131,39 +131,3 @@ def scatter_tensor(
         piece = mine.detach().to(grid.device).resolve_conj().resolve_neg()
     grid.habits.remember(layout)
     return boundary.from_piece(move(grid, piece, held, layout).clone(), layout, grid).requires_grad_(requires_grad)
-
-
-def _alike(path: str, x: Any, y: Any) -> tuple[Any, Any]:
-    if not any(isinstance(leaf, ShardTensor | DTensor) for leaf in (x, y)):
-        return x, y
-    if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.shape == y.shape):
-        x, y = (tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else type(leaf).__name__ for leaf in (x, y))
-        raise LayoutError(
-            f"shard_alike: tensors must have the same shape, but got {x} and {y}{path and ' at ' + path}."
-        )
-    grid = grid_of(next(leaf.device_mesh for leaf in (x, y) if isinstance(leaf, ShardTensor | DTensor)))
-    pair = [boundary.on_grid(leaf, grid) for leaf in (x, y)]
-    layouts = [leaf._value.peek().layout.complete for leaf in pair]
-    # The one with more cuts leads, so that nothing is gathered; of equals, the one that is dearer to move.
-    layout = min(
-        layouts,
-        key=lambda to: (
-            -len(to.split_axes),
-            sum(elements_moved(of, to) * leaf.dtype.itemsize for of, leaf in zip(layouts, pair, strict=True)),
-        ),
-    )
-    x, y = (boundary.moved(leaf, layout, grid) for leaf in pair)
-    return tuple(leaf if leaf.device == grid.device else leaf.to(grid.device) for leaf in (x, y))  # type: ignore[return-value]
-
-
-def shard_alike(x: Any, y: Any) -> tuple[Any, Any]:
-    """Two tensors, or two pytrees of them, with the same values as before and the same layouts as each other."""
-    (xs, x_tree), (ys, y_tree) = map(compat.pytree.tree_flatten_with_path, (x, y))
-    by_path = {compat.pytree.keystr(path): leaf for path, leaf in ys}
-    paths = [compat.pytree.keystr(path) for path, _ in xs]
-    if unmatched := sorted(set(paths) ^ set(by_path)):
-        raise LayoutError(
-            f"shard_alike: the trees differ: only one of them has a leaf at {unmatched[-1] or 'its root'}."
-        )
-    pairs = {path: _alike(path, leaf, by_path[path]) for path, (_, leaf) in zip(paths, xs, strict=True)}
-    return x_tree.unflatten([pairs[path][0] for path in paths]), y_tree.unflatten([pairs[path][1] for path in by_path])

@@ -7,6 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
@@ -123,3 +124,27 @@ def largest_allocation():
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         yield result
     result.append(max(event.nbytes() for event in profile.kineto_results.events()))
+
+
+@functools.cache
+def mesh_on(*ranks):
+    """A mesh of some ranks; a tuple for each row makes it 2-D. All ranks must ask for it."""
+    return DeviceMesh("cpu", list(ranks))
+
+
+def assert_same_inside(got, expected, name="", **tolerance):
+    """Like `assert_same` on the ranks of the tensor's mesh. The others must hold nothing."""
+    if not isinstance(got, dp.ShardTensor | DTensor) or got.device_mesh.get_coordinate() is not None:
+        return assert_same(got, expected, name, **tolerance)
+    assert got.shape == expected.shape and got.to_local().numel() == 0, name
+
+
+@contextlib.contextmanager
+def kernels():
+    """Gives a list that, after the block, has the names of the ops that ran on plain tensors."""
+    names = []
+    with torch.autograd.profiler.profile() as profile:
+        yield names
+    for event in profile.function_events:
+        if not any(child.name == "PythonSubclass" for child in event.cpu_children):
+            names.append(event.name)

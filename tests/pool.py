@@ -1,6 +1,8 @@
 """Real gloo ranks that live for the whole test run."""
 
 import datetime
+import importlib
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -73,3 +75,21 @@ class Pool:
         if self.processes:
             self.folder.cleanup()
         self.pipes, self.processes = [], []
+
+
+def on_ranks(function):
+    """Makes a test of a function that every rank of the pool runs. It may be parametrized, and takes no fixtures."""
+    names = list(inspect.signature(function).parameters)
+
+    def test(ranks, **arguments):
+        ranks.run(_call_original, function.__module__, function.__name__, arguments)
+
+    test.original = function
+    test.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("ranks", *names)]
+    )
+    return test
+
+
+def _call_original(module, name, arguments):
+    getattr(importlib.import_module(module), name).original(**arguments)

@@ -39,6 +39,16 @@ def identity(reduction: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
 
 
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def fold(shares: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
+    """Half types are summed in float32."""
+    dtype = shares[0].dtype
+    return functools.reduce(FOLDS[reduction], (share.to(_widened(dtype)) for share in shares)).to(dtype)
+
+
 def _size(grid: Grid, axes: Axes) -> int:
     return math.prod(grid.shape[axis] for axis in axes)
 
@@ -77,17 +87,16 @@ def start_reduce(grid: Grid, tensor: torch.Tensor, axes: Axes, reduction: str = 
     """Begin to reduce into a new tensor. Half types are summed in float32."""
     if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
         return tensor.clone
-    size, dtype, fold = _size(grid, axes), tensor.dtype, FOLDS[reduction]
-    wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    size, dtype = _size(grid, axes), tensor.dtype
     if size == 2 or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
         shares = _start_direct(grid, tensor, axes)
-        return lambda: functools.reduce(fold, (share.to(wide) for share in shares())).to(dtype)
+        return lambda: fold(shares(), reduction)
     if reduction != "sum" or not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):
         # Backends disagree on NaN in a maximum, and on the small integer types.
         for axis in axes:
-            tensor = functools.reduce(fold, gather_stack(grid, tensor, (axis,)))
+            tensor = fold(gather_stack(grid, tensor, (axis,)).unbind(), reduction)
         return lambda: tensor
-    total = tensor.to(wide, memory_format=torch.contiguous_format, copy=True)
+    total = tensor.to(_widened(dtype), memory_format=torch.contiguous_format, copy=True)
     real = torch.view_as_real(total) if dtype.is_complex else total
 
     def start(axis: int) -> Any:

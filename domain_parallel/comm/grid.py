@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
+import reprlib
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import compat
 from ..errors import LayoutError
 from ..layout.cut import Coordinate, Layout, Shape, coordinates
 from ..layout.recut import Habits
@@ -39,6 +42,22 @@ class Grid:
             # NCCL wants every rank in a group's first operation, and a halo exchange may leave some out.
             dist.all_reduce(torch.zeros(1, device=self.device))
 
+    @functools.cached_property
+    def places(self) -> dict[int, Coordinate]:
+        """Each rank's coordinate. A slice such as `mesh["domain"]` is another mesh on each rank, and stands for all."""
+        root = compat.root_of(self.mesh).mesh.flatten().tolist()
+        position = {rank: at for at, rank in enumerate(root)}
+        first = min(position[rank] for rank in self.ranks.values())
+        places: dict[int, Coordinate] = {}
+        for start, corner in enumerate(root):
+            if corner not in places:
+                places.update((root[start + position[rank] - first], c) for c, rank in self.ranks.items())
+        return places
+
+    @functools.cached_property
+    def reach(self) -> frozenset[int]:
+        return frozenset(self.places)
+
     def whole(self, shape: Shape) -> Layout:
         return Layout(self.shape, tuple(shape))
 
@@ -51,7 +70,9 @@ class Grid:
 
     def __str__(self) -> str:
         names = self.mesh.mesh_dim_names
-        return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}"
+        ranks = list(self.ranks.values())
+        some = f" of ranks {reprlib.repr(ranks)}" if len(ranks) < dist.get_world_size() else ""
+        return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}{some}"
 
 
 _grids: dict[tuple[DeviceMesh, object], Grid] = {}
@@ -66,6 +87,10 @@ def grid_of(mesh: DeviceMesh) -> Grid:
     return _grids[key]
 
 
+def several_grids() -> bool:
+    return len(_grids) > 1
+
+
 def known_grids() -> list[Grid]:
     return [grid for (_, world), grid in _grids.items() if world is dist.group.WORLD]
 
@@ -76,6 +101,10 @@ def _let_gloo_wait_its_turn() -> None:
         with contextlib.suppress(OSError):  # only a matter of speed; threads come and go
             if name.read_text().startswith("gloo_tcp_loop"):
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def this_rank() -> int:
+    return dist.get_rank()
 
 
 def world_size() -> int:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..layout.cut import Box, Layout, Runs
-from ..layout.transfer import Overlap, Wants, plan_transfer
-from .grid import Grid
+from ..layout.transfer import Overlap, Wants, plan_crossing, plan_transfer
+from .grid import Grid, this_rank
 from .wire import Exchange
 
 
@@ -31,7 +31,7 @@ class Route:
     """This rank's part in a move. Worth caching: it depends on layouts alone."""
 
     def __init__(self, grid: Grid, source: Layout, wants: Wants) -> None:
-        self.grid = grid
+        self.grid: Grid | None = grid
         self.own, self.sends, self.receives = plan_transfer(source, wants, grid.me)
 
     def start(self, piece: torch.Tensor) -> Delivery:
@@ -48,6 +48,17 @@ class Route:
         for overlap, (_, share) in zip(self.sends, buffers, strict=True):
             piece[_subscript(overlap.held, block.device)] += share
         return piece
+
+
+class _Crossing(Route):
+    """A route to another mesh, or to a set of ranks that each want the whole."""
+
+    def __init__(self, grid: Grid, source: Layout, to: Grid | frozenset[int], target: Layout) -> None:
+        places = to.places if isinstance(to, Grid) else dict.fromkeys(sorted(to), (0,) * len(target.mesh))
+        wants = {rank: target.box(coordinate) for rank, coordinate in places.items()}
+        self.grid, me = None, this_rank()
+        self.own, self.sends, self.receives = plan_crossing(source, grid.places, wants, me)
+        self.shape = target.local_shape(places.get(me, (-1,) * len(target.mesh)))
 
 
 class Delivery:
@@ -90,3 +101,14 @@ def move(grid: Grid, piece: torch.Tensor, source: Layout, target: Layout) -> tor
         return piece
     route, shape = _route(grid, source, target)
     return route.start(piece).assemble(shape)
+
+
+_crossing = functools.lru_cache(maxsize=1024)(_Crossing)
+
+
+def start_crossing(
+    grid: Grid, piece: torch.Tensor, source: Layout, to: Grid | frozenset[int], target: Layout
+) -> Callable[[], torch.Tensor]:
+    """Begin a move to other ranks. The function waits, and gives the new piece, which may share memory with `piece`."""
+    route = _crossing(grid, source, to, target)
+    return functools.partial(route.start(piece).assemble, route.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -50,13 +51,17 @@ _in_flight: set[Exchange] = set()
 
 
 class Exchange:
-    """Messages in flight. Receive buffers must be contiguous, and sent tensors stay unchanged until `wait`."""
+    """Messages in flight. Receive buffers must be contiguous, and sent tensors stay unchanged until `wait`.
 
-    def __init__(self, grid: Grid, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        self._ops = [dist.P2POp(dist.irecv, as_bytes(buffer), grid.ranks[peer]) for peer, buffer in receives]
+    Peers are coordinates in `grid`. Without one, they are coordinates in the job as a whole: `(rank,)`.
+    """
+
+    def __init__(self, grid: Grid | None, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        rank_of = grid.ranks.__getitem__ if grid else operator.itemgetter(0)
+        self._ops = [dist.P2POp(dist.irecv, as_bytes(buffer), rank_of(peer)) for peer, buffer in receives]
         for peer, tensor in sends:
             count(tensor)
-            self._ops.append(dist.P2POp(dist.isend, as_bytes(tensor.contiguous()), grid.ranks[peer]))
+            self._ops.append(dist.P2POp(dist.isend, as_bytes(tensor.contiguous()), rank_of(peer)))
         self._works = dist.batch_isend_irecv(self._ops) if self._ops else []
         _in_flight.add(self)
 

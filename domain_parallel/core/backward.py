@@ -18,17 +18,20 @@ from .. import compat
 from ..comm.grid import Grid
 from . import boundary, history
 from .boundary import conformed, from_dtensor, plain_gradient
-from .buckets import Buckets, bucketed
+from .buckets import Buckets, bucketed, share_to_average
 from .carrier import Carrier
 from .factories import BackwardZeros, Factories
+from .replicas import Replicas, replicas_of
 
 Gradients = tuple[Any, ...]
 
 EXPOSED, COMPLETES = "domain_parallel.exposed", "domain_parallel.completes"  # keys in a node's metadata
 TAKES_DTENSORS = "domain_parallel.takes_dtensors"
+_OURS = ("domain_parallel.core", "domain_parallel.ops", "domain_parallel.product")
 _REPEATING = ("ExpandBackward0", "RepeatBackward0")
 
 _passes: list[Buckets | None] = []  # a stack: reentrant checkpointing nests backward passes
+_to_average: dict[Replicas, None] = {}  # when the outermost pass ends
 
 
 class _Completed(torch.autograd.Function):
@@ -47,7 +50,8 @@ class _Completed(torch.autograd.Function):
         buckets = _passes[-1] if _passes and ctx.leaf is not None else None
         if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
             return None
-        return plain_gradient(grad)
+        share = share_to_average(ctx.leaf, grad) if buckets else None
+        return plain_gradient(grad) if share is None else share
 
 
 def plain_operand(tensor: torch.Tensor) -> torch.Tensor:
@@ -115,10 +119,7 @@ def _guard(nodes: list[Any], grid: Grid, stack: contextlib.ExitStack) -> None:
         module, exposed = _module_of(node), node.metadata.get(EXPOSED)
         if exposed:
             stack.enter_context(node.register_prehook(_adopted))
-        if exposed or (
-            module
-            and not module.startswith(("domain_parallel.core", "domain_parallel.ops", "torch.distributed.tensor"))
-        ):
+        if exposed or (module and not module.startswith((*_OURS, "torch.distributed.tensor"))):
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
         if node.name().startswith(BackwardZeros.NODES) and (operands := history.operands_of(node)):
             BackwardZeros(operands[0].grid, loose=False).attach(node, stack)
@@ -136,9 +137,19 @@ def _grid(tensors: Sequence[Any], nodes: list[Any]) -> Grid | None:
             return operands[0].grid
         if isinstance(getattr(node, "variable", None), Carrier):
             return node.variable._value.spec.grid
-        if _module_of(node) == boundary.__name__:
+        if _module_of(node).startswith(_OURS) and hasattr(node, "grid"):
             return node.grid
     return None
+
+
+def _share_losses(roots: Sequence[Any], grid: Grid) -> None:
+    """So that any rank may log the loss alone."""
+    with compat.below_autograd():
+        history.resolve_losses(grid)
+        for value in (root._value for root in roots if isinstance(root, Carrier)):
+            value.resolve()
+            if value.spec.layout.numel == 1:
+                value.share(history.Pass.ranks)
 
 
 def run_backward(
@@ -161,14 +172,15 @@ def run_backward(
             pairs = zip(grads, tensors, strict=True)
             return tuple(conformed(g, t) if g is not None and isinstance(t, torch.Tensor) else g for g, t in pairs)
 
-    with compat.below_autograd():
-        history.resolve_losses(grid)
-        for root in roots:
-            if isinstance(root, Carrier):
-                root._value.resolve()
-                if root.numel() == 1 and not grid.outside:
-                    root._value.scalar()
+    crossings = {node.ranks for node in nodes if hasattr(node, "ranks") and _module_of(node).startswith(_OURS)}
+    history.Pass.ranks = frozenset().union(*crossings, history.Pass.ranks if _passes else ())
+    _share_losses(roots, grid)
     buckets = None if create_graph or inputs else Buckets()
+    if not _passes:
+        _to_average.clear()
+    if replicas_of and kwargs.get("accumulate_grad"):
+        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+        _to_average.update((replicas_of[leaf], None) for leaf in leaves if leaf in replicas_of)
     with contextlib.ExitStack() as stack:
         _guard(nodes, grid, stack)
         if buckets and nodes:  # queued first, so that the callbacks of others find the gradients in place
@@ -179,6 +191,8 @@ def run_backward(
         _passes.append(buckets)
         stack.callback(_passes.pop)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
+    for replicas in sorted(_to_average, key=lambda replicas: replicas.number) if not _passes else ():
+        replicas.average()
     return results if kwargs.get("accumulate_grad") else conform(results, inputs)
 
 

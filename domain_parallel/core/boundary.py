@@ -9,9 +9,11 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from .. import compat
 from ..comm.collective import identity
-from ..comm.grid import Grid, grid_of
+from ..comm.grid import Grid, grid_of, this_rank
+from ..comm.move import start_crossing
 from ..layout.cut import Layout
-from .carrier import Carrier, spec, value_of, value_of_dtensor, wrap, wrap_piece
+from . import history
+from .carrier import Carrier, other_mesh, spec, value_of, value_of_dtensor, wrap, wrap_piece
 from .placements import chunk_layout
 from .spec import Form, copy_form
 
@@ -19,7 +21,7 @@ from .spec import Form, copy_form
 class _FromPiece(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None) -> torch.Tensor:
-        ctx.layout, ctx.grid, ctx.shape = layout.complete, grid, piece.shape
+        ctx.layout, ctx.grid, ctx.shape, ctx.plain = layout.complete, grid, piece.shape, form is not None
         piece = piece.detach().resolve_conj().resolve_neg()
         tensor = wrap_piece(piece if layout.numel else piece.reshape(layout.shape), layout, grid, form)
         tensor._value.pinned, tensor._value.borrowed = True, ctx.needs_input_grad[0]
@@ -27,6 +29,8 @@ class _FromPiece(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        if ctx.plain:
+            return plain_gradient(grad), None, None, None
         piece = to_piece(_Moved.apply(on_grid(grad, ctx.grid), ctx.layout))  # a copy: it may become a `.grad`
         return None if ctx.grid.outside else piece.reshape(ctx.shape), None, None, None
 
@@ -85,22 +89,41 @@ class _Moved(torch.autograd.Function):
         return moved(grad, ctx.layout, ctx.grid), None
 
 
+class _Crossed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Carrier, layout: Layout, grid: Grid) -> torch.Tensor:
+        with compat.below_autograd():
+            value = tensor._value.fresh()
+            source, form = value.spec.layout.complete, value.spec.form
+            ctx.source, ctx.target, ctx.grid = (source, value.spec.grid), (layout, grid), grid
+            ctx.ranks = grid.reach | value.spec.grid.reach
+            held = value.read(source)
+            piece = start_crossing(value.spec.grid, held, source, grid, layout)()
+            shared = piece.untyped_storage() is held.untyped_storage()
+            return wrap_piece(piece.clone() if shared else piece, layout, grid, copy_form(form))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return moved(moved(grad, *ctx.target), *ctx.source), None, None
+
+
 class _ToWhole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Carrier, grad_layout: Layout | None) -> torch.Tensor:
+    def forward(ctx: Any, tensor: Carrier, grad_layout: Layout | None, ranks: frozenset[int] | None) -> torch.Tensor:
         with compat.below_autograd():
             value = tensor._value.fresh()
             ctx.layout, ctx.grid = value.spec.layout.complete, value.spec.grid
             ctx.grad_layout, ctx.loose = grad_layout or ctx.layout.whole, value.spec.loose
-            return value.copy(ctx.layout.whole)
+            whole = value.copy(layout := ctx.layout.whole)
+            return start_crossing(ctx.grid, whole, layout, ranks, layout)() if ranks else whole
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
         if ctx.loose:
-            return grad, None
+            return grad, None, None
         if type(grad) is torch.Tensor:
             grad = from_piece(grad, ctx.grad_layout, ctx.grid)
-        return _Moved.apply(on_grid(grad, ctx.grid), ctx.layout), None
+        return _Moved.apply(on_grid(grad, ctx.grid), ctx.layout), None, None
 
 
 class _FromDTensor(torch.autograd.Function):
@@ -153,16 +176,23 @@ def on_grid(tensor: torch.Tensor, grid: Grid) -> Carrier:
     if isinstance(tensor, DTensor):
         tensor = from_dtensor(tensor)
     if isinstance(tensor, Carrier):
-        if tensor._value.spec.grid is grid:
+        present = tensor._value.peek()
+        if present.grid is grid:
             return tensor
-        with compat.below_autograd():
-            value_of(tensor, grid)  # raises if it is split
+        if present.layout.is_spread:
+            raise other_mesh(grid, present)
+        if not present.loose:
+            return _Crossed.apply(tensor, grid.whole(present.shape), grid)
         tensor = to_plain(tensor)
     return from_piece(tensor, grid.whole(tensor.shape), grid, copy_form(Form.of(tensor)))
 
 
 def moved(tensor: torch.Tensor, layout: Layout, grid: Grid) -> Any:
-    """The same values under `layout`; the tensor itself if it has that already."""
+    """The same values under `layout`, from any mesh; the tensor itself if it has that already."""
+    if isinstance(tensor, DTensor):
+        tensor = from_dtensor(tensor)
+    if isinstance(tensor, Carrier) and tensor._value.spec.grid is not grid and not tensor._value.peek().loose:
+        tensor = _Crossed.apply(tensor, layout.complete, grid)
     tensor = on_grid(tensor, grid)
     present = tensor._value.peek()
     return tensor if present.layout == layout and not present.deferred else _Moved.apply(tensor, layout)
@@ -177,19 +207,31 @@ def to_plain(tensor: torch.Tensor, grad_layout: Layout | None = None) -> torch.T
     if tensor._value.peek().loose:
         return to_piece(tensor)
     tensor._value.spec.grid.require_member("reading a whole tensor")
-    return _ToWhole.apply(tensor, grad_layout)
+    return _ToWhole.apply(tensor, grad_layout, None)
+
+
+def to_ranks(tensor: Carrier, ranks: frozenset[int]) -> torch.Tensor | None:
+    """The whole tensor, on its mesh and on `ranks`. Any other rank gets None."""
+    present = tensor._value.peek()
+    if present.loose or ranks <= present.grid.reach:
+        return None if present.grid.outside else _ToWhole.apply(tensor, None, None)
+    return (
+        None
+        if present.grid.outside and this_rank() not in ranks
+        else _ToWhole.apply(tensor, None, ranks | present.grid.reach)
+    )
 
 
 def plain_gradient(grad: torch.Tensor | None) -> torch.Tensor | None:
-    """Complete the gradient of a plain tensor. A rank outside the mesh gets none."""
+    """Complete the gradient of a plain tensor, for all ranks that take part in the backward pass."""
     if not isinstance(grad, Carrier):
         return grad if grad is None else to_plain(grad)
-    return None if grad._value.spec.grid.outside else _ToWhole.apply(grad, None)
+    return to_ranks(grad, history.Pass.ranks)
 
 
 def to_dtensor(tensor: torch.Tensor, grid: Grid, placements: tuple[Placement, ...]) -> DTensor:
-    if isinstance(tensor, Carrier) and tensor._value.spec.grid is not grid:  # the gradient of a replica on a submesh
-        tensor = to_plain(tensor)
+    if isinstance(tensor, Carrier) and tensor._value.spec.grid is not grid:
+        tensor = moved(tensor, chunk_layout(grid, placements, tuple(tensor.shape))[0], grid)
     return _ToDTensor.apply(on_grid(tensor, grid), grid, placements)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,28 @@ from .. import compat
 from ..comm.collective import Pending, start_reduce
 from ..comm.grid import Grid
 from ..layout.cut import Axes
+from . import history
 from .carrier import Carrier
 
 BUCKET_BYTES = 4 << 20
 
 bucketed = WeakIdKeyDictionary()  # the parameters that `parallelize` has seen
+averaged_later = WeakIdKeyDictionary()  # by parameter: the mesh over which FSDP2 will average its gradient
+
+
+def share_to_average(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor | None:
+    """This rank's share of a pending sum, scaled so that the mean that FSDP2 takes anyway completes it."""
+    if (grid := averaged_later.get(parameter)) is None or not isinstance(grad, Carrier):
+        return None
+    with compat.below_autograd():
+        value = grad._value.fresh()
+        layout, of = value.spec.layout, value.spec.grid
+        is_within = compat.root_of(of.mesh) == compat.root_of(grid.mesh) and {*of.ranks.values()} <= {
+            *grid.ranks.values()
+        }
+        if layout.splits or layout.reduction != "sum" or not is_within:
+            return None
+        return value.read(layout) * math.prod(layout.mesh[axis] for axis in layout.partial)
 
 
 class _Kind(NamedTuple):
@@ -41,6 +59,8 @@ class Buckets:
             value = grad._value.fresh()
             layout = value.spec.layout
             if layout.splits or not layout.partial or layout.reduction != "sum" or value.spec.grid.outside:
+                return False
+            if not history.Pass.ranks <= value.spec.grid.reach:  # others wait for it
                 return False
             kind, piece = _Kind(value.spec.grid, layout.partial, value.spec.dtype), value.read(layout)
             self._open.setdefault(kind, []).append((parameter, piece))

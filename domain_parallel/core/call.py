@@ -77,6 +77,8 @@ Rule = Callable[..., Runner | None]  # takes a Call and the op's arguments; None
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
 RULES: dict[compat.Op, Rule] = {}
+# Ops whose operands may lie on several meshes, so that they have no one plan. A handler takes the op and its arguments.
+UNPLANNED: dict[compat.Op, Callable[[compat.Op, Args, Kwargs], Any]] = {}
 FAMILIES: list[tuple[Callable[[compat.Op], bool], Rule]] = []
 
 

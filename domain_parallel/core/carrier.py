@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -39,6 +40,13 @@ def wrap_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | Non
     return wrap(Value(spec_of(form or Form.contiguous(layout.shape, piece.dtype, piece.device), layout, grid), piece))
 
 
+def other_mesh(grid: Grid, operand: Spec) -> LayoutError:
+    return LayoutError(
+        f"operands lie on different meshes: {grid}, and {operand.grid} ({operand.layout}). "
+        "Move one with .redistribute(mesh, placements) or shard_alike."
+    )
+
+
 def value_of(tensor: torch.Tensor, grid: Grid) -> Value:
     """Any kind of tensor as an up-to-date value."""
     if isinstance(tensor, Carrier):
@@ -50,10 +58,7 @@ def value_of(tensor: torch.Tensor, grid: Grid) -> Value:
     if value.spec.grid is grid:
         return value
     if value.spec.layout.splits:
-        raise LayoutError(
-            f"operands lie on different meshes: {grid}, and {value.spec.grid} ({value.spec.layout}). "
-            "Put both on one mesh, or make one of them plain with .full_tensor()."
-        )
+        raise other_mesh(grid, value.spec)
     value.spec.grid.require_member("using a tensor on another mesh")
     return Value.plain(value.read(value.spec.layout.complete), grid)
 
@@ -63,7 +68,7 @@ def spec(tensor: torch.Tensor) -> Spec:
     return tensor._value.fresh().spec
 
 
-def grid_in(tensors: list[torch.Tensor]) -> Grid:
+def grid_in(tensors: Sequence[torch.Tensor]) -> Grid:
     """The mesh of an op: that of its first split operand, or else the largest."""
     replica = None
     for tensor in tensors:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from .. import compat
 from ..errors import LayoutError
 from . import history
-from .call import FAMILIES, RULES, Args, Call, Kwargs, Runner, substitute
+from .call import FAMILIES, RULES, UNPLANNED, Args, Call, Kwargs, Runner, substitute
 from .carrier import Carrier, grid_in, value_of, wrap
 from .gather import gathered
 
@@ -43,6 +43,8 @@ def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
 
 def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
     with compat.no_torch_function():
+        if op in UNPLANNED:
+            return UNPLANNED[op](op, args, kwargs)
         tensors: list[torch.Tensor] = []
         scalars = _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None
         first: Any = tensors[0]

@@ -17,6 +17,7 @@ from .call import Args, Call, Kwargs, Runner, substitute
 from .carrier import wrap
 from .dispatch import dispatch
 from .gather import report
+from .pending import resolve_together
 from .recipe import MAX_DEPTH, Recipe
 from .runners import composed
 from .spec import Form, Spec, spec_of
@@ -84,8 +85,7 @@ def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: 
 
 def resolving(op: compat.Op) -> Runner:
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        for value in values:
-            value.resolve()
+        resolve_together(values)
         return dispatch(op, args, kwargs)
 
     return run

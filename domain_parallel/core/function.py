@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from .. import compat
-from ..comm.grid import grid_of
+from ..comm.grid import grid_of, several_grids
 from . import history
 from .backward import EXPOSED, TAKES_DTENSORS, plain_operand
-from .boundary import conformed, from_dtensor, gradient_placements, on_grid, to_dtensor, to_plain
+from .boundary import conformed, from_dtensor, gradient_placements, moved, on_grid, to_dtensor, to_plain
 from .call import Args, Kwargs
-from .carrier import Carrier
+from .carrier import Carrier, grid_in
 from .gather import INTO_PLAIN, is_gather, report
+from .placements import lifted
 
 Handler = Callable[..., Any]
 
@@ -28,6 +29,7 @@ _tensor: Any = torch.Tensor
 _AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
 # These take only metadata from their second operand, and may return the first.
 _AS_THEY_ARE |= {_tensor.to, _tensor.type_as, _tensor.view_as, _tensor.reshape_as, _tensor.expand_as}
+_LIST_OP = re.compile(r"_(amp_)?foreach_|_fused_(adamw?|adagrad|sgd)_")
 _WRITES_FIRST = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
 
 
@@ -98,13 +100,66 @@ def _writes_first(func: Any) -> bool:
     return bool(_WRITES_FIRST.fullmatch(getattr(func, "__name__", "")))
 
 
+@functools.lru_cache(maxsize=1024)
+def is_list_op(func: Any) -> bool:
+    """Whether each element of its lists is a call of its own. Takes torch's functions and ops alike."""
+    return bool(_LIST_OP.match(getattr(func, "__name__", "")))
+
+
+def _tensors(args: Any) -> Iterator[torch.Tensor]:
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            yield arg
+        elif type(arg) in (list, tuple):
+            yield from _tensors(arg)
+
+
+def _call_on_lists(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Each element's result is of that element's kind. Only autograd needs them prepared, one by one."""
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in _tensors((*args, *kwargs.values())))):
+        return func(*args, **kwargs)
+    count = len(next(arg for arg in (*args, *kwargs.values()) if type(arg) in (list, tuple)))
+    results: list[torch.Tensor] = []
+    for at in range(count):
+        element = [arg[at : at + 1] if type(arg) in (list, tuple) else arg for arg in (*args, *kwargs.values())]
+        first, *_ = tensors = list(_tensors(element))
+        if any(isinstance(tensor, Carrier) for tensor in tensors):
+            into_other = _writes_first(func) and not isinstance(first, Carrier)
+            element = _mapped(functools.partial(_for_writing_into, first, func) if into_other else _prepared, element)
+        results += func(*element[: len(args)], **dict(zip(kwargs, element[len(args) :]))) or ()
+    return tuple(results)
+
+
+def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+    """Bring to the op's mesh the operands that no rank would have to gather for it, such as a loss."""
+    tensors = list(_tensors((*args, *kwargs.values())))
+    ours = [tensor for tensor in tensors if isinstance(tensor, Carrier) and not tensor._value.spec.loose]
+    if len({tensor._value.spec.grid for tensor in ours}) < 2 or func in _AS_THEY_ARE or is_list_op(func):
+        return args, kwargs
+    pairs = zip(tensors, _tensors((*given[0], *given[1].values())), strict=True)
+    dtensors = {id(tensor): before for tensor, before in pairs if isinstance(before, DTensor)}
+    grid = grid_in(ours[:1] if _writes_first(func) else [t for t in ours if id(t) not in dtensors] or ours)
+
+    def brought(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, Carrier) or tensor._value.spec.loose or tensor._value.spec.grid is grid:
+            return tensor
+        if id(tensor) in dtensors and (layout := lifted(dtensors[id(tensor)], grid)):
+            return moved(tensor, layout, grid)
+        return tensor if tensor._value.peek().layout.is_spread else on_grid(tensor, grid)
+
+    return _map(brought, args, kwargs)
+
+
 def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if history.in_derivative():
         with history.user_code():
             return call(func, args, kwargs)
     with compat.no_subclass_torch_function():
+        given = args, kwargs
         if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:
             first = args[0] if args else None
+            if is_list_op(func):
+                return _call_on_lists(func, args, kwargs)
             if isinstance(first, torch.Tensor) and not isinstance(first, Carrier) and _writes_first(func):
                 args, kwargs = _map(functools.partial(_for_writing_into, first, func), args, kwargs)
                 return func(*args, **kwargs)
@@ -112,6 +167,8 @@ def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
                 result = call(func, args, {name: arg for name, arg in kwargs.items() if name != "out"})
                 return out.copy_(_for_writing_into(out, func, result))
             args, kwargs = _map(_prepared, args, kwargs)
+        if several_grids() and (len(args) > 1 or kwargs or (args and type(args[0]) in (list, tuple))):
+            args, kwargs = _on_one_mesh(func, args, kwargs, given)
         return OVERRIDES.get(func, func)(*args, **kwargs)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from .. import compat
 from ..comm.grid import Grid
 from ..layout.cut import Layout, Shape
+from .pending import resolve_together
 from .spec import Spec
 from .value import Value
 
@@ -22,6 +23,12 @@ _new: dict[int, list[Spec]] = {}
 _old: dict[int, list[Spec]] = {}
 _user_tasks: list[int] = []
 _losses: dict[Grid, deque[Value]] = {}
+
+
+class Pass:
+    """The backward pass that is running, or else the latest."""
+
+    ranks: frozenset[int] = frozenset()  # those of all meshes that it moves data between
 
 
 def record(values: list[Value]) -> None:
@@ -53,7 +60,8 @@ def note_scalar(value: Value) -> None:
 
 def resolve_losses(grid: Grid) -> None:
     """Share the scalars that a loss may be made of, so that one rank alone can log any of them."""
-    for value in _losses.pop(grid, ()):
+    resolve_together(losses := _losses.pop(grid, ()))
+    for value in losses:
         value.scalar()
 
 

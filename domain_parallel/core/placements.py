@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import compat
 from ..comm.collective import FOLDS
@@ -110,7 +110,34 @@ class Request:
         return self.grid.whole(shape).with_splits(splits).with_partial(self.partial, self.reduction)
 
 
+def requested(
+    grid: Grid, placements: Sequence[Any], shape: Shape, sizes: dict[int, Sequence[int]] | None = None
+) -> Layout:
+    """The layout that a user asks a result to have."""
+    request = Request(grid, placements, len(shape))
+    if request.scale != 1:
+        raise LayoutError(f"cannot lay a tensor out as {placements}: use Partial('sum').")
+    return request.layout(shape, sizes or {})
+
+
 def chunk_layout(grid: Grid, placements: Sequence[Any], shape: Shape) -> tuple[Layout, float]:
     """The layout of a DTensor, and the factor that turns its pending mean into a pending sum."""
     request = Request(grid, placements, len(shape))
     return request.layout(shape, {}), request.scale
+
+
+def lifted(dtensor: DTensor, grid: Grid) -> Layout | None:
+    """The layout on `grid` of a DTensor on some of its axes, such as a weight that FSDP2 shards over `data`."""
+    names, all_names = dtensor.device_mesh.mesh_dim_names, grid.mesh.mesh_dim_names or ()
+    if (
+        not names
+        or not set(names) <= set(all_names)
+        or compat.root_of(dtensor.device_mesh) != compat.root_of(grid.mesh)
+    ):
+        return None
+    by_name = dict(zip(names, dtensor.placements, strict=True))
+    return chunk_layout(grid, [by_name.get(name, Replicate()) for name in all_names], tuple(dtensor.shape))[0].complete
+
+
+def is_simple(dtensor: DTensor) -> bool:
+    return all(compat.is_plain_shard(placement) or placement.is_replicate() for placement in dtensor.placements)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from .carrier import Carrier
 from .dispatch import dispatch
 from .gather import is_gather, report
 from .pieces import layout_of_pieces
-from .placements import Request, is_shard, placements_of
+from .placements import Request, is_shard, placements_of, requested
 
 
 class ShardTensor(Carrier):
@@ -67,12 +68,7 @@ class ShardTensor(Carrier):
 
     def to_dtensor(self) -> DTensor:
         """A DTensor, recut like `torch.chunk` along the same dims. Differentiable."""
-        spec = self._value.peek()
-        placements: list[Placement] = [Replicate()] * len(spec.grid.shape)
-        for split in spec.layout.splits:
-            for axis in split.axes if split.dim is not None else ():
-                placements[axis] = Shard(split.dim or 0)
-        return boundary.to_dtensor(self, spec.grid, tuple(placements))
+        return boundary.to_dtensor(self, self._value.spec.grid, self._plain_placements)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """This rank's piece. Its gradient is taken to be laid out alike, or as `grad_placements` says."""
@@ -91,17 +87,18 @@ class ShardTensor(Carrier):
         *,
         async_op: bool = False,
     ) -> ShardTensor:
-        """The same values under other placements. Dims that stay split keep their cut. Differentiable.
+        """The same values under other placements, on this mesh or on any other. Differentiable.
 
-        `[Replicate()]` stands for all domain axes. The move is complete on return, whatever `async_op` says.
+        On the same mesh, dims that stay split keep their cut, and `[Replicate()]` stands for all domain axes. On
+        another they are cut like `torch.chunk`. The move is complete on return, whatever `async_op` says.
         """
-        grid = self._value.spec.grid
-        if device_mesh is not None and grid_of(device_mesh) is not grid:
-            raise LayoutError(
-                f"redistribute cannot move a tensor ({self._layout}) from {grid} to another mesh. "
-                "Use shard(tensor.full_tensor(), mesh, dim) if the whole fits on a rank."
-            )
-        result = self if placements is None else boundary.moved(self, self._layout_for(placements), grid)
+        grid = self._value.spec.grid if device_mesh is None else grid_of(device_mesh)
+        if grid is not self._value.spec.grid:
+            layout = requested(grid, self._plain_placements if placements is None else placements, tuple(self.shape))
+            grid.habits.remember(layout)
+            result = boundary.moved(self, layout, grid)
+        else:
+            result = self if placements is None else boundary.moved(self, self._layout_for(placements), grid)
         if result is not self:
             result._value.pinned = True  # no later write may cut what the user had replicated
         return result
@@ -149,15 +146,19 @@ class ShardTensor(Carrier):
     def _layout(self) -> Layout:
         return self._value.peek().layout
 
+    @property
+    def _plain_placements(self) -> tuple[Placement, ...]:
+        """The dims that are split, as `Shard`."""
+        dims = {axis: split.dim for split in self._layout.splits for axis in split.axes if split.dim is not None}
+        return tuple(Shard(dims[axis]) if axis in dims else Replicate() for axis in range(len(self._layout.mesh)))
+
     def _layout_for(self, placements: Sequence[Placement]) -> Layout:
         layout, grid = self._layout, self._value.spec.grid
         if isinstance(placements, Sequence) and list(placements) == [Replicate()]:  # as in models for 1-D meshes
             placements = [p if axis == grid.data_axis else Replicate() for axis, p in enumerate(self.placements)]
-        request = Request(grid, placements, len(layout.shape))
-        if request.scale != 1:
-            raise LayoutError(f"cannot lay a tensor out as {placements}: use Partial('sum').")
-        kept = (s for s in layout.splits if is_shard(layout, s) and request.shards.get(s.dim or 0) == s.axes)
-        return request.layout(layout.shape, {split.dim or 0: split.sizes for split in kept})
+        shards = Request(grid, placements, len(layout.shape)).shards
+        kept = (s for s in layout.splits if is_shard(layout, s) and shards.get(s.dim or 0) == s.axes)
+        return requested(grid, placements, layout.shape, {split.dim or 0: split.sizes for split in kept})
 
     def _grad_layout(self, placements: Sequence[Placement] | None, held: Layout) -> Layout | None:
         layout = None if placements is None else self._layout_for(placements)
@@ -197,6 +198,8 @@ class ShardTensor(Carrier):
 
     def data_ptr(self) -> int:
         """The address of this rank's piece."""
+        if compat.is_staging(sys._getframe(1)):
+            return 0
         with torch.no_grad():
             return self.to_local().data_ptr()
 
@@ -221,7 +224,6 @@ class ShardTensor(Carrier):
     def item(self) -> Any:
         if self._layout.numel != 1:
             raise RuntimeError(f"a Tensor with {self._layout.numel} elements cannot be converted to Scalar")
-        self._value.spec.grid.require_member("reading a value")
         with compat.below_autograd():
             return self._value.scalar().item()
 
@@ -252,6 +254,23 @@ class ShardTensor(Carrier):
             return text + ")"
         with compat.below_autograd():
             return f"{text}, this rank's {'share' if spec.layout.partial else 'piece'}: {value.read(spec.layout)!r})"
+
+    # What torch.distributed.checkpoint asks of a tensor. Its module is slow to import.
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        from .chunks import write_items
+
+        return write_items(self, fqn)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from .chunks import chunks_of
+
+        return chunks_of(self)
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        from .chunks import chunk_at
+
+        return chunk_at(self, index)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
         if not self.is_leaf:

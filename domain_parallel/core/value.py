@@ -13,8 +13,8 @@ import torch
 
 from .. import compat
 from ..comm.collective import start_reduce
-from ..comm.grid import Grid
-from ..comm.move import move
+from ..comm.grid import Grid, this_rank
+from ..comm.move import move, start_crossing
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..layout.recut import grown
@@ -133,8 +133,11 @@ class Value:
         root = self.root or self
         layout = root.spec.layout
         if layout.partial:
-            total = start_reduce(root.spec.grid, root.piece, layout.partial, layout.reduction)()
-            self._replace_root(total, layout.complete, False)
+            self.complete(start_reduce(root.spec.grid, root.piece, layout.partial, layout.reduction)())
+
+    def complete(self, total: torch.Tensor) -> None:
+        """Put the root's reduced piece in the place of this rank's share."""
+        self._replace_root(total, (self.root or self).spec.layout.complete, False)
 
     def read(self, layout: Layout) -> torch.Tensor:
         """This rank's values under `layout`. They may be shared, and must not be written."""
@@ -156,11 +159,20 @@ class Value:
     def scalar(self) -> torch.Tensor:
         """The one element, on every rank. Until the next write, asking again sends nothing."""
         if self.shared is None or self.shared[0] != (self.root or self).version:
+            self.spec.grid.require_member("reading a value")
             element = self.fresh().read(self.spec.layout.whole)
             if not self.spec.layout.splits:
                 return element
             self.shared = (self.root or self).version, element
         return self.shared[1]
+
+    def share(self, ranks: frozenset[int]) -> None:
+        """Make `scalar` free of messages, on the mesh and on `ranks`."""
+        grid, layout = self.spec.grid, self.spec.layout.whole
+        element = self.fresh().read(layout) if grid.outside else self.scalar()
+        if not ranks <= grid.reach and this_rank() in ranks | grid.reach:
+            element = start_crossing(grid, element, layout, ranks | grid.reach, layout)()
+            self.shared = (self.root or self).version, element
 
     def copy(self, layout: Layout) -> torch.Tensor:
         """Like `read`, in memory of its own."""
@@ -240,3 +252,12 @@ class Value:
 
     def as_recipe(self) -> Recipe:
         return self.recipe or Recipe.snapshot(self.spec.grid, self.piece, self.spec.layout)
+
+    def __deepcopy__(self, memo: object) -> Value:
+        """Only `async_save` copies a value apart from its tensor. It wants a snapshot on the CPU."""
+        with compat.below_autograd():
+            spec = self.fresh().spec
+            piece = self.read(spec.layout.complete).to("cpu", copy=True)
+        return Value(
+            spec_of(Form.contiguous(spec.shape, spec.dtype, piece.device), spec.layout.complete, spec.grid), piece
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from .cut import Box, Coordinate, Layout, Runs, Shape, along, bounds_of, coordinates
@@ -76,14 +76,47 @@ def plan_transfer(source: Layout, wants: Wants, me: Coordinate) -> Transfer:
     return Transfer(_overlap(me, held, wanted), tuple(filter(None, sends)), tuple(filter(None, receives)))
 
 
-@functools.lru_cache(maxsize=1024)
-def elements_moved(source: Layout, target: Layout) -> int:
+def plan_crossing(
+    source: Layout, holders: Mapping[int, Coordinate], wants: Mapping[int, Box | None], me: int
+) -> Transfer:
+    """A move between any two sets of ranks, whose peers are `(rank,)`. Replicas share the work of sending."""
+    replicas: dict[int, list[int]] = {}
+    turn = {rank: at for at, rank in enumerate(sorted(wants.keys() - holders.keys()))}
+    for rank in sorted(holders):
+        ranks = replicas.setdefault(source.part(source.split_axes, holders[rank]), [])
+        turn[rank] = len(ranks)  # so a holder asks itself
+        ranks.append(rank)
+
+    def supplier(ranks: list[int], asker: int) -> int:
+        return ranks[turn[asker] % len(ranks)]
+
+    own, sends, receives = None, [], []
+    if me in holders:
+        held, ranks = source.box(holders[me]), replicas[source.part(source.split_axes, holders[me])]
+        own = _overlap((me,), held, wants.get(me))
+        sends = [_overlap((rank,), held, box) for rank, box in wants.items() if rank != me == supplier(ranks, rank)]
+    if me in wants:
+        suppliers = (supplier(ranks, me) for ranks in replicas.values())
+        receives = [_overlap((rank,), source.box(holders[rank]), wants[me]) for rank in suppliers if rank != me]
+    return Transfer(own, tuple(filter(None, sends)), tuple(filter(None, receives)))
+
+
+def elements_crossed(
+    source: Layout, holders: Mapping[int, Coordinate], target: Layout, receivers: Mapping[int, Coordinate]
+) -> int:
     """How many elements all ranks together receive."""
-    if set(source.splits) <= set(target.splits):
-        return 0
     total = 0
-    for coordinate in coordinates(source.mesh):
+    for rank, coordinate in receivers.items():
         if (wanted := target.box(coordinate)) is not None:
-            kept = _overlap(coordinate, source.box(coordinate), wanted)
+            kept = _overlap(coordinate, source.box(holders[rank]), wanted) if rank in holders else None
             total += math.prod(box_shape(wanted)) - (math.prod(kept.shape) if kept else 0)
     return total
+
+
+@functools.lru_cache(maxsize=1024)
+def elements_moved(source: Layout, target: Layout) -> int:
+    """The same, within one mesh."""
+    if set(source.splits) <= set(target.splits):
+        return 0
+    places = dict(enumerate(coordinates(source.mesh)))
+    return elements_crossed(source, places, target, places)

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..comm.collective import gather_stack
 from ..comm.grid import Grid
+from ..comm.packing import gather_stacks
 from ..core.call import Call, Runner, rule
 from ..core.carrier import value_of, wrap_piece
 from ..core.factored import factored
 from ..core.runners import composed
 from ..core.spec import Spec
 from ..layout.cut import along
-from .common import accumulating, aten, labels, piece_of, positions, wrapped
+from .common import accumulating, aten, labels, piece_of, wrapped
 
 Dims = int | Sequence[int] | None
 
@@ -48,7 +48,7 @@ def _widened(call: Call, dims: Sequence[int]) -> Runner | None:
     return composed(call, lambda *args, **_: call.op(*args, dtype=torch.float32))
 
 
-def _in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> Runner:
+def in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> Runner:
     """`steps` takes the op's arguments. It may return its results with the reduced dims kept."""
 
     def run(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -88,7 +88,8 @@ def moments(x: torch.Tensor, dims: tuple[int, ...], grid: Grid) -> tuple[torch.T
     result = layout.with_splits([split for split in layout.splits if split not in crossed], shape)
     piece = piece_of(x, layout, grid).to(accumulating(of.dtype))
     if of.idle:
-        centre = spread = piece.new_zeros(result.local_shape(grid.me))
+        centre = piece.new_zeros(result.local_shape(grid.me))
+        spread = centre.abs()
     else:
         centre = piece.mean(dims, keepdim=True)
         deviation = piece - centre
@@ -98,14 +99,14 @@ def moments(x: torch.Tensor, dims: tuple[int, ...], grid: Grid) -> tuple[torch.T
         shares = [
             math.prod(len(layout.span(s, c)) / s.period for s in crossed) for c in along(grid.shape, axes, grid.me)
         ]
-        centres, spreads = gather_stack(grid, torch.stack([centre, spread.to(centre.dtype)]), axes).unbind(1)
+        centres, spreads = gather_stacks(grid, [centre, spread], axes)
         weights = torch.tensor(shares, dtype=centre.real.dtype, device=piece.device).view(-1, *[1] * of.ndim)
         # Relative to one rank's mean, so that a large common offset costs no digits.
         origin = centres[shares.index(max(shares))].nan_to_num(0, 0, 0)
         shift = (weights * (centres - origin)).sum(0)
-        spread = (weights * (spreads.real + (centres - origin - shift).abs().square())).sum(0)
+        spread = (weights * (spreads + (centres - origin - shift).abs().square())).sum(0)
         centre = origin + shift
-    return wrap_piece(centre, result, grid), wrap_piece(spread.real, result, grid)
+    return wrap_piece(centre, result, grid), wrap_piece(spread, result, grid)
 
 
 @rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
@@ -119,7 +120,7 @@ def variance(call: Call, x: Spec, dims: Dims = None, **options: Any) -> Runner:
         spread = spread.sqrt() if name.startswith("std") else spread
         return (spread, centre) if name.endswith("mean") else spread
 
-    return _in_steps(call, reduced, steps)
+    return in_steps(call, reduced, steps)
 
 
 @rule(aten.linalg_vector_norm)
@@ -132,27 +133,13 @@ def norm(call: Call, x: Spec, order: float = 2, dims: Dims = None, *keepdim: boo
             return size.amax(reduced) if order > 0 else size.amin(reduced)
         return (size != 0).sum(reduced) if order == 0 else size.pow_(order).sum(reduced) ** (1 / order)
 
-    return _in_steps(call, reduced, steps)
+    return in_steps(call, reduced, steps)
 
 
 @rule(aten.aminmax)
 def aminmax(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) -> Runner:
     reduced = wrapped(dim, x.ndim)
-    return _in_steps(call, reduced, lambda x, **_: (x.amin(reduced), x.amax(reduced)))
-
-
-@rule(aten.max.dim, aten.min.dim, aten.argmax, aten.argmin)
-def extreme(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) -> Runner:
-    """Of equal values the first wins, and a NaN beats all, as on one device."""
-    name = call.op.overloadpacket.__name__
-
-    def steps(x: torch.Tensor, *_: Any) -> Any:
-        x, along_dim = (x.reshape(-1), 0) if dim is None else (x, dim % x.ndim)
-        best = x.amax(along_dim, keepdim=True) if "max" in name else x.amin(along_dim, keepdim=True)
-        index = torch.where((x == best) | x.isnan(), positions(x, along_dim), x.shape[along_dim]).amin(along_dim)
-        return index if name.startswith("arg") else (best, index)
-
-    return _in_steps(call, wrapped(dim, x.ndim), steps)
+    return in_steps(call, reduced, lambda x, **_: (x.amin(reduced), x.amax(reduced)))
 
 
 def _peak_removed(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -169,7 +156,7 @@ def logsumexp(call: Call, x: Spec, dims: Dims, keepdim: bool = False) -> Runner:
         shifted, peak = _peak_removed(x, reduced)
         return shifted.exp_().sum(reduced, keepdim=True).log() + peak
 
-    return _in_steps(call, reduced, steps)
+    return in_steps(call, reduced, steps)
 
 
 def _along(call: Call, dim: int, steps: Callable[..., torch.Tensor]) -> Runner:

@@ -1,4 +1,4 @@
-"""Scans, sorting and top-k: ops that walk along one dim."""
+"""Scans and sorting: ops that walk along one dim."""
 
 from __future__ import annotations
 
@@ -13,11 +13,9 @@ from ..core.call import Call, Runner, rule
 from ..core.carrier import Carrier, spec, wrap_piece
 from ..core.factored import factored
 from ..core.function import override
-from ..core.runners import composed
 from ..core.spec import Spec
-from ..layout.cut import Split, bounds_of
 from ..layout.recut import to_intervals
-from .common import accumulating, aten, labels, piece_of, relaid, wrapped
+from .common import accumulating, aten, labels, piece_of, wrapped
 
 Tensor = torch.Tensor
 SCANS: dict[Any, Any] = {aten.cumsum: torch.add, aten.cumprod: torch.mul, aten.logcumsumexp: torch.logaddexp}
@@ -84,28 +82,3 @@ def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner:
     names = labels(x.ndim, wrapped(compat.bind(call.op, call.args, kwargs)["dim"], x.ndim))
     result = names if len(call.result.shape) == x.ndim else tuple(name for name in names if name is not None)
     return factored(call, [names], [result] * 2)
-
-
-@rule(aten.topk)
-def topk(call: Call, x: Spec, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> Runner:
-    """The best of each rank's best."""
-    grid = call.grid
-    if not (x.ndim and x.layout.spreads(dim % x.ndim) and 0 < 2 * k <= x.shape[dim]):
-        return along_whole_dim(call, x)
-    dim %= x.ndim
-    layout = to_intervals(x.layout.complete, [dim])
-    (split,) = layout.splits_on(dim)
-    few = Split(split.axes, dim, bounds_of(min(k, size) for size in split.sizes))
-    shape = (*x.shape[:dim], few.period, *x.shape[dim + 1 :])
-    shared = layout.with_splits((s for s in layout.splits if s != split), shape)
-    candidates = shared.with_splits((*shared.splits, few))
-
-    def steps(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        piece = piece_of(x, layout, grid)
-        best, index = piece.topk(min(k, piece.shape[dim]), dim, largest)
-        index = index + layout.span(split, grid.me).start
-        best, index = (relaid(wrap_piece(tensor, candidates, grid), shared) for tensor in (best, index))
-        best, chosen = best.topk(k, dim, largest)
-        return best, index.gather(dim, chosen)
-
-    return composed(call, steps)

@@ -1,0 +1,29 @@
+"""Completing several pending reductions at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from ..comm.collective import DIRECT_BYTES, fold
+from ..comm.packing import Share, gather_together
+from .value import Value
+
+
+def resolve_together(values: Iterable[Value], limit: int = DIRECT_BYTES) -> None:
+    """One message serves all but those whose shares, of all ranks together, exceed `limit` bytes."""
+    values = list(values)
+    roots = [root for root in dict.fromkeys(value.root or value for value in values) if root.spec.layout.partial]
+
+    def is_small(root: Value) -> bool:
+        layout = root.spec.layout
+        return 0 < root.piece.nbytes * math.prod(layout.mesh[axis] for axis in layout.partial) <= limit
+
+    if len(small := list(filter(is_small, roots))) > 1:
+        gathered = gather_together([Share(root.spec.grid, root.spec.layout.partial, root.piece) for root in small])
+        for root, shares in zip(small, gathered, strict=True):
+            root.complete(fold(shares, root.spec.layout.reduction))
+    for root in roots:
+        root.resolve()
+    for value in values:
+        value.fresh()
