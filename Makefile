@@ -16,7 +16,7 @@ test: $(VENV)/.installed
 # Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
 test-models: $(MODELS_VENV)/.installed-models
 	$(MODELS_VENV)/bin/python -m pytest tests/test_other_models.py tests/test_dtensor.py tests/test_edges.py \
-		tests/test_tensor.py tests/test_ops.py -k "not uneven and not on_one_rank"
+		tests/test_tensor.py tests/test_ops.py tests/test_lists.py tests/test_parameters.py -k "not uneven and not on_one_rank"
 
 op-table: $(VENV)/.installed
 	$(BIN)/python tests/op_database.py

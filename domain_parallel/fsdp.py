@@ -18,6 +18,7 @@ from .comm.collective import start_reduce
 from .comm.grid import Grid
 from .core.buckets import averaged_later
 from .core.tensor import ShardTensor
+from .errors import LayoutError
 
 UNIT_ELEMENTS = 1 << 18  # a smaller layer is gathered with the rest of the model, which saves messages
 
@@ -42,10 +43,25 @@ def _shardable(module: nn.Module) -> set[nn.Parameter]:
     return {parameter for parameter in fit if parameter.dtype == dtype}
 
 
-def _no_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """An in-place op on a view, such as a ReLU after a linear layer, would drop the hook that gathers the weights."""
-    is_lost = lambda tensor: tensor.requires_grad and compat.is_view(tensor)  # noqa: E731
-    return compat.pytree.tree_map_only(torch.Tensor, lambda t: t.clone() if is_lost(t) else t, output)
+def _refuse_second_derivative(grad: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise LayoutError(
+            "create_graph=True cannot go through a model whose parameters are sharded: FSDP2 frees the weights that "
+            "a second derivative needs. Leave out shard_parameters=True."
+        )
+
+
+def _guarded(output: torch.Tensor) -> torch.Tensor:
+    if not (output.requires_grad and torch.is_grad_enabled()):
+        return output
+    # An in-place op on a view, such as a ReLU after a linear layer, would drop the hook that gathers the weights.
+    output = output.clone() if compat.is_view(output) else output
+    output.register_hook(_refuse_second_derivative)
+    return output
+
+
+def _after_unit(module: nn.Module, args: Any, output: Any) -> Any:
+    return compat.pytree.tree_map_only(torch.Tensor, _guarded, output)
 
 
 def _leave_sums_to_fsdp(grid: Grid, names: list[str], module: nn.Module, args: Any) -> None:
@@ -83,7 +99,7 @@ def shard_parameters(module: nn.Module, grid: Grid, prepare: Callable[[nn.Module
     axis = max(range(len(grid.shape)), key=lambda axis: (axis == grid.data_axis, grid.shape[axis]))
     others = tuple(other for other, size in enumerate(grid.shape) if other != axis and size > 1)
     if len(grid.shape) > 1 and not grid.mesh.mesh_dim_names:
-        raise ValueError("shard_parameters=True needs a mesh whose axes have names, such as init_mesh() returns")
+        raise LayoutError("shard_parameters=True needs a mesh whose axes have names, such as init_mesh() returns")
     mesh = grid.mesh[grid.mesh.mesh_dim_names[axis]] if len(grid.shape) > 1 and grid.mesh.mesh_dim_names else grid.mesh
     before, ignored = dict(module.named_parameters()), set(module.parameters()) - chosen
     hollow = {id(parameter): nn.Parameter(torch.empty(0)) for parameter in module.parameters()}
@@ -91,7 +107,7 @@ def shard_parameters(module: nn.Module, grid: Grid, prepare: Callable[[nn.Module
     owners = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     for unit in [*_units(module, owners), module]:
         names = [name for name, parameter in unit.named_parameters() if parameter in chosen]
-        unit.register_forward_hook(_no_views)
+        unit.register_forward_hook(_after_unit)
         sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, grid, names))
         if others and names:

@@ -110,17 +110,17 @@ def matmul(a: Tensor, b: Tensor, mesh: DeviceMesh, placements: Sequence[Placemen
     The owners of the contracted dim send their blocks in turn, and the ranks of `mesh` add up the products. So no rank
     holds all of `a`, a rank that only sends computes nothing, and a rank of neither mesh does nothing.
     """
-    grid = grid_of(mesh)
-    shape = tuple(torch.matmul(*(torch.empty(x.shape, device="meta") for x in (a, b))).shape)
-    layout = requested(grid, placements, shape)
+    grid, matrices = grid_of(mesh), [(1,) * (a.ndim == 1) + tuple(a.shape), tuple(b.shape) + (1,) * (b.ndim == 1)]
+    if not (a.ndim and b.ndim and matrices[0][-1] == matrices[1][-2]):
+        raise RuntimeError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
+    full = (*torch.broadcast_shapes(*(shape[:-2] for shape in matrices)), matrices[0][-2], matrices[1][-1])
+    added = [len(full) - 2] * (a.ndim == 1) + [len(full) - 1] * (b.ndim == 1)
+    dims = [dim for dim in range(len(full)) if dim not in added]
+    layout = requested(grid, placements, shape := tuple(full[dim] for dim in dims))
     left, right = (_operand(x, dim, grid) for x, dim in zip((a, b), CONTRACTED))
     if left.dtype != right.dtype:
         raise RuntimeError(f"matmul: the operands must have the same dtype, but have {a.dtype} and {b.dtype}")
     grid.habits.remember(layout)
-    full = (*torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
-    dims = [
-        d for d in range(len(full)) if not (d == len(full) - 2 and a.ndim == 1 or d == len(full) - 1 and b.ndim == 1)
-    ]
     splits = (split if split.dim is None else split.on(dims[split.dim]) for split in layout.splits)
     result = _Product.apply(left, right, grid.whole(full).with_splits(splits), grid)
     return boundary.moved(result if full == shape else result.view(shape), layout, grid)

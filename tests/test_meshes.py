@@ -144,7 +144,7 @@ def test_in_matmul_each_rank_does_only_its_part():
     with traffic() as sent, kernels() as ran:
         found = dp.matmul(split, b, mesh_on(1, 2), [Shard(1)])
     assert (sent.messages, sent.bytes) == [(2, 2 * 64 * 400 * 8), (1, 64 * 200 * 8), (0, 0), (0, 0)][rank]
-    assert ran.count("aten::mm") == [0, 2, 2, 0][rank] + 1  # one more finds the shape
+    assert ran.count("aten::mm") == [0, 2, 2, 0][rank]
     with traffic() as sent:
         found.sum().backward()
     assert rank in (1, 2) or sent.messages == 0

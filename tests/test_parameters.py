@@ -153,6 +153,8 @@ def test_sharded_gradients_are_summed_once():
     with traffic() as sent:
         loss.backward()
     assert (sent.messages, sent.bytes) == (1, 2 * 72 * 4 // 2)  # FSDP2's shard, across the domain
+    with pytest.raises(dp.LayoutError, match="create_graph.*Leave out shard_parameters"):
+        torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
 
 
 class Positions(nn.Module):

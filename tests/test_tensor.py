@@ -151,8 +151,6 @@ def bad_input_raises_on_every_rank():
         "needs global_shape": lambda: from_local(x, line, [Shard(0)], "chunk"),
         "has no plain tensor": lambda: dp.scatter_tensor(None, 0, line, [Shard(0)]),
         "different meshes": lambda: pieces + dp.shard(x, grid, (0, 1)),
-        "at ['a']": lambda: dp.shard_alike({"a": pieces}, {"a": x.T}),
-        "at [1]": lambda: dp.shard_alike([pieces], [x, x]),
         "same model on every rank": lambda: dp.parallelize(nn.Linear(2, 2 + rank // 3), line),
     }
     for words, mistake in mistakes.items():

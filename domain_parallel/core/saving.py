@@ -46,7 +46,7 @@ def restored(piece: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
             return wrap_piece(piece.to(grid.device, copy=True), layout, grid).requires_grad_(note["requires_grad"])
     raise LayoutError(
         f"this is one piece of a ShardTensor ({layout}), saved at coordinate {note['coordinate']} of a mesh of shape "
-        f"{layout.mesh}. Load it on that rank, after init_mesh. To load a tensor anywhere, save its .full_tensor()."
+        f"{layout.mesh}. Load it on that rank, after init_mesh. To load it anywhere, use torch.distributed.checkpoint."
     )
 
 
