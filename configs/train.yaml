@@ -14,6 +14,13 @@ train:
   batch_size: 8  # over all ranks together
   gradient_weight: 4.0  # in the loss, of the error's differences between neighbours
   checkpoint_every: 1000  # in steps; the last step is always saved
+  keep_checkpoints: 3  # the newest ones
+  accumulate: 1  # micro-batches that a batch is computed in, one after the other
+  precision: fp32  # or bf16, by autocast
+  shard_parameters: false  # cut weights and optimizer state over the ranks too
+  activation_checkpointing: false  # compute each block again in the backward pass
+  ema: null  # the decay of an average of the weights, such as 0.999, which is then scored and exported
 
 run:
-  dir: null  # runs/<model>-<task>-<date>-<time>
+  dir: null  # runs/<model>-<task>-<date>-<time>; a folder that holds a run is resumed
+  timeout: 300  # seconds of silence from a rank that end the job

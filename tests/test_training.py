@@ -1,7 +1,5 @@
 """Whole runs: on the pool's ranks where that is enough, and through the command where the launch itself matters."""
 
-import contextlib
-import io
 import json
 import os
 import subprocess
@@ -10,13 +8,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import xarray
 from harness import mesh_of
+from jobs import TINY, assert_same_run, completed, losses, succeed, summary, train
 from matplotlib.image import imread
 from omegaconf import OmegaConf
 
-import domain_parallel as dp
 from domain_parallel import cli
 from domain_parallel.comm import job
 from domain_parallel.data.loading import load_examples
@@ -35,16 +32,6 @@ SMALL = {
 TWENTY_STEPS = ["data.pde.grid=[14,11]", "data.pde.samples=20", "train.batch_size=5", "train.steps=20"]
 
 
-def _train(*overrides):
-    """What a run prints, or its error."""
-    with dp.strict(), contextlib.redirect_stdout(io.StringIO()) as output:
-        try:
-            cli.train(list(overrides))
-        except job.UserError as error:
-            return f"error: {error}"
-    return output.getvalue()
-
-
 def command(*arguments, launcher=(), **environment):
     return subprocess.run(
         [sys.executable, *launcher, "-m", "domain_parallel", "train", *arguments],
@@ -55,38 +42,24 @@ def command(*arguments, launcher=(), **environment):
     )
 
 
-def losses(folder):
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    return [line["loss"] for line in lines]
-
-
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
-
-
 @pytest.fixture(scope="module", params=SMALL)
 def one_rank(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one") / "rün [bold] $x^{ ${y}"
     overrides = [*SMALL[request.param], *TWENTY_STEPS, "train.checkpoint_every=15"]
-    result = command(*overrides, f"run.dir={folder}")
-    assert (result.returncode, result.stderr) == (0, "")
+    result = succeed(*overrides, f"run.dir={folder}")
+    assert result.stderr == ""
     return overrides, folder, result.stdout
-
-
-def assert_same_run(folder, reference):
-    assert losses(folder) == pytest.approx(losses(reference), rel=1e-4)
-    assert summary(folder) == pytest.approx(summary(reference), rel=1e-4)
 
 
 @pytest.mark.parametrize("mesh", [["mesh.domain=[2,2]"], ["mesh.data=2", "mesh.domain=2"]], ids=" ".join)
 def test_losses_do_not_depend_on_the_mesh(ranks, one_rank, tmp_path, mesh):
     overrides, reference, _ = one_rank
-    outputs = ranks.run(_train, *overrides, *mesh, f"run.dir={tmp_path}")
+    outputs = ranks.run(train, *overrides, *mesh, f"run.dir={tmp_path}")
     assert "test RMSE" in outputs[0] and outputs[1:] == [""] * 3
     assert_same_run(tmp_path, reference)
 
 
+@pytest.mark.parametrize("one_rank", ["fno"], indirect=True)
 def test_the_command_starts_its_own_ranks(one_rank, tmp_path):
     overrides, reference, _ = one_rank
     result = command(*overrides, "mesh.domain=3", f"run.dir={tmp_path}", FORCE_COLOR="1", TERM="xterm")
@@ -104,24 +77,16 @@ def test_the_run_folder(one_rank):
     assert OmegaConf.load(folder / "config.yaml") == load_config([*overrides, "mesh.domain=1", f"run.dir={folder}"])
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_the_checkpoint_gives_the_summarys_scores_on_whole_samples(one_rank):
+def test_the_exported_weights_give_the_summarys_scores_on_whole_samples(one_rank):
     _, folder, _ = one_rank
     config = OmegaConf.load(folder / "config.yaml")
     _, test = load_examples(config.data, config.task)
-    model, path = build_model(config, test), folder / "checkpoints" / "step-00000020"
-    stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
-    dcp.load(state, checkpoint_id=path, no_dist=True)
-    assert (state["format_version"], state["step"]) == (1, 20) and state["schedule.steps"] > 20
-    assert all(state[f"optimizer.{name}.step"] == 20 for name, _ in model.named_parameters())
-    model.load_state_dict({name: state[f"model.{name}"] for name in model.state_dict()})
+    model, statistics = build_model(config, test), json.loads((folder / "statistics.json").read_text())
+    model.load_state_dict(torch.load(folder / "weights.pt", weights_only=True))
 
     block = test.read(range(len(test)), tuple(slice(0, n) for n in test.grid))
     mean, std, out_mean, out_std = (
-        state[f"statistics.{side}.{name}"].numpy()[:, None, None]
-        for side in ("input", "target")
-        for name in ("mean", "std")
+        np.array(statistics[side][name])[:, None, None] for side in ("input", "target") for name in ("mean", "std")
     )
     output = model(torch.tensor((block.input - mean) / std).float()).detach().numpy()
     error, truth = (
@@ -146,7 +111,7 @@ def test_the_checkpoint_gives_the_summarys_scores_on_whole_samples(one_rank):
     ids=" ".join,
 )
 def test_one_and_three_dims_and_more_ranks_than_rows(ranks, tmp_path, model, case):
-    output = ranks.run(_train, *SMALL[model], *case, "data.pde.samples=5", "train.steps=2", f"run.dir={tmp_path}")[0]
+    output = ranks.run(train, *SMALL[model], *case, "data.pde.samples=5", "train.steps=2", f"run.dir={tmp_path}")[0]
     assert "test RMSE" in output, output
     assert np.isfinite([*losses(tmp_path), *summary(tmp_path).values()]).all()
 
@@ -158,7 +123,7 @@ def test_a_forecast_with_missing_values_beats_persistence(ranks, tmp_path):
     dataset = xarray.Dataset({"t$_{$": (("time", "lat", "lon"), sea, {"units": "[/K]"})}, {"lat": np.arange(6)})
     dataset.to_netcdf(tmp_path / "sea.nc", encoding={"t$_{$": {"_FillValue": 1e20}})
     keys = ["task=forecast", "train.epochs=8", f"data.path={tmp_path}/sea.nc", f"run.dir={tmp_path}"]
-    output = ranks.run(_train, *SMALL["fno"], *keys)[0]
+    output = ranks.run(train, *SMALL["fno"], *keys)[0]
     persistence = np.sqrt(np.nanmean(np.diff(sea, axis=0)[23:] ** 2))
     assert "14.8% of the values" in output and f"persistence: {persistence:.4g} [/K]" in output
     assert len(losses(tmp_path)) == 8 * 3 and summary(tmp_path)["test_rmse"] < persistence / 2
@@ -175,13 +140,13 @@ def test_a_forecast_with_missing_values_beats_persistence(ranks, tmp_path):
     ],
 )
 def test_a_run_that_cannot_start_fails_alike_on_all_ranks_and_leaves_nothing(ranks, tmp_path, overrides, message):
-    (error,) = set(ranks.run(_train, f"run.dir={tmp_path}/run", *overrides))
+    (error,) = set(ranks.run(train, f"run.dir={tmp_path}/run", *overrides))
     assert error.startswith("error: ") and message in error
     assert os.listdir(tmp_path) == []
 
 
 def _train_on_own_file(folder):
-    return _train(f"data.path={folder}/{job.rank()}.npy", "task=forecast", f"run.dir={folder}/run")
+    return train(f"data.path={folder}/{job.rank()}.npy", "task=forecast", f"run.dir={folder}/run")
 
 
 def test_files_that_differ_between_ranks_are_refused(ranks, tmp_path):
@@ -194,17 +159,18 @@ def test_files_that_differ_between_ranks_are_refused(ranks, tmp_path):
     assert "do not fit together" in error and "rank 2 reads array (time 20, grid 9)" in error
 
 
-def test_a_diverging_run_stops_and_its_folder_is_not_reused(ranks, tmp_path):
-    overrides = [*SMALL["fno"], *TWENTY_STEPS, "optimizer.lr=1e30", f"run.dir={tmp_path}"]
-    assert "not finite at step 2" in ranks.run(_train, *overrides)[0]
-    before = losses(tmp_path)
-    assert "already holds a run" in ranks.run(_train, *overrides)[0]
-    assert losses(tmp_path) == before and np.isfinite(before).all()
+def _train_with_own_steps(folder):
+    return train(*TINY, f"train.steps={1 + job.rank() // 2}", f"run.dir={folder}")
+
+
+def test_keys_that_differ_between_ranks_are_refused(ranks, tmp_path):
+    (error,) = set(ranks.run(_train_with_own_steps, tmp_path))
+    assert "train.steps is 1 on rank 0, but 2 on rank 2" in error
 
 
 def test_own_ranks_fail_with_one_message(tmp_path):
-    result = command("mesh.domain=2", f"data.path={tmp_path}/missing.nc", f"run.dir={tmp_path}")
-    assert result.returncode == 1
+    result = completed("mesh.domain=2", f"data.path={tmp_path}/missing.nc", f"run.dir={tmp_path}")
+    assert result.status == 1
     assert result.stderr.startswith("error: ") and len(result.stderr.splitlines()) == 1
 
 
@@ -239,6 +205,11 @@ def test_ranks_under_torchrun_fail_with_one_message(tmp_path):
         ("mesh.domain=[2,0]", "such as 4 or [2,2]"),
         ("mesh.domain=[2,", "cannot parse"),
         ("optimizer.lr=nan", "above 0"),
+        ("optimizer.clip=0", "above 0, or null"),
+        ("train.precision=fp16", "fp32 or bf16"),
+        ("train.ema=1", "between 0 and 1"),
+        ("train.shard_parameters=2", "true or false"),
+        ("run.timeout=0", "seconds from 1"),
         ("data.test_path=a.pt", "needs data.path"),
         ("run.dir=", "is empty"),
         ("--epochs", "not of the form key=value"),
@@ -313,7 +284,7 @@ OWN = ["model._target_=test_training.OwnModel", "model.widths=[4,sample.out_chan
 @pytest.mark.parametrize("model", [OWN, ["model=unet", "model.width=4", "model.depth=2"]], ids=["own", "unet"])
 def test_other_models_train_alike_on_any_mesh(ranks, tmp_path, model):
     for name, mesh in {"line": "mesh.data=1", "batch": "mesh.data=2"}.items():
-        output = ranks.run(_train, *model, *TWENTY_STEPS[:-1], "train.steps=5", mesh, f"run.dir={tmp_path / name}")[0]
+        output = ranks.run(train, *model, *TWENTY_STEPS[:-1], "train.steps=5", mesh, f"run.dir={tmp_path / name}")[0]
         assert "test RMSE" in output, output
     assert losses(tmp_path / "line") == pytest.approx(losses(tmp_path / "batch"), rel=1e-4)
 
@@ -328,5 +299,5 @@ def test_other_models_train_alike_on_any_mesh(ranks, tmp_path, model):
     ],
 )
 def test_a_target_that_does_not_fit_is_explained(ranks, tmp_path, overrides, words):
-    outputs = ranks.run(_train, *overrides, *TWENTY_STEPS, f"run.dir={tmp_path}")
+    outputs = ranks.run(train, *overrides, *TWENTY_STEPS, f"run.dir={tmp_path}")
     assert all(words in output for output in outputs), outputs

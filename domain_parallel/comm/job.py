@@ -1,24 +1,31 @@
 """A job as a whole: starting its ranks, adding up small results, and failing with one message instead of one a rank."""
 
-import logging
+import functools
 import os
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from .grid import default_device_type, join
+from . import meeting, signals, watch
+from .signals import Stopped
+from .watch import Outcome
 
 T = TypeVar("T")
 
 INTERRUPTED = 128 + signal.SIGINT
+GRACE = 5  # seconds that the launcher leaves the other ranks, once one has exited with a failure
 
 
 class UserError(Exception):
@@ -50,44 +57,109 @@ def total(values: np.ndarray) -> np.ndarray:
     return summed.numpy()
 
 
-def collect(value: T) -> list[T]:
+def collect(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's value, in the order of the ranks."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
     return values
+
+
+def background_group() -> dist.ProcessGroup:
+    """All ranks again, for one thread beside the main one. The first call is made by all main threads."""
+    return _second_group(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _second_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo")
+
+
+def set_timeout(seconds: float) -> None:
+    """How long a rank may be silent before the job ends. One that merely computes is not silent."""
+    watch.timeout = seconds
+
+
+_holding = ContextVar("holding", default=False)
+
+
+class Problem:
+    """Holds back this rank's first `UserError`, until the ranks have told each other whether they have one."""
+
+    def __init__(self) -> None:
+        self.error: UserError | None = None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For a block that does not communicate. Inside it, `together` sends nothing."""
+        token = _holding.set(True)
+        try:
+            yield
+        except UserError as error:
+            self.error = self.error or error
+        finally:
+            _holding.reset(token)
+
+    def raise_everywhere(self) -> NoReturn:
+        """All ranks call this, once they know that one of them has an error."""
+        messages = collect(None if self.error is None else str(self.error))
+        first = next(index for index, message in enumerate(messages) if message is not None)
+        raise UserError(f"on rank {first}: {messages[first]}" if first else messages[0]) from self.error
+
+    def settle(self) -> None:
+        if total(np.array([int(self.error is not None)])).item():
+            self.raise_everywhere()
 
 
 @contextmanager
 def together() -> Iterator[None]:
     """Raises on all ranks a `UserError` that the block, which must not communicate, raises on any."""
-    problem = None
-    try:
+    if _holding.get():
         yield
-    except UserError as error:
-        problem = error
-    if not total(np.array([int(problem is not None)])).item():
         return
-    messages = collect(None if problem is None else str(problem))
-    first = next(index for index, message in enumerate(messages) if message is not None)
-    raise UserError(f"on rank {first}: {messages[first]}" if first else messages[0]) from problem
+    problem = Problem()
+    with problem.held():
+        yield
+    problem.settle()
 
 
 def run_rank(function: Callable[..., None], *args: Any) -> int:
-    """Runs this rank's part of a job, and returns its exit status."""
-    try:
-        join(default_device_type())
-        status = 0
+    """Runs this rank's part of a job, and returns its exit status. If a job of several ranks fails, the rank exits."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        watch.die_with(os.getppid())
+    roll_call = None
+
+    def work() -> None:
+        nonlocal roll_call
         try:
-            function(*args)
-        except UserError as error:
-            status = 1
-            if rank() == 0:
-                print(f"error: {error}", file=sys.stderr, flush=True)
-        total(np.zeros(1))  # the first rank to exit with a failure ends the others, so wait until the message is out
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    return status
+            meeting.join()
+            roll_call = watch.RollCall() if size() > 1 else None
+        except RuntimeError as error:
+            raise UserError(
+                f"rank {os.environ.get('RANK', 0)} cannot reach the other ranks: {str(error).splitlines()[0]}\n"
+                "On several nodes, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+            ) from error
+        function(*args)
+
+    with signals.handled(lambda number: None):  # once the outcome is known, a signal must not keep it from being told
+        outcome = _outcome_of(work)
+        if roll_call:
+            roll_call.finish(outcome)
+        outcome.show()
+    return outcome.status
+
+
+def _outcome_of(work: Callable[[], None]) -> Outcome:
+    try:
+        with signals.handled(signals.stop):
+            work()
+    except Stopped as stop:
+        return Outcome(stop.status, stop.note)
+    except UserError as error:
+        return Outcome(1, f"error: {error}")
+    except BaseException:
+        return Outcome(1, f"error: rank {rank()} failed:\n{traceback.format_exc().rstrip()}")
+    return watch.FINISHED
 
 
 def launch(ranks: int, function: Callable[..., None], *args: Any) -> int:
@@ -98,38 +170,64 @@ def launch(ranks: int, function: Callable[..., None], *args: Any) -> int:
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
     store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
         "MASTER_ADDR": host,
         "MASTER_PORT": str(store.port),
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # all ranks are clients of the store above
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
     }
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it would list each rank that it ends
-    context = torch.multiprocessing.start_processes(_child, (environment, function, args), ranks, join=False)
+    with _shared_cores(ranks), signals.handled(None, (signal.SIGINT,)):  # or each would trace its imports on Ctrl-C
+        arguments = (os.getpid(), environment, function, args)
+        processes = torch.multiprocessing.start_processes(_child, arguments, ranks, join=False).processes
     try:
-        while not context.join():
-            pass
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except torch.multiprocessing.ProcessRaisedException as error:
-        print(str(error).strip(), file=sys.stderr)
-        return 1
-    except torch.multiprocessing.ProcessExitedException as error:
-        if error.signal_name:
-            print(f"error: rank {error.error_index} was ended by {error.signal_name}.", file=sys.stderr)
-        return max(error.exit_code, 1)
+        with signals.postponed() as request:
+            return _supervise(processes, request)
+    except Stopped as stop:
+        return stop.status
     finally:
-        for process in context.processes:
+        for process in processes:
             process.kill()
+        for process in processes:
             process.join()
-    return 0
 
 
-def _child(index: int, environment: dict[str, str], function: Callable[..., None], args: tuple[Any, ...]) -> None:
+@contextmanager
+def _shared_cores(ranks: int) -> Iterator[None]:
+    chosen = "OMP_NUM_THREADS" in os.environ
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    try:
+        yield
+    finally:
+        if not chosen:  # the next job of this process may have another size
+            del os.environ["OMP_NUM_THREADS"]
+
+
+def _supervise(processes: list[BaseProcess], request: signals.Request) -> int:
+    told = False
+    while True:
+        codes = [process.exitcode for process in processes]
+        if any(codes) or None not in codes:
+            break
+        if request.number and not told:
+            told = True
+            for process in processes:
+                process.terminate()
+        wait([process.sentinel for process, code in zip(processes, codes) if code is None], timeout=0.05)
+    for index, code in enumerate(codes):
+        if code and code < 0 and not (told and code == -signal.SIGTERM):
+            hint = " The system does that when memory runs out." * (code == -signal.SIGKILL)
+            print(f"error: rank {index} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+            return 1
+    for process in processes[:2]:  # one of these tells why the job ends
+        process.join(GRACE)
+    status = next(filter(None, codes), 0)
+    return 128 + request.number if told and status != 1 else status
+
+
+def _child(
+    index: int, launcher: int, environment: dict[str, str], function: Callable[..., None], args: tuple[Any, ...]
+) -> None:
+    watch.die_with(launcher)
     os.environ.update(environment, RANK=str(index), LOCAL_RANK=str(index))
     sys.exit(run_rank(function, *args))

@@ -27,6 +27,7 @@ def is_text(value: Any, container: type[list[Any] | dict[str, Any]]) -> bool:
 COUNT: Check = is_count, "a whole number of at least 1"
 POSITIVE: Check = (lambda value: is_number(value) and value > 0), "a number above 0"
 NOT_NEGATIVE: Check = is_number, "a number of at least 0"
+SWITCH: Check = (lambda value: type(value) is bool), "true or false"
 NAMES: Check = (lambda value: is_text(value, list)), "a name or a list of names, such as [u,v]"
 
 # Any other key is a count.
@@ -35,7 +36,13 @@ CHECKS: dict[str, Check] = {
     "mesh.domain": (lambda value: is_count(value) or is_sizes(value), "1 to 3 numbers of pieces, such as 4 or [2,2]"),
     "model.padding": NOT_NEGATIVE,
     "train.gradient_weight": NOT_NEGATIVE,
+    "train.shard_parameters": SWITCH,
+    "train.activation_checkpointing": SWITCH,
+    "train.precision": (lambda value: value in ("fp32", "bf16"), "fp32 or bf16"),
+    "train.ema": (lambda value: is_number(value) and 0 < value < 1, "a decay between 0 and 1, such as 0.999, or null"),
+    # Torch ends any wait after half an hour.
+    "run.timeout": (lambda value: is_number(value) and 1 <= value <= 1800, "a number of seconds from 1 to 1800"),
     "optimizer.lr": POSITIVE,
-    "optimizer.clip": POSITIVE,
+    "optimizer.clip": (lambda value: value is None or POSITIVE[0](value), "a number above 0, or null"),
     "optimizer.weight_decay": NOT_NEGATIVE,
 }

@@ -21,9 +21,10 @@ class Schedule:
         return self.peak * min(1, step / warmup) * (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
 
 
-def batches(examples: int, batch_size: int, seed: int) -> Iterator[list[int]]:
-    """Epoch after epoch of shuffled indices. The last batch of an epoch may be short."""
-    for epoch in itertools.count():
+def batches(examples: int, batch_size: int, seed: int, taken: int = 0) -> Iterator[list[int]]:
+    """Epoch after epoch of shuffled indices, after the first `taken` batches. An epoch's last batch may be short."""
+    first, within = divmod(taken, math.ceil(examples / batch_size))
+    for epoch in itertools.count(first):
         order = np.random.default_rng([seed, epoch]).permutation(examples)
-        for start in range(0, examples, batch_size):
+        for start in range(within * batch_size if epoch == first else 0, examples, batch_size):
             yield order[start : start + batch_size].tolist()

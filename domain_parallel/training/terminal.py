@@ -17,6 +17,7 @@ from rich.text import Text
 from ..data.examples import Examples
 from ..data.slabs import Slabs
 from .evaluation import Scores
+from .folder import WEIGHTS
 
 LONGEST_SILENCE = 30  # seconds between the progress lines of a log
 
@@ -55,8 +56,17 @@ class Terminal:
         ]
         self._rows(rows)
 
+    def announce(self, folder: Path, first: int, last: int, scheduled: int) -> None:
+        rows = [("run folder", str(folder))]
+        if first >= last:
+            more = "; a larger train.steps continues it" * (first < scheduled)
+            rows.append(("finished", f"already, at step {first:,} of {scheduled:,}{more}"))
+        elif first:
+            rows.append(("resuming", f"after step {first:,}"))
+        self._rows(rows)
+
     @contextmanager
-    def progress(self, steps: int) -> Iterator[Callable[[int, float], None]]:
+    def progress(self, first: int, steps: int) -> Iterator[Callable[[int, float], None]]:
         """Yields a function to call with each step and its loss: a bar on a terminal, and plain lines in a log."""
         bar = Progress(
             TextColumn(f"[bold]{'training':<12}"),
@@ -69,7 +79,7 @@ class Terminal:
             refresh_per_second=2,
             disable=self.console.quiet or not self.console.is_interactive,
         )
-        task = bar.add_task("", total=steps)
+        task = bar.add_task("", total=steps, completed=first)
         recent: deque[float] = deque(maxlen=20)
         start = printed = time.monotonic()
 
@@ -80,10 +90,11 @@ class Terminal:
             if not bar.disable:
                 bar.update(task, completed=step, description=description)
             elif step == steps or step % math.ceil(steps / 10) == 0 or now - printed > LONGEST_SILENCE:
-                printed, left = now, duration((now - start) * (steps - step) / step)
+                printed, left = now, duration((now - start) * (steps - step) / (step - first))
                 self._rows([("training", f"step {step}/{steps}  {description}  {left} left")])
 
         with bar:
+            self.console.show_cursor()  # a rank that is ended at once could not bring it back
             yield show
 
     def conclude(self, scores: Scores, test: Examples, steps: int, seconds: float, picture: Path) -> None:
@@ -93,10 +104,10 @@ class Terminal:
         relative = "undefined: the truth is zero" if scores.relative_l2 is None else f"{scores.relative_l2:.4g}"
         self._rows(
             [
-                ("trained", f"{steps:,} steps in {duration(seconds)}"),
+                *[("trained", f"{steps:,} steps in {duration(seconds)}")] * (steps > 0),
                 ("test RMSE", f"{scores.rmse:.4g}{unit} ({baseline}: {scores.baseline_rmse:.4g}{unit})"),
                 ("relative L2", relative),
-                ("run folder", str(picture.parent)),
+                ("weights", str(picture.with_name(WEIGHTS))),
                 ("picture", str(picture)),
             ]
         )

@@ -1,33 +1,43 @@
 """One rank's part in a training run."""
 
-import json
+import itertools
 import math
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import init_mesh, parallelize
 from ..comm import job
-from ..data.batches import read_batch
+from ..data.batches import Batch, read_batch
 from ..data.examples import Examples
 from ..data.loading import load_examples
 from ..data.slabs import Slabs
 from ..data.statistics import Statistics, compute_statistics
-from . import checkpoint
+from . import resume
+from .checkpoint import State
 from .config import domain_shape, ranks_wanted
 from .evaluation import evaluate
-from .folder import PICTURE, SUMMARY, RunFolder
+from .folder import CHECKPOINTS, METRICS, PICTURE, STATISTICS, SUMMARY, WEIGHTS, RunFolder
+from .learner import Learner
+from .loop import fit
 from .loss import sobolev_norm
-from .model import build_model
+from .model import FieldToField, build_model
 from .picture import draw
+from .recompute import recompute_blocks
+from .saver import Saver
 from .schedule import Schedule, batches
 from .terminal import Terminal
+from .trained import load_run
 
 
 def run(config: DictConfig) -> None:
+    """Trains from the start, or from the newest checkpoint in `run.dir`, and then scores the model."""
+    job.set_timeout(config.run.timeout)
     mesh = build_mesh(config)
     folder = RunFolder(config)
     with job.together():
@@ -38,24 +48,78 @@ def run(config: DictConfig) -> None:
                 f"{train.inputs[0]} has {len(train.grid)}. Use mesh.domain={math.prod(domain_shape(config))}."
             )
         model = build_model(config, train).to(mesh.device_type)
+        if config.train.activation_checkpointing:
+            recompute_blocks(model)
+    description = resume.describe(config, train)
     check_same_data(train, test)
-    model = parallelize(model, mesh)
-    slabs = Slabs(mesh)
-    statistics = compute_statistics(train, slabs)
+    check_same_keys(description["config"])
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(train) / config.train.batch_size))
+    learner = Learner(config, parallelize(model, mesh), schedule, mesh.device_type)
+    slabs, terminal = Slabs(mesh), Terminal(silent=job.rank() > 0)
 
-    folder.create(config)
-    terminal = Terminal(silent=job.rank() > 0)
-    terminal.introduce(config, train, test, slabs, parameters, statistics.missing)
-    start = time.monotonic()
-    steps = fit(config, model, train, slabs, statistics, folder, terminal)
-    seconds = time.monotonic() - start
+    with folder.claimed():
+        saved, damaged = resume.newest(folder.path / CHECKPOINTS)
+        with job.together():
+            if saved:
+                resume.check_same_run(saved, description)
+                learner.restore(saved)
+        statistics = resume.statistics_of(saved) if saved else compute_statistics(train, slabs)
+        record = {**description, "schedule": vars(schedule), "statistics": resume.stored_statistics(statistics)}
+        folder.begin(config, learner.step, damaged)
 
-    scores, preview = evaluate(model, test, slabs, statistics, config.train.batch_size)
-    summary = {"parameters": parameters, "test_relative_l2": scores.relative_l2, "test_rmse": scores.rmse}
-    folder.write(SUMMARY, lambda: json.dumps(summary, indent=2).encode() + b"\n")
-    folder.write(PICTURE, lambda: draw(preview, test, slabs.cuts(test.grid)))
-    terminal.conclude(scores, test, steps, seconds, folder.path / PICTURE)
+        terminal.introduce(config, train, test, slabs, parameters, statistics.missing)
+        start, first = time.monotonic(), learner.step
+        train_to_the_end(config, learner, train, slabs, statistics, folder, record, terminal)
+        seconds = time.monotonic() - start
+
+        folder.write(WEIGHTS, lambda file: torch.save(plain_weights(folder, model), file))
+        folder.write_json(STATISTICS, record["statistics"])
+        learner.adopt_averages()
+        examples_at_once = math.ceil(config.train.batch_size / config.train.accumulate)
+        scores, preview = evaluate(model, test, slabs, statistics, examples_at_once)
+        summary = {"parameters": parameters, "test_relative_l2": scores.relative_l2, "test_rmse": scores.rmse}
+        folder.write_json(SUMMARY, summary)
+        folder.write(PICTURE, lambda file: file.write(draw(preview, test, slabs.cuts(test.grid))))
+    terminal.conclude(scores, test, learner.step - first, seconds, folder.path / PICTURE)
+
+
+def train_to_the_end(
+    config: DictConfig,
+    learner: Learner,
+    examples: Examples,
+    slabs: Slabs,
+    statistics: Statistics,
+    folder: RunFolder,
+    record: dict[str, Any],
+    terminal: Terminal,
+) -> None:
+    first, last = learner.step, min(learner.schedule.steps, config.train.steps or learner.schedule.steps)
+    terminal.announce(folder.path, first, last, learner.schedule.steps)
+    if first >= last:
+        return
+
+    def read(parts: Iterator[list[int]]) -> Iterator[Batch]:
+        return (read_batch(examples, indices, slabs, statistics) for indices in parts)
+
+    def loss_of(model: nn.Module, batch: Batch) -> Tensor:
+        return sobolev_norm((model(batch.input) - batch.target) * batch.known, config.train.gradient_weight)
+
+    saver = Saver(folder.path / CHECKPOINTS, config.train.keep_checkpoints, record, [folder.path / METRICS])
+    remaining = itertools.islice(batches(len(examples), config.train.batch_size, config.seed, first), last - first)
+    with terminal.progress(first, last) as show:
+
+        def log(metrics: dict[str, float]) -> None:
+            folder.log(metrics)
+            show(learner.step, metrics["loss"])
+
+        fit(config, slabs.mesh, learner, remaining, read, loss_of, saver, log)
+
+
+def plain_weights(folder: RunFolder, model: nn.Module) -> State:
+    """Read back from the disk, so that no device holds them whole, and named as the user's own class names them."""
+    prefix = "module." if isinstance(model, FieldToField) else ""
+    return {name.removeprefix(prefix): value for name, value in load_run(folder.path).weights.items()}
 
 
 def build_mesh(config: DictConfig) -> DeviceMesh:
@@ -80,43 +144,11 @@ def check_same_data(train: Examples, test: Examples) -> None:
             )
 
 
-def build_optimizer(model: nn.Module, config: DictConfig) -> torch.optim.Optimizer:
-    weights = [parameter for parameter in model.parameters() if parameter.dim() > 1]
-    biases = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
-    groups = [{"params": weights, "weight_decay": config.weight_decay}, {"params": biases, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=not any(map(torch.is_complex, model.parameters())))
-
-
-def fit(
-    config: DictConfig,
-    model: nn.Module,
-    examples: Examples,
-    slabs: Slabs,
-    statistics: Statistics,
-    folder: RunFolder,
-    terminal: Terminal,
-) -> int:
-    """Trains, and returns the number of steps taken."""
-    optimizer = build_optimizer(model, config.optimizer)
-    per_epoch = math.ceil(len(examples) / config.train.batch_size)
-    schedule = Schedule(config.optimizer.lr, config.train.epochs * per_epoch)
-    last = min(schedule.steps, config.train.steps or schedule.steps)
-    with terminal.progress(last) as show:
-        for step, indices in zip(range(1, last + 1), batches(len(examples), config.train.batch_size, config.seed)):
-            optimizer.zero_grad()
-            batch = read_batch(examples, indices, slabs, statistics)
-            loss = sobolev_norm((model(batch.input) - batch.target) * batch.known, config.train.gradient_weight)
-            loss.backward()
-            norm = nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip, foreach=True)
-            value = loss.item()
-            if not math.isfinite(value + norm.item()):
-                raise job.UserError(f"the loss or its gradient is not finite at step {step}. Try a lower optimizer.lr.")
-            for group in optimizer.param_groups:
-                group["lr"] = schedule.learning_rate(step)
-            optimizer.step()
-
-            folder.log({"step": step, "loss": value})
-            show(step, value)
-            if step % config.train.checkpoint_every == 0 or step == last:
-                folder.save(step, checkpoint.state_of(step, model, optimizer, schedule, statistics))
-    return last
+def check_same_keys(keys: dict[str, Any]) -> None:
+    """Each node has a command line of its own. Only paths may differ."""
+    seen = job.collect(keys)
+    for rank, own in enumerate(seen):
+        for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir")):
+            raise job.UserError(
+                f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys."
+            )

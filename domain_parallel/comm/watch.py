@@ -1,0 +1,139 @@
+"""Threads that end this rank when the job cannot go on, even while its main thread computes or waits for a message."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+
+PERIOD = 0.5  # seconds between roll calls
+
+timeout = 300.0  # seconds of silence after which a rank counts as lost
+
+
+class Outcome(NamedTuple):
+    status: int  # to exit with
+    report: str = ""
+
+    def show(self) -> None:
+        if self.report:
+            print(self.report, file=sys.stderr, flush=True)
+
+
+RUNNING, FINISHED = Outcome(-1), Outcome(0)
+
+
+def end(status: int) -> NoReturn:
+    """Python's own exit would wait for threads and process groups, which may wait for a lost rank."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def die_with(launcher: int) -> None:
+    """A launcher that is killed cannot end its ranks, which would train on and keep the run's folder locked."""
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="launcher watch", daemon=True).start()
+
+
+class Lost(Exception):
+    """A rank does not answer."""
+
+
+class RollCall:
+    """All ranks tell rank 0 how they are, over a group of their own, and it answers with what becomes of the job.
+
+    A rank that fails keeps its connections until all have the verdict, so that the others have no error of their own.
+    """
+
+    def __init__(self) -> None:
+        self._group = dist.new_group(backend="gloo")
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._outcome, self._ended = RUNNING, threading.Event()
+        self._period = PERIOD * max(1, self._size / 256)  # rank 0 has a step to compute as well
+        self._thread = threading.Thread(target=self._watch, name="roll call", daemon=True)
+        self._thread.start()
+
+    def finish(self, outcome: Outcome) -> None:
+        """Returns when all ranks have succeeded. Otherwise the process exits."""
+        self._outcome = outcome
+        self._ended.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        verdict = self._answer() if self._rank else self._call()
+        if verdict != FINISHED:
+            end(verdict.status)
+
+    def _call(self) -> Outcome:
+        peers, verdict, failed = range(1, self._size), RUNNING, False
+        while verdict == RUNNING:
+            self._ended.wait(self._period)
+            try:
+                outcomes = [self._outcome, *(self._receive(peer) for peer in peers)]
+                failures = [outcome for outcome in outcomes if outcome.status > 0]
+                # A failure waits one more round, which shows whether it only followed from another rank's death.
+                if failed:
+                    verdict = failures[0]
+                elif set(outcomes) == {FINISHED}:
+                    verdict = FINISHED
+                failed = bool(failures)
+            except Lost as error:
+                verdict = Outcome(1, f"error: {error}")
+            verdict.show()
+            for peer in peers:
+                with contextlib.suppress(Lost):  # the next round finds it, if there is one
+                    self._send(verdict, peer)
+        return verdict
+
+    def _answer(self) -> Outcome:
+        verdict, first_of_node = RUNNING, os.environ.get("LOCAL_RANK") == "0"
+        try:
+            while verdict == RUNNING:
+                self._ended.wait(self._period)
+                self._send(self._outcome, 0)
+                verdict = self._receive(0)
+        except Lost as error:
+            time.sleep(2 * PERIOD)  # whoever knows more speaks first
+            verdict, first_of_node = Outcome(1, f"error: {error}"), first_of_node or self._rank == 1
+        if first_of_node:  # each node has a log of its own
+            verdict.show()
+        return verdict
+
+    def _send(self, outcome: Outcome, peer: int) -> None:
+        text = list(outcome.report.encode(errors="backslashreplace"))
+        self._pass(torch.tensor([outcome.status, len(text)]), peer, sending=True)
+        self._pass(torch.tensor(text, dtype=torch.uint8), peer, sending=True)
+
+    def _receive(self, peer: int) -> Outcome:
+        status, length = self._pass(torch.zeros(2, dtype=torch.int64), peer, sending=False).tolist()
+        text = self._pass(torch.zeros(length, dtype=torch.uint8), peer, sending=False)
+        return Outcome(status, bytes(text.tolist()).decode())
+
+    def _pass(self, tensor: torch.Tensor, peer: int, sending: bool) -> torch.Tensor:
+        if not len(tensor):
+            return tensor
+        # Rank 0 gives up first, since it knows which rank is silent.
+        limit, start = timeout + self._period * (3 if self._rank else 1), time.monotonic()
+        try:
+            work = dist.isend(tensor, peer, self._group) if sending else dist.irecv(tensor, peer, self._group)
+            assert work is not None
+            work.wait(timedelta(seconds=limit))
+        except RuntimeError as error:
+            if time.monotonic() - start < timeout:
+                raise Lost(f"rank {peer} has ended, or its connection to rank {self._rank} broke.") from error
+            raise Lost(
+                f"timed out: rank {self._rank} has heard nothing from rank {peer} for {timeout:g} s (run.timeout). "
+                "Check that node, and the network between them."
+            ) from error
+        return tensor

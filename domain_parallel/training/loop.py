@@ -1,0 +1,87 @@
+"""The steps of a run. The loop knows neither what a batch holds nor what the loss is."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..comm import job, signals
+from .learner import Learner
+from .saver import Saver
+
+Batch = TypeVar("Batch")
+
+
+def micro_batches(indices: list[int], count: int) -> list[list[int]]:
+    return [part.tolist() for part in np.array_split(indices, min(count, len(indices)))]
+
+
+def fit(
+    config: DictConfig,
+    mesh: DeviceMesh,
+    learner: Learner,
+    batches: Iterable[list[int]],
+    read: Callable[[Iterator[list[int]]], Iterator[Batch]],
+    loss_of: Callable[[nn.Module, Batch], Tensor],
+    saver: Saver,
+    log: Callable[[dict[str, float]], None],
+) -> None:
+    """Takes a step for each of `batches`, and saves the last one.
+
+    `read` turns lists of examples' indices into batches, and `loss_of` gives the mean over a batch's examples.
+    Neither `read` nor `log` may communicate, other than by `job.together`.
+    """
+    steps, ahead = itertools.tee(micro_batches(indices, config.train.accumulate) for indices in batches)
+    stream, problem = read(itertools.chain.from_iterable(ahead)), job.Problem()
+
+    def backward(batch: Batch, share: float) -> Tensor:
+        with torch.autocast(mesh.device_type, torch.bfloat16, enabled=config.train.precision == "bf16"):
+            loss = loss_of(learner.model, batch)
+        loss = loss if share == 1 else loss * share
+        loss.backward()
+        return loss.detach()
+
+    with signals.postponed() as request, saver:
+        parts, fetched = next(steps, None), list(itertools.islice(stream, 1))
+        while parts:
+            size = sum(map(len, parts))
+            losses = [backward(fetched.pop() if fetched else next(stream), len(part) / size) for part in parts]
+            norm = learner.clip()
+            # The next batch is read now, so that a failure to read it needs no message of its own.
+            with problem.held():
+                saver.check()
+                parts, fetched = next(steps, None), list(itertools.islice(stream, 1))
+            metrics, stop = agree({"loss": sum(losses[1:], losses[0]), "norm": norm}, problem, request, mesh)
+            if not math.isfinite(metrics["loss"] + metrics["norm"]):
+                raise job.UserError(
+                    f"the loss or its gradient is not finite at step {learner.step + 1}. Try a lower optimizer.lr."
+                )
+            learner.update()
+            with problem.held():
+                log({"step": learner.step, "loss": metrics["loss"]})
+            if stop or not parts or learner.step % config.train.checkpoint_every == 0:
+                problem.settle()  # no checkpoint may be ahead of the log
+                saver.save(learner.step, learner.state(), learner.learned())
+            if stop:
+                saver.wait()
+                note = f"stopped after step {learner.step}, which is saved. To resume, give run.dir={config.run.dir}"
+                raise job.Stopped(stop, note)
+        saver.wait()
+
+
+def agree(
+    metrics: dict[str, Tensor], problem: job.Problem, request: signals.Request, mesh: DeviceMesh
+) -> tuple[dict[str, float], int]:
+    """A step's one message. Completes its metrics, raises any rank's problem, and gives any rank's signal, or 0."""
+    flags = [problem.error is not None, *(request.number == number for number in signals.STOPS)]
+    problems, *stops = job.total(np.array(flags, dtype=np.int64)).tolist()
+    if problems:
+        problem.raise_everywhere()
+    stop = next((number for number, count in zip(signals.STOPS, stops) if count), 0)
+    return {name: value.item() for name, value in metrics.items()}, stop
