@@ -13,6 +13,7 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ import torch
 import domain_parallel as dp
 from domain_parallel import cli
 from domain_parallel.comm import job
+from domain_parallel.training import trainer
 
 # Sizes that the ranks do not divide, and epochs of 5, 5, 5 and 1 examples.
 TINY = ["model._target_=jobs.Net", "data.pde.grid=[7,5]", "data.pde.samples=20", "train.batch_size=5"]
@@ -76,11 +78,17 @@ FAULTS = {
 }
 
 
+def _quick(overrides):
+    """Drawing takes longer than all the rest of a run of `Net`, and other runs test it."""
+    return mock.patch.object(trainer, "draw", lambda *_: b"") if TINY[0] in overrides else contextlib.nullcontext()
+
+
 def train(*overrides):
     """For the pool: what a run prints, or its error."""
     with dp.strict(), contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
         try:
-            cli.train(list(overrides))
+            with _quick(overrides):
+                cli.train(list(overrides))
         except job.UserError as error:
             return f"error: {error}"
     return output.getvalue()
@@ -135,8 +143,6 @@ def _preload():
     import matplotlib.figure  # noqa: F401
     import torch._dynamo
 
-    import domain_parallel.training.trainer  # noqa: F401
-
     torch.set_num_threads(1)
     start = torch.multiprocessing.start_processes
     torch.multiprocessing.start_processes = functools.partial(start, start_method="fork")
@@ -159,7 +165,8 @@ def _fork(overrides, logs, environment, prepare):
         os.environ.update(environment)
         if prepare:
             prepare()
-        status = cli.main(["train", *overrides])
+        with _quick(overrides):
+            status = cli.main(["train", *overrides])
     except BaseException:
         traceback.print_exc()
     finally:

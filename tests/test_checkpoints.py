@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import domain_parallel as dp
 from domain_parallel.comm import job
-from domain_parallel.training import saver
+from domain_parallel.training import lock, saver
 from domain_parallel.training.checkpoint import Checkpoint
 from domain_parallel.training.schedule import batches
 from domain_parallel.training.trained import load_run
@@ -138,6 +138,17 @@ def test_a_newer_format_is_refused(ranks, folder):
 def test_other_peoples_files_are_not_overwritten(ranks, tmp_path, name):
     (tmp_path / name).write_text("mine")
     assert f"holds {name}" in refusal(ranks, tmp_path)
+
+
+def _train_in_own_folder(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lock, "VISIBLE", 0.2)
+        return train(*RUN, f"run.dir={folder}/node{job.rank() // 2}/run")
+
+
+def test_nodes_that_share_no_file_system_are_told_at_the_start(ranks, tmp_path):
+    (error,) = set(ranks.run(_train_in_own_folder, tmp_path))
+    assert "on rank 2" in error and "all nodes share" in error and os.listdir(tmp_path) == []
 
 
 class Touch:

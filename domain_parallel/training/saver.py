@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.planner import WriteItemType
 
 from ..comm import job
@@ -32,7 +32,8 @@ class Snapshot(dcp.DefaultSavePlanner):
         plan = super().create_local_plan()
         # What is not cut is the same on all ranks.
         items = [item for item in plan.items if item.type is WriteItemType.SHARD or job.rank() == 0]
-        self.plan, self.pieces = replace(plan, items=items), {}
+        self.plan = replace(plan, items=items)
+        self.pieces: dict[MetadataIndex, Any] = {}
         for item in items:
             piece = super().resolve_data(item)
             self.pieces[item.index] = piece.detach().to("cpu", copy=True) if isinstance(piece, torch.Tensor) else piece
