@@ -54,9 +54,10 @@ class SpectralConv(nn.Module):
         self.weight = nn.Parameter(torch.randn(kept, width, width, 2) / math.sqrt(2 * width))
 
     def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
-        z = dft.forward(x)
-        mixed = torch.bmm(z.flatten(2).permute(2, 0, 1), torch.view_as_complex(self.weight))
-        return dft.inverse(mixed.permute(1, 2, 0).reshape(z.shape))
+        with torch.autocast(x.device.type, enabled=False):  # there is no complex bfloat16
+            z = dft.forward(x.to(self.weight.dtype))
+            mixed = torch.bmm(z.flatten(2).permute(2, 0, 1), torch.view_as_complex(self.weight))
+            return dft.inverse(mixed.permute(1, 2, 0).reshape(z.shape))
 
 
 class Block(nn.Module):

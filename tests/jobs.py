@@ -79,8 +79,8 @@ FAULTS = {
 
 
 def _quick(overrides):
-    """Drawing takes longer than all the rest of a run of `Net`, and other runs test it."""
-    return mock.patch.object(trainer, "draw", lambda *_: b"") if TINY[0] in overrides else contextlib.nullcontext()
+    """Drawing takes longer than all the rest of a tiny run, and other runs test it."""
+    return mock.patch.object(trainer, "draw", lambda *_: b"") if TINY[1] in overrides else contextlib.nullcontext()
 
 
 def train(*overrides):

@@ -127,32 +127,30 @@ def run_rank(function: Callable[..., None], *args: Any) -> int:
     """Runs this rank's part of a job, and returns its exit status. If a job of several ranks fails, the rank exits."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         watch.die_with(os.getppid())
-    roll_call = None
-
-    def work() -> None:
-        nonlocal roll_call
-        try:
-            meeting.join()
-            roll_call = watch.RollCall() if size() > 1 else None
-        except RuntimeError as error:
-            raise UserError(
-                f"rank {os.environ.get('RANK', 0)} cannot reach the other ranks: {str(error).splitlines()[0]}\n"
-                "On several nodes, set GLOO_SOCKET_IFNAME to the network interface that joins them."
-            ) from error
-        function(*args)
-
+    try:  # with no handler for SIGTERM yet, which could not run while torch connects
+        meeting.join()
+        roll_call = watch.RollCall() if size() > 1 else None
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except RuntimeError as error:
+        print(
+            f"error: rank {os.environ.get('RANK', 0)} cannot reach the others: {str(error).splitlines()[0]}\n"
+            "On several nodes, set GLOO_SOCKET_IFNAME to the network interface that joins them.",
+            file=sys.stderr,
+        )
+        return 1
     with signals.handled(lambda number: None):  # once the outcome is known, a signal must not keep it from being told
-        outcome = _outcome_of(work)
+        outcome = _outcome_of(function, args)
         if roll_call:
             roll_call.finish(outcome)
         outcome.show()
     return outcome.status
 
 
-def _outcome_of(work: Callable[[], None]) -> Outcome:
+def _outcome_of(function: Callable[..., None], args: tuple[Any, ...]) -> Outcome:
     try:
         with signals.handled(signals.stop):
-            work()
+            function(*args)
     except Stopped as stop:
         return Outcome(stop.status, stop.note)
     except UserError as error:
@@ -204,25 +202,25 @@ def _shared_cores(ranks: int) -> Iterator[None]:
 
 
 def _supervise(processes: list[BaseProcess], request: signals.Request) -> int:
+    """Passes a signal on, and returns the job's exit status as soon as it is known."""
     told = False
-    while True:
-        codes = [process.exitcode for process in processes]
-        if any(codes) or None not in codes:
-            break
+    while None in (codes := [process.exitcode for process in processes]) and not any(codes):
         if request.number and not told:
             told = True
             for process in processes:
                 process.terminate()
         wait([process.sentinel for process, code in zip(processes, codes) if code is None], timeout=0.05)
     for index, code in enumerate(codes):
-        if code and code < 0 and not (told and code == -signal.SIGTERM):
+        if code and code < 0 and not (request.number and code == -signal.SIGTERM):
             hint = " The system does that when memory runs out." * (code == -signal.SIGKILL)
-            print(f"error: rank {index} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+            print(
+                f"error: rank {index} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}", file=sys.stderr
+            )
             return 1
     for process in processes[:2]:  # one of these tells why the job ends
         process.join(GRACE)
     status = next(filter(None, codes), 0)
-    return 128 + request.number if told and status != 1 else status
+    return 128 + request.number if request.number and status != 1 else status
 
 
 def _child(

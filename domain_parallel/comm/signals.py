@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM, which end a job at once unless it has asked for time to save."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +37,8 @@ def handled(handler: Callable[[int], object] | None, numbers: tuple[int, ...] = 
 
 
 def stop(number: int) -> None:
-    raise Stopped(number)
+    if not isinstance(sys.exception(), Stopped):  # the same signal may come by two ways
+        raise Stopped(number)
 
 
 @dataclass

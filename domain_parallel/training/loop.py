@@ -1,8 +1,9 @@
 """The steps of a run. The loop knows neither what a batch holds nor what the loss is."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ def fit(
     mesh: DeviceMesh,
     learner: Learner,
     batches: Iterable[list[int]],
-    read: Callable[[Iterator[list[int]]], Iterator[Batch]],
+    read: Callable[[Iterator[list[int]]], Generator[Batch, None, None]],
     loss_of: Callable[[nn.Module, Batch], Tensor],
     saver: Saver,
     log: Callable[[dict[str, float]], None],
@@ -35,7 +36,8 @@ def fit(
     """Takes a step for each of `batches`, and saves the last one.
 
     `read` turns lists of examples' indices into batches, and `loss_of` gives the mean over a batch's examples.
-    Neither `read` nor `log` may communicate, other than by `job.together`.
+    Neither `read` nor `log` may communicate, other than by `job.together`. Random draws belong in `loss_of`, because
+    `read` runs ahead of the state that is saved.
     """
     steps, ahead = itertools.tee(micro_batches(indices, config.train.accumulate) for indices in batches)
     stream, problem = read(itertools.chain.from_iterable(ahead)), job.Problem()
@@ -47,7 +49,7 @@ def fit(
         loss.backward()
         return loss.detach()
 
-    with signals.postponed() as request, saver:
+    with signals.postponed() as request, saver, contextlib.closing(stream):
         parts, fetched = next(steps, None), list(itertools.islice(stream, 1))
         while parts:
             size = sum(map(len, parts))

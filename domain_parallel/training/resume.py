@@ -21,6 +21,7 @@ from .checkpoint import Checkpoint, Damaged
 FREE = (
     "mesh.*",
     "run.*",
+    "data.limit_gb",
     "train.steps",
     "train.checkpoint_every",
     "train.keep_checkpoints",

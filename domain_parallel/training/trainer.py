@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -99,7 +99,7 @@ def train_to_the_end(
     if first >= last:
         return
 
-    def read(parts: Iterator[list[int]]) -> Iterator[Batch]:
+    def read(parts: Iterator[list[int]]) -> Generator[Batch, None, None]:
         return (read_batch(examples, indices, slabs, statistics) for indices in parts)
 
     def loss_of(model: nn.Module, batch: Batch) -> Tensor:
