@@ -73,7 +73,7 @@ FAULTS = {
     "exit": lambda: os._exit(3),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
-    "dawdle": lambda: time.sleep(3),
+    "dawdle": lambda: [time.sleep(0.1) for _ in range(28)],
     "hang": lambda: time.sleep(100),
 }
 

@@ -61,11 +61,11 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(tmp_path):
         ("kill 1 4", "error: rank 1 "),
         ("exit 2 4", "error: rank 2 has ended"),
         ("exit 0 4", "error: rank 0 has ended"),
-        ("freeze 2 4", "error: timed out: rank 0 has heard nothing from rank 2 for 2 s"),
+        ("freeze 2 4", "error: timed out: rank 0 has heard nothing from rank 2 for 1 s"),
     ],
 )
 def test_one_ranks_failure_ends_the_job_and_is_shown_first(tmp_path, fault, first_line):
-    with Job(*SHORT, "mesh.domain=3", "run.timeout=2", f"run.dir={tmp_path}", FAULT=fault) as run:
+    with Job(*SHORT, "mesh.domain=3", "run.timeout=1", f"run.dir={tmp_path}", FAULT=fault) as run:
         assert run.wait(30) > 0
     assert run.stderr.startswith(first_line) and "gloo" not in run.stderr, run.stderr
     if fault.startswith("raise"):
@@ -73,9 +73,13 @@ def test_one_ranks_failure_ends_the_job_and_is_shown_first(tmp_path, fault, firs
         assert saved_steps(tmp_path) == [2]
 
 
-def test_a_slow_step_is_no_silence(tmp_path):
-    succeed(*SHORT, "mesh.domain=2", "run.timeout=1.5", f"run.dir={tmp_path}", FAULT="dawdle 1 2")
-    assert len(losses(tmp_path)) == 6
+def test_neither_a_slow_step_nor_a_suspended_job_times_out(tmp_path):
+    with running(tmp_path, "train.steps=4", "run.timeout=1", FAULT="dawdle 1 3") as run:
+        os.killpg(run.pid, signal.SIGSTOP)
+        time.sleep(3.2)
+        os.killpg(run.pid, signal.SIGCONT)
+        assert run.wait() == 0, run.stderr
+    assert len(losses(tmp_path)) == 4
 
 
 def test_a_folder_is_locked_for_as_long_as_the_launcher_lives(tmp_path):

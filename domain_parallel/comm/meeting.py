@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from . import grid
 
-CONNECTING = timedelta(seconds=10)  # to a launcher's store, which listens before its ranks start
+CONNECTING = timedelta(seconds=30)  # to a launcher's store, which listens before its ranks start
 ARRIVING = timedelta(minutes=10)  # for all ranks, which may load Python from a slow file system
 
 

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from datetime import timedelta
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -62,7 +61,10 @@ class RollCall:
         self._outcome, self._ended = RUNNING, threading.Event()
         self._period = PERIOD * max(1, self._size / 256)  # rank 0 has a step to compute as well
         self._thread = threading.Thread(target=self._watch, name="roll call", daemon=True)
+        self._speaks = self._rank < 2 or os.environ.get("LOCAL_RANK") == "0"  # of a lost rank, which may be rank 0
+        self._awaited, self._silence = 0, 0.0
         self._thread.start()
+        threading.Thread(target=self._time, name="roll call's timer", daemon=True).start()
 
     def finish(self, outcome: Outcome) -> None:
         """Returns when all ranks have succeeded. Otherwise the process exits."""
@@ -97,7 +99,7 @@ class RollCall:
         return verdict
 
     def _answer(self) -> Outcome:
-        verdict, first_of_node = RUNNING, os.environ.get("LOCAL_RANK") == "0"
+        verdict, first_of_node = RUNNING, os.environ.get("LOCAL_RANK") == "0"  # each node has a log of its own
         try:
             while verdict == RUNNING:
                 self._ended.wait(self._period)
@@ -105,8 +107,8 @@ class RollCall:
                 verdict = self._receive(0)
         except Lost as error:
             time.sleep(2 * PERIOD)  # whoever knows more speaks first
-            verdict, first_of_node = Outcome(1, f"error: {error}"), first_of_node or self._rank == 1
-        if first_of_node:  # each node has a log of its own
+            verdict, first_of_node = Outcome(1, f"error: {error}"), self._speaks
+        if first_of_node:
             verdict.show()
         return verdict
 
@@ -121,19 +123,24 @@ class RollCall:
         return Outcome(status, bytes(text.tolist()).decode())
 
     def _pass(self, tensor: torch.Tensor, peer: int, sending: bool) -> torch.Tensor:
-        if not len(tensor):
-            return tensor
-        # Rank 0 gives up first, since it knows which rank is silent.
-        limit, start = timeout + self._period * (3 if self._rank else 1), time.monotonic()
+        self._awaited, self._silence = peer, 0
         try:
-            work = dist.isend(tensor, peer, self._group) if sending else dist.irecv(tensor, peer, self._group)
-            assert work is not None
-            work.wait(timedelta(seconds=limit))
+            if len(tensor):
+                (dist.send if sending else dist.recv)(tensor, peer, self._group)
         except RuntimeError as error:
-            if time.monotonic() - start < timeout:
-                raise Lost(f"rank {peer} has ended, or its connection to rank {self._rank} broke.") from error
-            raise Lost(
-                f"timed out: rank {self._rank} has heard nothing from rank {peer} for {timeout:g} s (run.timeout). "
-                "Check that node, and the network between them."
-            ) from error
+            raise Lost(f"rank {peer} has ended, or its connection to rank {self._rank} broke.") from error
         return tensor
+
+    def _time(self) -> None:
+        """Counts its own ticks and not the clock's, so that a job which is suspended as a whole can go on."""
+        allowance = self._period * (4 if self._rank else 2)  # rank 0 gives up first, since it knows who is silent
+        while self._thread.is_alive():
+            if self._silence > timeout + allowance:
+                message = (
+                    f"error: timed out: rank {self._rank} has heard nothing from rank {self._awaited} "
+                    f"for {timeout:g} s (run.timeout). Check that node, and the network between them."
+                )
+                Outcome(1, message if self._speaks else "").show()
+                end(1)
+            time.sleep(PERIOD)
+            self._silence += PERIOD

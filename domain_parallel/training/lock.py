@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..comm.job import UserError
 
-NAME = ".lock"
+NAME = ".domain-parallel.lock"
 RELEASE = 1  # seconds for the ranks of a job that was just killed to go
 VISIBLE = 10  # seconds for a network file system to show a new file on other nodes
 

@@ -1,5 +1,6 @@
 """Writes checkpoints in the background, each rank its own pieces, and keeps the last few."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -85,10 +86,8 @@ class Saver:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._pending and kind is not job.Stopped:
-            try:
+            with contextlib.suppress(TimeoutError):
                 self._pending.exception(PATIENCE)
-            except TimeoutError:
-                return
 
     def check(self) -> None:
         """Raises what went wrong with the last checkpoint, if that is known by now."""
