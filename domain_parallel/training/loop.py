@@ -11,7 +11,9 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial
 
+from .. import ShardTensor, reduce_together
 from ..comm import job, signals
 from .learner import Learner
 from .saver import Saver
@@ -82,7 +84,11 @@ def agree(
 ) -> tuple[dict[str, float], int]:
     """A step's one message. Completes its metrics, raises any rank's problem, and gives any rank's signal, or 0."""
     flags = [problem.error is not None, *(request.number == number for number in signals.STOPS)]
-    problems, *stops = job.total(np.array(flags, dtype=np.int64)).tolist()
+    own = torch.tensor(flags, dtype=torch.int32, device=mesh.device_type)
+    counts, metrics = reduce_together(
+        (ShardTensor.from_local(own, mesh, [Partial()] * mesh.ndim, "chunk", own.shape), metrics)
+    )
+    problems, *stops = counts.to_local().tolist()
     if problems:
         problem.raise_everywhere()
     stop = next((number for number, count in zip(signals.STOPS, stops) if count), 0)

@@ -55,7 +55,8 @@ def run(config: DictConfig) -> None:
     check_same_keys(description["config"])
     parameters = sum(parameter.numel() for parameter in model.parameters())
     schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(train) / config.train.batch_size))
-    learner = Learner(config, parallelize(model, mesh), schedule, mesh.device_type)
+    model = parallelize(model, mesh, shard_parameters=config.train.shard_parameters)
+    learner = Learner(config, model, schedule, mesh.device_type)
     slabs, terminal = Slabs(mesh), Terminal(silent=job.rank() > 0)
 
     with folder.claimed():
