@@ -2,56 +2,139 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from .comm import job
+from .training.arguments import MULTIRUN, parse_arguments, sweep
 from .training.config import load_config, ranks_wanted
 
-EXAMPLES = """\
+TRAIN_HELP = """\
+usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|unet|...] [task=regression|forecast] [key=value ...]
+
+options:
+  -cd, --config-dir FOLDER  your own configuration files (also -cp, --config-path)
+  -cn, --config-name NAME   the main one among them
+  -m, --multirun            run once for each combination of values such as seed=0,1
+
 examples:
   domain-parallel train mesh.domain=2
   domain-parallel train model=fno task=regression data.path=train.pt data.test_path=test.pt mesh.domain=3
   torchrun --nproc-per-node 8 -m domain_parallel train model=dit task=forecast data.path=t2m.nc 'mesh.domain=[2,4]'
+
+keys and their values (a key inside a section is set as train.epochs=5):
+"""
+INSPECT_HELP = """\
+usage: domain-parallel inspect FILE [key=value ...]
+
+Shows what a file, a folder or a quoted glob holds, and how `train` with the same keys would read it.
+
+examples:
+  domain-parallel inspect t2m.nc
+  domain-parallel inspect 'era5/*.nc' task=forecast 'data.inputs=[t2m,orography]'
 """
 
 
-def parse(arguments: Sequence[str] | None) -> list[str]:
-    """The overrides of the `train` command."""
+def parse(arguments: Sequence[str] | None) -> tuple[str, list[str]]:
+    """The command, and the words that follow it."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(prog="domain-parallel", description="Train on samples too large for one device.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('domain-parallel')}")
-    train = parser.add_subparsers(dest="command", required=True).add_parser(
-        "train", help="train a model", usage="%(prog)s [key=value ...]", add_help=False
-    )
-    train.add_argument("overrides", nargs="*")
-    train.add_argument("-h", "--help", action="store_true")
-    options, unknown = parser.parse_known_args(arguments)
-    return [*options.overrides, *unknown, *["--help"] * options.help]
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("train", help="train a model")
+    commands.add_parser("inspect", help="show how a data file will be read")
+    command = parser.parse_args(arguments[:1]).command
+    return command, ["--help" if word == "-h" else word for word in arguments[1:]]
 
 
-def train(overrides: list[str]) -> None:
+def train(words: list[str]) -> None:
     """One rank's part. Each rank reads the configuration itself, because torchrun has no other way."""
     from .training.trainer import run  # a process that only starts the ranks never needs it
 
     with job.together():
-        config = load_config(overrides)
+        config = load_config(words)
     run(config)
 
 
+def plan_runs(words: list[str], started: str) -> list[tuple[list[str], int, str]]:
+    """The words, the number of ranks and a title for each run of a sweep. All are checked before the first starts."""
+    runs = sweep(words)
+    configs = [load_config(own) for own, _ in runs]
+    folders = [Path(config.run.dir or f"runs/multirun-{started}") / str(i) for i, config in enumerate(configs)]
+    return [
+        ([*own, f"run.dir={folder}"], ranks_wanted(config), f"{folder} ({i} of {len(runs)}) {' '.join(swept)}".strip())
+        for i, ((own, swept), config, folder) in enumerate(zip(runs, configs, folders), 1)
+    ]
+
+
+def now() -> str:
+    return time.strftime("%Y%m%d-%H%M%S")
+
+
+def train_each(words: list[str]) -> None:
+    """One rank's part in a sweep under torchrun, whose ranks serve every run."""
+    started = job.collect(now())[0]
+    with job.together():
+        runs = plan_runs(words, started)
+    for own, _, title in runs:
+        if job.rank() == 0:
+            print(f"\n== {title}", flush=True)
+        train(own)
+
+
+def launch_each(words: list[str]) -> int:
+    """A run that fails, as one with too high a learning rate may, does not keep the others from running."""
+    failed = []
+    for own, ranks, title in plan_runs(words, now()):
+        print(f"\n== {title}", flush=True)
+        if (status := job.launch(ranks, train, own)) > 128:  # stopped by a signal
+            return status
+        failed += [title] * bool(status)
+    if failed:
+        raise job.UserError("these runs failed:\n" + "\n".join(failed))
+    return 0
+
+
+def train_command(words: list[str]) -> int:
+    multirun = any(word in MULTIRUN for word in words)
+    if "--help" in words:
+        words = [word for word in words if word != "--help"]
+        print(f"{TRAIN_HELP}\n{OmegaConf.to_yaml(load_config(sweep(words)[0][0] if multirun else words))}", end="")
+        return 0
+    if job.is_launched():
+        return job.run_rank(train_each if multirun else train, words)
+    return launch_each(words) if multirun else job.launch(ranks_wanted(load_config(words)), train, words)
+
+
+def inspect_command(words: list[str]) -> int:
+    from .data.inspection import inspect
+
+    if "--help" in words:
+        print(INSPECT_HELP, end="")
+        return 0
+    if not words:
+        raise job.UserError(f"inspect needs a file.\n{INSPECT_HELP.splitlines()[0]}")
+    if len(words) > 1 and Path(words[1]).exists() and Path(words[1]).suffix == Path(words[0]).suffix:
+        raise job.UserError("inspect takes one path. Put a glob in quotes, so that the shell leaves it alone.")
+    words = [words[0] if words[0].startswith("data.path=") else f"data.path={words[0]}", *words[1:]]
+    config, arguments = load_config(words), parse_arguments(words)
+    tasks = {f"task={config.task.name}": config.task}
+    # Until the user has said otherwise, the file may be meant for either task.
+    if not (arguments.file or "task" in dict(arguments.overrides) or config.data.targets or config.data.coarsen > 1):
+        tasks["task=forecast"] = load_config([*words, "task=forecast"]).task
+    report, readable = inspect(config.data, tasks)
+    print(report)
+    return int(not readable)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    overrides = parse(arguments)
-    if job.is_launched() and "--help" not in overrides:
-        return job.run_rank(train, overrides)
+    command, words = parse(arguments)
     try:
-        config = load_config([override for override in overrides if override != "--help"])
+        return {"train": train_command, "inspect": inspect_command}[command](words)
     except job.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    if "--help" in overrides:
-        print("usage: domain-parallel train [model=fno|dit|unet|...] [task=regression|forecast] [key=value ...]\n")
-        print(f"{EXAMPLES}\nkeys and their values (a key inside a section is set as train.epochs=5):\n")
-        print(OmegaConf.to_yaml(config), end="")
-        return 0
-    return job.launch(ranks_wanted(config), train, overrides)

@@ -13,12 +13,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from domain_parallel.comm.job import UserError
 from domain_parallel.data import pde
-from domain_parallel.data.arrays import Array, open_arrays
+from domain_parallel.data.arrays import Array, Limit
 from domain_parallel.data.batches import read_batch
 from domain_parallel.data.examples import Examples
-from domain_parallel.data.fields import Field, Source
+from domain_parallel.data.fields import Field
+from domain_parallel.data.formats import open_arrays
 from domain_parallel.data.loading import load_examples
 from domain_parallel.data.slabs import Slabs
+from domain_parallel.data.source import Source
 from domain_parallel.data.statistics import compute_statistics
 from domain_parallel.training.config import load_config
 
@@ -155,16 +157,16 @@ def test_a_truncated_file_is_refused(tmp_path, name):
     WRITERS[name](tmp_path / name, values(30, 20, 20))
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:20000])
     with pytest.raises(UserError, match=f"cannot read .*{name}"):
-        open_arrays(tmp_path / name)
+        open_arrays(tmp_path / name, Limit())
 
 
 def test_pickled_objects_are_never_loaded(tmp_path):
     torch.save({"x": torch.ones(3, 3), "options": argparse.Namespace()}, tmp_path / "a.pt")
     np.save(tmp_path / "a.npy", np.array([[{}]]))
     with pytest.raises(UserError, match="more than plain tensors"):
-        open_arrays(tmp_path / "a.pt")
+        open_arrays(tmp_path / "a.pt", Limit())
     with pytest.raises(UserError, match="Python objects"):
-        open_arrays(tmp_path / "a.npy")
+        open_arrays(tmp_path / "a.npy", Limit())
 
 
 def test_the_last_fifth_is_held_out():

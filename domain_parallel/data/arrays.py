@@ -1,147 +1,126 @@
-"""Opens a file as named arrays, without reading their values."""
+"""An array on disk, of any format, and the care that reading one takes."""
 
-import os
-import pickle
-import warnings
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..comm.job import UserError
 
 Region = tuple[slice, ...]
 
 UNNAMED = "array"  # the name of a file's only array, where the format has no names
+REAL = "biuf"  # numpy's kinds of type
 
-LATITUDE = {"lat", "latitude"}
-LONGITUDE = {"lon", "longitude"}
-AXIS_BY_NAME = {
-    **dict.fromkeys(["sample", "samples", "batch", "member", "number", "realization", "trajectory"], "n"),
-    **dict.fromkeys(["time", "valid_time", "t", "month"], "t"),
-    **dict.fromkeys(["channel", "level", "lev", "plev", "pressure_level", "isobaricinhpa"], "c"),
-    **dict.fromkeys([*LATITUDE, *LONGITUDE, "x", "y", "z"], "x"),
-}
+FILE_LOCK = threading.RLock()  # the HDF5 and NetCDF libraries are not thread-safe, even across files
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Coordinate:
+    """The values along one axis."""
+
+    values: np.ndarray
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def units(self) -> str:
+        return str(self.attrs.get("units", ""))
+
+    @property
+    def is_dated(self) -> bool:
+        return " since " in self.units
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.values.dtype.kind in REAL
+
+
+@dataclass(frozen=True, eq=False)
 class Array:
-    """An array on disk. `read` takes a slice for each axis and returns that block, with NaN for missing values."""
+    """`read` takes a slice for each axis and returns that block, in any real type, with NaN for missing values."""
 
     shape: tuple[int, ...]
     read: Callable[[Region], np.ndarray]
-    dims: tuple[str, ...] | None = None  # the axes' names, where the format has them
+    dims: tuple[str, ...] | None = None  # the axes' names, where the file has them
     axes: str | None = None  # their meaning, where the file tells it: see fields.py
-    units: str = ""
-    south_first: bool = False
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)  # by the name of the axis
+    companions: Mapping[str, "Array"] = field(default_factory=dict)  # other coordinates, to be written beside it
+    latitude: str | None = None  # the name of that axis
+    continues: str | None = None  # the axis letter along which the next file goes on, where the layout settles it
+    # How the file differs from what `read` returns, so that predictions can be stored the file's way.
+    swapped: tuple[str, ...] = ()
+    flipped: str | None = None
+
+    @property
+    def units(self) -> str:
+        return str(self.attrs.get("units", ""))
+
+    @property
+    def south_first(self) -> bool:
+        latitudes = self.coordinates.get(self.latitude or "")
+        return latitudes is not None and latitudes.is_numeric and bool(latitudes.values[0] < latitudes.values[-1])
+
+    def coordinate(self, axis: int) -> Coordinate | None:
+        return self.coordinates.get(self.dims[axis]) if self.dims else None
 
     def __str__(self) -> str:
         sizes = [f"{dim}: {n}" for dim, n in zip(self.dims, self.shape)] if self.dims else map(str, self.shape)
         return f"({', '.join(sizes)})"
 
 
+@dataclass
+class Limit:
+    """Bounds the memory that a file can claim by the sizes that it declares."""
+
+    gigabytes: float = float("inf")
+    kept: int = 0
+
+    def check(self, size: int, what: str, remedy: str = "") -> None:
+        if size > self.gigabytes * 1e9:
+            raise UserError(
+                f"{what} would take {size / 1e9:.3g} GB of memory, more than data.limit_gb={self.gigabytes:g}. "
+                f"If that size is right, raise the limit{remedy}."
+            )
+
+    def keep(self, size: int, what: str) -> None:
+        """Counts an array that stays in memory, because its format cannot be read in part."""
+        what += ", with the arrays read before it" * bool(self.kept)
+        self.check(self.kept + size, f"{what}, which can only be read whole,", ", or save it as HDF5, NetCDF or .npy")
+        self.kept += size
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Names the file in whatever a library raises for a damaged one, which follows no common type."""
     try:
-        yield
+        with FILE_LOCK:
+            yield
     except UserError:
         raise
     except Exception as error:
-        reason = str(error).strip().split("\n")[0] or type(error).__name__
-        raise UserError(f"cannot read {path}, which may be damaged or of another format: {reason}") from error
+        raise UserError(f"cannot read {path}, which may be damaged or of another format: {reason(error)}") from error
 
 
-def open_arrays(path: Path) -> dict[str, Array]:
-    """The real-valued arrays of a file that have two axes or more, and so may be fields."""
-    if not os.path.exists(path):
-        raise UserError(f"{path} does not exist (looked for {path.absolute()}).")
-    opener = open_folder if path.is_dir() else OPENERS.get(path.suffix.lower())
-    if opener is None:
-        raise UserError(f"cannot read {path}: the known formats are {', '.join(OPENERS)} and a folder of .npy files.")
-    with reading(path):
-        arrays = {name: array for name, array in opener(path).items() if len(array.shape) > 1 and all(array.shape)}
-    if not arrays:
-        raise UserError(f"{path} holds no array of real numbers with a sample or time axis and a grid.")
-    return arrays
+def reason(error: Exception) -> str:
+    return str(error).strip().split("\n")[0] or type(error).__name__
 
 
-def open_pt(path: Path) -> dict[str, Array]:
+def check_length(path: Path, needed: int) -> None:
+    if (found := path.stat().st_size) < needed:
+        raise UserError(f"cannot read {path}: it is truncated, with {found:,} of {needed:,} bytes. Copy it again.")
+
+
+def library(module: str, extra: str, path: Path) -> Any:
     try:
-        content = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    except pickle.UnpicklingError as error:
+        return import_module(module)
+    except ImportError as error:
         raise UserError(
-            f"{path} holds more than plain tensors, and loading it could run code. Save a dict of tensors instead."
+            f"{path} needs {module.split('.')[0]}, which comes with the extra '{extra}': "
+            f'pip install "domain-parallel[{extra}]"'
         ) from error
-
-    def as_array(tensor: torch.Tensor) -> Array:
-        return Array(tuple(tensor.shape), lambda region: tensor.detach()[region].double().numpy())
-
-    named = content if isinstance(content, dict) else {UNNAMED: content}
-    return {
-        str(name): as_array(value)
-        for name, value in named.items()
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_complex()
-    }
-
-
-def open_npy(path: Path) -> dict[str, Array]:
-    values = np.lib.format.open_memmap(path, mode="r")  # refuses pickles
-    return {UNNAMED: Array(values.shape, values.__getitem__)} if values.dtype.kind in "biuf" else {}
-
-
-def open_folder(path: Path) -> dict[str, Array]:
-    arrays: dict[str, Array] = {}
-    for file in sorted(path.glob("*.npy")):
-        with reading(file):
-            arrays.update((file.stem, array) for array in open_npy(file).values())
-    return arrays
-
-
-def open_netcdf(path: Path) -> dict[str, Array]:
-    import xarray  # a second of start-up that other formats need not pay
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # remarks on metadata, which every rank would repeat
-        dataset = xarray.open_dataset(
-            path, engine="netcdf4", cache=False, decode_times=False, decode_timedelta=False, decode_coords="all"
-        )
-    return {str(name): netcdf_array(value) for name, value in dataset.data_vars.items() if value.dtype.kind in "biuf"}
-
-
-def netcdf_array(field: Any) -> Array:
-    """Describes an xarray variable, with latitude ahead of longitude whichever way they are stored."""
-    names = [str(dim).lower() for dim in field.dims]
-    latitude = [i for i, name in enumerate(names) if name in LATITUDE]
-    geographic = latitude + [i for i, name in enumerate(names) if name in LONGITUDE]
-    order = list(range(field.ndim))  # at most one swap, so it is its own inverse
-    if len(geographic) == 2:
-        order[min(geographic)], order[max(geographic)] = geographic
-    dims = tuple(field.dims[i] for i in order)
-
-    def meaning(dim: str) -> str:
-        attributes = field[dim].attrs
-        if attributes.get("axis") == "T" or " since " in str(attributes.get("units")):
-            return "t"
-        return AXIS_BY_NAME.get(dim.lower(), "x")
-
-    def read(region: Region) -> np.ndarray:
-        return field.variable[tuple(region[i] for i in order)].values.transpose(order)
-
-    axes = "".join(map(meaning, dims))
-    latitudes = field[field.dims[latitude[0]]].values if latitude else []
-    return Array(
-        shape=tuple(field.shape[i] for i in order),
-        read=read,
-        dims=dims,
-        axes=axes if "n" in axes or "t" in axes else None,
-        units=str(field.attrs.get("units", "")),
-        south_first=len(latitudes) > 1 and bool(latitudes[0] < latitudes[-1]),
-    )
-
-
-OPENERS = {".pt": open_pt, ".pth": open_pt, ".npy": open_npy, ".nc": open_netcdf, ".nc4": open_netcdf}

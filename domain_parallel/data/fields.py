@@ -1,158 +1,120 @@
-"""Decides which arrays of a file are the fields of a task, and what their axes mean.
+"""Arrays whose axes have a meaning.
 
 Axes are spelled with a letter each: n for samples, t for time, c for channels, and x, y or z for an axis of the grid.
 """
 
 import math
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ..comm.job import UserError
-from .arrays import Array, Region, reading
+from .arrays import Array, Coordinate, Region, reading
 
-MOST_GUESSED_CHANNELS = 4
-LETTERS = "a letter for each axis (n: sample, t: time, c: channel, x, y, z: grid)"
+WORDS = {"n": "sample", "t": "time", "c": "channel", "x": "grid"}
+SAME_CALENDAR = {
+    **dict.fromkeys(["gregorian", "proleptic_gregorian"], "standard"),
+    "365_day": "noleap",
+    "366_day": "all_leap",
+}
 
 
 @dataclass(frozen=True)
 class Field:
-    """An array whose axes have a meaning."""
-
     name: str
     array: Array
     axes: str  # with x for every grid axis
     path: Path
+    stacked: bool = False  # whether the first axis comes from joining files, which lack it
 
     def size(self, letter: str) -> int:
-        return math.prod(n for axis, n in zip(self.axes, self.array.shape) if axis == letter)
+        return math.prod(self.array.shape[axis] for axis in self.where(letter))
+
+    def where(self, letter: str) -> list[int]:
+        return [axis for axis, own in enumerate(self.axes) if own == letter]
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return tuple(n for axis, n in zip(self.axes, self.array.shape) if axis == "x")
+        return tuple(self.array.shape[axis] for axis in self.where("x"))
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The file's names for the axes, or ours. Those of the grid avoid x and y, which are often fields."""
+        if self.array.dims:
+            return self.array.dims
+        places = [(letter, self.axes[:axis].count(letter)) for axis, letter in enumerate(self.axes)]
+        return tuple(f"grid_{'xyz'[i]}" if own == "x" else WORDS[own] + f"_{i + 1}" * (i > 0) for own, i in places)
 
     @property
     def grid_names(self) -> tuple[str, ...]:
-        return tuple(name for axis, name in zip(self.axes, self.array.dims or ()) if axis == "x")
+        """Empty if the file has none."""
+        return tuple(self.dims[axis] for axis in self.where("x")) if self.array.dims else ()
+
+    @property
+    def time(self) -> Coordinate | None:
+        found = self.array.coordinate(self.axes.index("t")) if "t" in self.axes else None
+        return found if found and found.is_numeric else None
 
     def read(self, sample: int, times: range, region: Region) -> np.ndarray:
-        """A block (time, channel, *region) in float64, with NaN wherever a value is missing or infinite."""
-        shape = (len(times), self.size("c"), *(part.stop - part.start for part in region))
-        if 0 in shape:
-            return np.empty(shape)
+        """A block (time, channel, *region) in the stored type. An axis that the field lacks is one of equal values."""
         parts = iter(region)
         fixed = {"n": slice(sample, sample + 1), "t": slice(times.start, times.stop), "c": slice(None)}
         with reading(self.path):
             block = self.array.read(tuple(next(parts) if axis == "x" else fixed[axis] for axis in self.axes))
         order = sorted(range(len(self.axes)), key=lambda i: "ntcx".index(self.axes[i]))
-        values = np.array(block.transpose(order), dtype=np.float64, order="C").reshape(shape)
-        values[np.isinf(values)] = np.nan
-        return values
+        shape = (self.size("c"), *(part.stop - part.start for part in region))
+        return np.broadcast_to(block.transpose(order).reshape(-1, *shape), (len(times), *shape))
 
     def __str__(self) -> str:
-        words = {"n": "sample", "t": "time", "c": "channel", "x": "grid"}
-        return f"{self.name} ({', '.join(f'{words[axis]} {n}' for axis, n in zip(self.axes, self.array.shape))})"
+        return f"{self.name} ({', '.join(f'{WORDS[axis]} {n}' for axis, n in zip(self.axes, self.array.shape))})"
 
 
-@dataclass(frozen=True)
-class Source:
-    """The arrays of one file, and the axes that the user stated: for all of them, or by name."""
-
-    path: Path
-    arrays: Mapping[str, Array]
-    axes: str | Mapping[str, str] | None = None
-
-    def error(self, problem: str) -> UserError:
-        content = ", ".join(f"{name} {array}" for name, array in self.arrays.items())
-        return UserError(f"{problem}\n{self.path} holds: {content}")
-
-    def regression_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
-        if not {*inputs, *targets} <= {*self.arrays} or not (inputs and targets):
-            if (not inputs and "x" not in self.arrays) or (not targets and "y" not in self.arrays):
-                raise self.error(
-                    "task=regression needs input and target fields, and finds none named x and y. Name them with "
-                    "data.inputs and data.targets, give a folder with x.npy and y.npy, or use task=forecast."
-                )
-            inputs, targets = inputs or ["x"], targets or ["y"]
-        shapes = [self._array(name).shape for name in [*inputs, *targets]]
-        # The grid is made of the last axes that all arrays have in common; what lies before it are channels.
-        dims = 0
-        while all(len(shape) > dims + 1 and shape[-1 - dims] == shapes[0][-1 - dims] for shape in shapes):
-            dims += 1
-        if dims and has_channel_axis(shapes[0][-dims:]):
-            dims -= 1
-        fields = [
-            self._field(name, "n" + "c" * (len(shape) - 1 - dims) + "x" * dims if 1 <= dims <= 3 else None)
-            for name, shape in zip([*inputs, *targets], shapes)
-        ]
-        self._check_alike(fields)
-        return fields[: len(inputs)], fields[len(inputs) :]
-
-    def forecast_fields(self, names: Sequence[str]) -> list[Field]:
-        if not names:
-            most = max(len(array.shape) for array in self.arrays.values())
-            names = [name for name, array in self.arrays.items() if len(array.shape) == most]
-            if len(names) > 1 and self.arrays[names[0]].dims is None:
-                raise self.error("task=forecast cannot tell which arrays are series. Name them with data.inputs.")
-        fields = [self._field(name, self._series_axes(self._array(name).shape)) for name in names]
-        for field in fields:
-            if "t" not in field.axes:
-                raise self.error(f"task=forecast needs a time axis, which {field} lacks. Set data.inputs or data.axes.")
-        self._check_alike(fields)
-        return fields
-
-    def _series_axes(self, shape: tuple[int, ...]) -> str | None:
-        # Beside its initial states, an array is a set of trajectories.
-        trajectories = any(other.shape == shape[:1] + shape[2:] for other in self.arrays.values())
-        leading = "nt" if trajectories else "t"
-        rest = shape[len(leading) :]
-        if has_channel_axis(rest) and rest[0] <= MOST_GUESSED_CHANNELS:
-            return leading + "c" + "x" * (len(rest) - 1)
-        return leading + "x" * len(rest) if len(shape) <= 3 or trajectories else None
-
-    def _array(self, name: str) -> Array:
-        if name not in self.arrays:
-            raise self.error(f"there is no field '{name}'. Check data.inputs and data.targets.")
-        return self.arrays[name]
-
-    def _field(self, name: str, convention: str | None) -> Field:
-        """Stated axes come first, then those that the file tells; only arrays with nameless axes go by convention."""
-        array = self.arrays[name]
-        stated = self.axes.get(name) if isinstance(self.axes, Mapping) else self.axes
-        spelled = stated or (array.axes if array.dims else convention)
-        axes = re.sub("[yz]", "x", spelled or "")
-        if (
-            len(axes) == len(array.shape)
-            and set(axes) <= set("ntcx")
-            and 1 <= axes.count("x") <= 3
-            and max(axes.count("n"), axes.count("t")) == 1
-        ):
-            return Field(name, array, axes, self.path)
-        problem = f"'{stated}' does not fit {name} {array}" if stated else f"the axes of {name} {array} are not clear"
-        raise self.error(
-            f"{problem}. Set data.axes to {LETTERS}, with n, t or both and 1 to 3 grid axes: "
-            "data.axes=ntxy, say, or by name 'data.axes={x:nxy,y:ncxy}'."
-        )
-
-    def _check_alike(self, fields: Sequence[Field]) -> None:
-        if isinstance(self.axes, Mapping):
-            for name in self.axes.keys() - self.arrays.keys():
-                raise self.error(f"data.axes speaks of '{name}', but there is no such field.")
-
-        def extent(field: Field) -> tuple[object, ...]:
-            return field.size("n"), field.size("t"), field.grid, field.grid_names
-
-        for field in fields:
-            if extent(field) != extent(fields[0]):
-                raise self.error(
-                    f"{fields[0]} and {field} do not fit together: fields need the same samples, times and grid. "
-                    "Choose others with data.inputs and data.targets, or state their axes with data.axes."
-                )
+def difference(one: Field, other: Field, letters: str) -> str | None:
+    """In what two fields differ along the axes of these letters, if they do."""
+    for letter in letters:
+        mine, theirs = one.where(letter), other.where(letter)
+        if one.size(letter) != other.size(letter) or (letter == "x" and one.grid != other.grid):
+            return f"the size of the {WORDS[letter]} axes"
+        if letter == "x" and grids_are_crossed(one, other):
+            return "the order of the grid axes"
+        for i, j in zip(mine, theirs):
+            with reading(other.path):
+                if not agree(one.array.coordinate(i), other.array.coordinate(j)):
+                    return f"the coordinate {one.dims[i]}"
+    return None
 
 
-def has_channel_axis(sizes: Sequence[int]) -> bool:
-    """Whether the first of these axes, which follow the samples or times, is taken for channels and not for grid."""
-    return len(sizes) > 3 or (len(sizes) == 3 and sizes[0] <= MOST_GUESSED_CHANNELS) or (len(sizes), sizes[0]) == (2, 1)
+def grids_are_crossed(one: Field, other: Field) -> bool:
+    return any(name != theirs and name in other.grid_names for name, theirs in zip(one.grid_names, other.grid_names))
+
+
+def units_differ(one: Field, other: Field) -> bool:
+    spellings = {re.sub(r"[\s*^.]", "", field.array.units.lower()).replace("kelvin", "k") for field in (one, other)}
+    return len(spellings - {""}) > 1
+
+
+def agree(one: Coordinate | None, other: Coordinate | None) -> bool:
+    if one is None or other is None:
+        return True
+    if one.values.shape != other.values.shape or calendar(one) != calendar(other):
+        return False
+    if not (one.is_numeric and other.is_numeric):
+        return one.values.tolist() == other.values.tolist()
+    step = np.abs(np.diff(one.values.astype(float))).min() if len(one.values) > 1 else 0.01
+    return np.allclose(one.values, in_units_of(one, other), rtol=0, atol=step / 100, equal_nan=True)
+
+
+def calendar(coordinate: Coordinate) -> str:
+    name = str(coordinate.attrs.get("calendar", "standard")).lower()
+    return SAME_CALENDAR.get(name, name)
+
+
+def in_units_of(model: Coordinate, coordinate: Coordinate) -> np.ndarray:
+    """Files of one series often count their times from different dates."""
+    if model.units == coordinate.units or not (model.is_dated and coordinate.is_dated):
+        return coordinate.values
+    import cftime
+
+    name = str(model.attrs.get("calendar", "standard")).lower()
+    return np.asarray(cftime.date2num(cftime.num2date(coordinate.values, coordinate.units, name), model.units, name))

@@ -1,48 +1,138 @@
-"""From the `data` and `task` keys to training and test examples."""
+"""From the `data` and `task` keys to examples: to train on, to test on, and to predict for."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import DictConfig
 
-from .arrays import open_arrays
+from ..comm.job import UserError
+from .arrays import UNNAMED, Limit
 from .examples import Examples
-from .fields import Source
+from .fields import Field, difference, grids_are_crossed, units_differ
+from .formats import find_files, open_arrays
+from .geometry import area_weights, periodic_axes
+from .outline import Outline, on_grid_of, outlined_field
 from .pde import pde_arrays
+from .source import Source, split_static
+from .views import block_means
 
 
 def load_examples(data: DictConfig, task: DictConfig) -> tuple[Examples, Examples]:
-    def examples(source: Source, inputs: list[str], targets: list[str]) -> Examples:
-        if task.name == "regression":
-            return Examples.of(*source.regression_fields(inputs, targets))
-        fields = source.forecast_fields(inputs)
-        return Examples.of(fields, fields, task.history)
+    """The training and the test examples."""
+    limit = Limit(data.limit_gb)
+    return examples_in(open_source(data.path, data, limit), data, task, limit)
 
-    def file(name: str) -> Source:
-        path = Path(name).expanduser()
-        return Source(path, open_arrays(path), data.axes)
 
-    if data.path:
-        source = file(data.path)
+def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
+    if not name:
+        return Source(Path("the embedded data set"), pde_arrays(data.pde.samples, data.pde.grid), data.axes)
+    path = Path(name).expanduser()
+    files = {file: open_arrays(file, limit) for file in find_files(path)}
+    arrays: dict = {}
+    for content in files.values():
+        arrays |= {key: array for key, array in content.items() if key not in arrays}
+    return Source(path, arrays, data.axes, files, data.join)
+
+
+def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit) -> tuple[Examples, Examples]:
+    history = task.get("history", 0)
+    if history:
+        given, targets = split_static(source.forecast_fields(list(data.inputs)))
+    elif data.coarsen > 1:
+        given, targets = source.downscaling_fields(list(data.inputs), list(data.targets))
     else:
-        source = Source(Path("the embedded data set"), pde_arrays(data.pde.samples, data.pde.grid), data.axes)
-    train = examples(source, list(data.inputs), list(data.targets))
+        given, targets = source.regression_fields(list(data.inputs), list(data.targets))
+    train = Examples.of(inputs_of(given, targets, data, history), targets, history)
+    train = configured(train, data, limit)
     if not data.test_path:
         return train.split()
 
-    # The test file is read as the training file was, even where its other sizes would suggest another reading.
-    source = file(data.test_path)
-    axes = {field.name: field.axes for field in [*train.inputs, *train.targets]}
-    arrays = [source.arrays.get(name) for name in axes]
-    if all(
-        array and not array.dims and len(array.shape) == len(letters) for array, letters in zip(arrays, axes.values())
-    ):
-        source = replace(source, axes=axes)
-    test = examples(source, [field.name for field in train.inputs], [field.name for field in train.targets])
-    for seen, new in zip([*train.inputs, *train.targets], [*test.inputs, *test.targets]):
-        if (seen.size("c"), len(seen.grid)) != (new.size("c"), len(new.grid)):
-            raise source.error(
-                f"the test field {new} does not fit the training field {seen}: "
-                "they need the same channels and the same number of grid axes."
-            )
-    return train, test
+    source = open_source(data.test_path, data, limit)
+    fields = fields_like([*given, *targets], source, len(given), direct=not history and data.coarsen == 1)
+    given, targets = fields[: len(given)], fields[len(given) :]
+    test = Examples.of(inputs_of(given, targets, data, history), targets, history)
+    return train, configured(test, data, limit)
+
+
+def load_unlabelled(
+    data: DictConfig, task: DictConfig, outline: Outline, steps: int = 1, every_window: bool = False
+) -> Examples:
+    """Examples without targets from `data.path`, for a run that trained on fields with this outline.
+
+    A forecast starts from the last frames, or from every run of `task.history` frames.
+    """
+    history, limit = task.get("history", 0), Limit(data.limit_gb)
+    source = open_source(data.path, data, limit)
+    given, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
+    if history or data.coarsen > 1:  # the first inputs are made of the targets' own arrays
+        given = given[len(targets) :]
+        fields = fields_like([*given, *targets], source, len(given), direct=False)
+        given, targets = fields[: len(given)], fields[len(given) :]
+    else:
+        given = fields_like(given, source, len(given), direct=False)
+        model = max(given, key=lambda field: len(set(field.axes) & set("nt")))
+        targets = [on_grid_of(model, target) for target in targets]
+
+    first = targets[0]
+    frames = first.size("t")
+    if frames < history:
+        raise source.error(f"the model starts from {history} frames (task.history), but is given {first}.")
+    times = range(history if every_window else frames, frames + 1) if history else range(frames)
+    inputs = inputs_of(given, targets, data, history)
+    examples = Examples(inputs, targets, history, range(first.size("n")), times, labelled=False)
+    return configured(examples, data, limit).ahead(steps)
+
+
+def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DictConfig, history: int) -> list[Field]:
+    def coarse(field: Field) -> Field:
+        array = block_means(field.array, field.where("x"), data.coarsen)
+        return replace(field, name=f"{field.name} in blocks of {data.coarsen}", array=array)
+
+    return [*(targets if history else map(coarse, targets) if data.coarsen > 1 else ()), *given]
+
+
+def configured(examples: Examples, data: DictConfig, limit: Limit) -> Examples:
+    first = examples.targets[0]
+    limit.check(8 * first.size("n") * first.size("t"), f"a list of the examples of {first} in {first.path}")
+    if data.coarsen > max(first.grid):
+        raise UserError(f"data.coarsen={data.coarsen} is more than the grid of {first} has points along any axis.")
+    # The targets of a new file have names that we made up, if its inputs have none.
+    named = first if examples.labelled else examples.inputs[0]
+    area = area_weights(first) if data.latitude_weights and examples.labelled else None
+    return replace(examples, periodic=periodic_axes(named, data.periodic), area=area, limit=limit).ahead(1)
+
+
+def fields_like(seen: Sequence[Field], source: Source, inputs: int, direct: bool) -> list[Field]:
+    """Reads another file as the training file was read, even where its other sizes would suggest another reading.
+
+    The first `inputs` fields are inputs, and the others are targets, which with `direct` are mapped from those alone.
+    """
+    names = [field.name for field in seen]
+    if len(names) == 1 and list(source.arrays) == [UNNAMED]:
+        files = {path: {names[0]: arrays[UNNAMED]} for path, arrays in source.files.items()}
+        source = replace(source, arrays={names[0]: source.arrays[UNNAMED]}, files=files)
+    if isinstance(source.axes, Mapping):
+        source = replace(source, axes={name: axes for name, axes in source.axes.items() if name in source.arrays})
+
+    def misfit(old: Field, new: object, problem: str) -> UserError:
+        return source.error(f"{new} does not fit the training field {old}: they differ in {problem}.")
+
+    conventions = [field.axes[field.stacked :] for field in seen]
+    for field, axes in zip(seen, conventions):
+        array = source.array(field.name)
+        if not (array.dims or source.axes) and len(array.shape) != len(axes):
+            raise misfit(field, f"{field.name} {array}", "the number of axes")
+    fields = source.fields(names, conventions)
+    if direct:
+        fields[inputs:] = source.paired(fields[:inputs], fields[inputs:])[1]
+    else:
+        source.check_alike(fields[:inputs], fields[inputs:])
+    for old, new in zip(seen, fields):
+        if len(old.grid) != len(new.grid) or grids_are_crossed(old, new):
+            raise misfit(old, new, "the number or order of the grid axes")
+        if units_differ(old, new):
+            raise misfit(old, new, f"the units, {new.array.units} and {old.array.units}")
+        if problem := difference(old, new, "c"):
+            raise misfit(old, new, problem)
+    return fields

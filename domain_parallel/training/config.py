@@ -2,8 +2,9 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
@@ -12,72 +13,100 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..comm.job import UserError
+from .arguments import PATHS, parse_arguments
 from .keys import CHECKS as RUN_CHECKS
-from .keys import COUNT, NAMES, Check, is_sizes, is_text
+from .keys import COUNT, NAMES, POSITIVE, Check, is_sizes, is_text
+from .user_configs import OURS, ROOT, UserConfigs
 
 GROUPS = ("model", "task", "data", "mesh", "optimizer")
-# Hydra's grammar gives a meaning to brackets, commas and more, and refuses accents. These values bypass it.
-PATHS = ("data.path", "data.test_path", "run.dir")
+LISTS = ("inputs", "targets", "periodic")  # keys of `data` that also take one item
+
+
+def is_axes(value: Any) -> bool:
+    return all(type(axis) in (str, int) for axis in (value if isinstance(value, list) else [value]))
+
 
 CHECKS: dict[str, Check] = {
     **RUN_CHECKS,
+    **dict.fromkeys(PATHS, (lambda value: type(value) in (str, int) and value != "", "a path")),
     "data.inputs": NAMES,
     "data.targets": NAMES,
     "data.axes": (lambda value: is_text(value, dict), "letters such as ntxy, or letters by name: {x:nxy,y:ncxy}"),
+    "data.join": (lambda value: value in ("time", "samples"), "time or samples"),
+    "data.periodic": (is_axes, "grid axes by name or by number from 0, such as longitude or [0,1]"),
+    "data.latitude_weights": (lambda value: type(value) is bool, "true or false"),
+    "data.limit_gb": POSITIVE,
     "data.pde.grid": (is_sizes, "a list of 1 to 3 sizes, such as [128,256]"),
 }
 
 
-def load_config(overrides: Sequence[str]) -> DictConfig:
-    """The configuration after `overrides`, each `key=value` as on the command line."""
-    for override in overrides:
-        if "=" not in override:
-            raise UserError(
-                f"'{override}' is not of the form key=value. `domain-parallel train --help` lists the keys."
-            )
-    pairs = [(key, value) for key, _, value in (override.partition("=") for override in overrides)]
+def load_config(words: Sequence[str]) -> DictConfig:
+    """The configuration for what follows the command: each `key=value`, and any configuration files of the user's."""
+    arguments = parse_arguments(words)
     # A model by `_target_` takes any argument, so hydra's `+` for a new key is not needed there.
-    pairs = [(key.lstrip("+") if key.lstrip("+").startswith("model.") else key, value) for key, value in pairs]
+    pairs = [(key.lstrip("+") if key.lstrip("+").startswith("model.") else key, v) for key, v in arguments.overrides]
     if "model._target_" in dict(pairs) and "model" not in dict(pairs):
         pairs.insert(0, ("model", "custom"))
+    where = f" in {arguments.file or arguments.folder}" if arguments.folder else ""
 
     with initialize_config_module("domain_parallel.configs", version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        ours = {group: loader.get_group_options(group) for group in GROUPS}
+        user = arguments.folder and UserConfigs(arguments.folder, arguments.file, ours, dict(pairs))
+        if user:
+            loader.get_sources().insert(0, user)
+        choices = {}
         for key, value in pairs:
-            if key in GROUPS and value not in (
-                choices := GlobalHydra.instance().config_loader().get_group_options(key)
-            ):
-                raise UserError(f"there is no {key}={value}. Choose from: {', '.join(choices)}.")
-        defaults = dict(leaves(composed([f"{key}={value}" for key, value in pairs if key in GROUPS])))
-        keys = [key for key in defaults if not key.endswith(".name")]  # a name is set by choosing from its group
-        free = set()
-        if "model._target_" in defaults:
-            free = {key for key in (*keys, *dict(pairs)) if key.startswith("model.") and key != "model.name"}
-        for key, _ in pairs:
-            if key not in keys and key not in GROUPS and key not in free:
-                raise unknown_key(key, keys)
-        config = composed([f"{'++' * (key in free)}{key}={value}" for key, value in pairs if key not in PATHS])
+            if key in GROUPS and value not in (options := loader.get_group_options(key)):
+                raise UserError(f"there is no {key}={value}. Choose from: {', '.join(options)}.")
+            if key in GROUPS or (user and key not in ("run", "train") and loader.get_group_options(key.lstrip("+"))):
+                choices[key] = f"{key}={value}"
+        config = base = composed(ROOT if user else OURS, list(choices.values()), where)
+        if user:  # a user's files need not be complete, and do not decide which keys there are
+            loader.get_sources().remove(user)
+            base = composed(OURS, [f"{group}={kind_of(config, group, ours[group], where)}" for group in GROUPS[:2]])
+            loader.get_sources().insert(0, user)
 
-    values = dict(leaves(config))
-    if free and not isinstance(values.get("model._target_"), str):
+        defaults = dict(leaves(OmegaConf.to_container(base)))
+        keys = [key for key in defaults if not key.endswith(".name")]  # a name is set by choosing from its group
+        open_ended = "model." if "model._target_" in defaults else ()
+        for key, _ in pairs:
+            if key not in keys and key not in choices and (key == "model.name" or not key.startswith(open_ended)):
+                raise unknown_key(key, keys)
+        for key, value in leaves(OmegaConf.to_container(config)):
+            is_empty_section = value is None and any(known.startswith(key + ".") for known in keys)
+            if key not in defaults and not key.startswith(open_ended) and not is_empty_section:
+                raise unknown_key(key, keys, where)
+        changes = [f"++{key}={value}" for key, value in pairs if key not in PATHS and key not in choices]
+        if changes:
+            config = composed(ROOT if user else OURS, [*choices.values(), *changes], where)
+
+    config = completed(config, base, {key: as_path(key, value) for key, value in pairs if key in PATHS}, where)
+    values = dict(leaves(OmegaConf.to_container(config)))
+    if open_ended and not isinstance(values.get("model._target_"), str):
         raise UserError("model._target_ must name a class, such as model._target_=my_package.MyModel.")
-    for key in (key for key in keys if key not in free):
+    for key in (key for key in keys if not key.startswith(open_ended)):
         accepts, expected = CHECKS.get(key, COUNT)
         if key not in values:
             raise UserError(f"{key} must be {expected}.")
         if not (accepts(values[key]) or (values[key] is None and defaults[key] is None)):
             raise UserError(f"{key} must be {expected}, but is {values[key]!r}.")
-    for key, value in pairs:
-        if key in PATHS:
-            OmegaConf.update(config, key, as_path(key, value))
-    for key in ("inputs", "targets"):
-        if isinstance(config.data[key], str):
-            config.data[key] = [config.data[key]]
+        if key in PATHS and isinstance(values[key], int):  # a folder such as 2019
+            OmegaConf.update(config, key, str(values[key]))
+    for key in LISTS:
+        if not OmegaConf.is_list(config.data[key]):
+            config.data[key] = [values[f"data.{key}"]]
+    check_combination(config)
+    return config
 
+
+def check_combination(config: DictConfig) -> None:
     if config.data.test_path and not config.data.path:
         raise UserError("data.test_path needs data.path: the embedded data set brings its own test samples.")
-    if config.task.name == "forecast" and config.data.targets:
-        raise UserError("data.targets is for task=regression: a forecast predicts the fields in data.inputs.")
-    return config
+    if config.task.get("history") and config.data.targets:
+        raise UserError("data.targets is not for a forecast, which predicts the fields in data.inputs.")
+    if config.task.get("history") and config.data.coarsen > 1:
+        raise UserError("data.coarsen is not for a forecast: it makes inputs from the targets of the same time.")
 
 
 def domain_shape(config: DictConfig) -> tuple[int, ...]:
@@ -89,32 +118,73 @@ def ranks_wanted(config: DictConfig) -> int:
     return config.mesh.data * math.prod(domain_shape(config))
 
 
-def composed(overrides: list[str]) -> DictConfig:
+def composed(name: str, overrides: list[str], where: str = "") -> DictConfig:
     try:
-        config = compose("train", overrides)
-        OmegaConf.resolve(config)
+        return compose(name, overrides)
     except OverrideParseException as error:
-        raise UserError(f"cannot parse '{error.override}'. Lists look like [2,2], and text may need quotes.") from error
+        word = error.override.removeprefix("++")
+        raise UserError(f"cannot parse '{word}'. Lists look like [2,2], and text may need quotes.") from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise UserError(f"cannot apply '{' '.join(overrides)}': {str(error).splitlines()[0]}") from error
+        words = " ".join(word.removeprefix("++") for word in overrides)
+        what = " and ".join([f"'{words}'"] * bool(words) + [f"the keys{where}"] * bool(where))
+        problem = (str(error) or str(error.__context__)).splitlines()[0].replace("'++", "'")
+        hint = " To run once for each value, add --multirun." * problem.startswith("Ambiguous value")
+        raise UserError(f"cannot apply {what}: {problem.rstrip('.')}.{hint}") from error
+
+
+def kind_of(config: DictConfig, group: str, options: Sequence[str], where: str) -> str:
+    """Which of our models or tasks a user's files describe."""
+    section = cast(dict[str, Any], OmegaConf.to_container(config)).get(group)
+    section = section if isinstance(section, dict) else {}
+    if section.get("name") in options:
+        return section["name"]
+    if "_target_" in section and "custom" in options:
+        return "custom"
+    raise UserError(f"the {group}{where} needs a `name`, which is one of: {', '.join(options)}.")
+
+
+def completed(config: DictConfig, base: DictConfig, paths: dict[str, str | None], where: str) -> DictConfig:
+    """With the keys of `base` that it lacks, and with every interpolation replaced by its value."""
+
+    def merged(default: Any, value: Any) -> Any:
+        if isinstance(default, dict) and isinstance(value, dict | None):
+            return default | {key: merged(default.get(key), item) for key, item in (value or {}).items()}
+        return default if value == "???" else value
+
+    try:
+        config = OmegaConf.create(merged(OmegaConf.to_container(base), OmegaConf.to_container(config)))
+        for key, path in paths.items():
+            OmegaConf.update(config, key, literal(path))
+        config = OmegaConf.create(literal(OmegaConf.to_container(config, resolve=True)))
+    except OmegaConfBaseException as error:
+        raise UserError(f"cannot work out {error.full_key}{where}: {str(error).splitlines()[0]}") from error
+    OmegaConf.set_struct(config, True)
     return config
 
 
-def leaves(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in config.items():
+def literal(value: Any) -> Any:
+    """With all text escaped that omegaconf would take for an interpolation."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def leaves(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
         key = f"{prefix}{name!s}"
-        if isinstance(value, DictConfig) and key not in CHECKS:
+        if isinstance(value, dict) and key not in CHECKS:
             yield from leaves(value, key + ".")
         else:
-            yield key, OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+            yield key, value
 
 
-def unknown_key(key: str, keys: list[str]) -> UserError:
-    close = [known for known in keys if known.endswith("." + key)] or difflib.get_close_matches(
-        key, [*keys, *GROUPS], 1
-    )
+def unknown_key(key: str, keys: list[str], where: str = "") -> UserError:
+    close = [known for known in keys if known.endswith("." + key) or key.endswith("." + known)]
+    close = close or difflib.get_close_matches(key, [*keys, *GROUPS], 1)
     hint = f" Did you mean {close[0]}?" if close else ""
-    return UserError(f"unknown key '{key}'.{hint}\nWith this model and task, the keys are: {', '.join(keys)}")
+    return UserError(f"unknown key '{key}'{where}.{hint}\nWith this model and task, the keys are: {', '.join(keys)}")
 
 
 def as_path(key: str, text: str) -> str | None:
@@ -124,4 +194,4 @@ def as_path(key: str, text: str) -> str | None:
         text = text[1:-1]
     if not text:
         raise UserError(f"{key} is empty. Give a path, or leave the key out.")
-    return text.replace("${", "\\${")  # no interpolation
+    return text

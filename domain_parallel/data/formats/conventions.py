@@ -1,0 +1,97 @@
+"""What names and attributes say of an array, mostly by the CF conventions: packing, gaps and the meaning of axes."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from ..arrays import REAL, Array, Coordinate, Region
+from ..views import flipped, transposed
+
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+NEVER_WRITTEN = 9.969209968386869e36  # NetCDF's own fill value for floats
+
+# A kind is an axis letter, or one of those below whose letter depends on the other axes.
+KIND_BY_NAME = {
+    **dict.fromkeys(["sample", "samples", "batch", "member", "number", "realization", "trajectory"], "n"),
+    **dict.fromkeys(["time", "valid_time", "t", "month"], "t"),
+    **dict.fromkeys(["channel", "channels", "component", "variable"], "c"),
+    **dict.fromkeys(["level", "lev", "plev", "pressure_level", "isobaricinhpa"], "c"),
+    **dict.fromkeys(["x", "y"], "x"),
+    **dict.fromkeys(["lat", "latitude"], "latitude"),
+    **dict.fromkeys(["lon", "longitude"], "longitude"),
+    **dict.fromkeys(["z", "depth", "height", "altitude"], "vertical"),
+}
+KIND_BY_ATTRIBUTE = [
+    ("units", r"degrees?_?n(orth)?", "latitude"),
+    ("units", r"degrees?_?e(ast)?", "longitude"),
+    ("standard_name", "latitude", "latitude"),
+    ("standard_name", "longitude", "longitude"),
+    ("standard_name", "realization", "n"),
+    ("standard_name", "time", "t"),
+    ("units", ".+ since .+", "t"),
+    ("axis", "t", "t"),
+    ("units", "h?pa|mbar|millibars?", "c"),
+    ("axis", "z", "vertical"),
+    ("positive", "up|down", "vertical"),
+    ("axis", "[xy]", "x"),
+]
+
+
+def unpacked(array: Array) -> Array:
+    """With scale and offset applied, and NaN for fill values."""
+    attrs = array.attrs
+    scale, offset = (np.ravel(attrs.get(key, value))[0] for key, value in (("scale_factor", 1), ("add_offset", 0)))
+    fills = [fill for key in ("_FillValue", "missing_value") for fill in np.ravel(attrs.get(key, []))]
+    fills = [fill for fill in [*fills, np.float64(NEVER_WRITTEN)] if np.asarray(fill).dtype.kind in REAL]
+
+    def read(region: Region) -> np.ndarray:
+        raw = array.read(region)
+        if raw.dtype.kind not in REAL:
+            return raw
+        missing = np.zeros(raw.shape, bool)
+        for fill in fills:
+            # An attribute may be wider than the values. As an integer, though, NaN would turn into a valid zero.
+            with np.errstate(over="ignore"):
+                missing |= raw == (raw.dtype.type(fill) if raw.dtype.kind == "f" else fill)
+        if raw.dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
+            raw = raw.view(raw.dtype.str.replace("i", "u"))
+        if (scale, offset) == (1, 0):
+            return np.where(missing, np.nan, raw) if missing.any() else raw
+        values = raw.astype(np.float64)
+        values *= scale
+        values += offset
+        values[missing] = np.nan
+        return values
+
+    return replace(array, read=read, attrs={key: value for key, value in attrs.items() if key not in PACKING})
+
+
+def kind_of(dim: str, coordinate: Coordinate | None) -> str | None:
+    attrs = coordinate.attrs if coordinate else {}
+    told = (kind for key, text, kind in KIND_BY_ATTRIBUTE if re.fullmatch(text, str(attrs.get(key, "")).lower()))
+    named = KIND_BY_NAME.get(re.sub("^grid_|^.*_(?=channel$)", "", dim.lower()))
+    return next(told, named) if named in (None, "x", "vertical") else named
+
+
+def understood(array: Array) -> Array:
+    """With the meaning of its named axes, if that is clear; and with north first, ahead of the longitude."""
+    dims = array.dims or ()
+    kinds = [kind_of(dim, array.coordinates.get(dim)) for dim in dims]
+    on_globe = "latitude" in kinds and "longitude" in kinds
+    letters = {"latitude": "x", "longitude": "x", "vertical": "c" if on_globe else "x"}
+    axes = [letters.get(kind or "", kind) for kind in kinds]
+    has_grid = sum(kind in ("x", "latitude", "longitude") for kind in kinds) > 0
+    last_leading = max((i for i, axis in enumerate(axes) if axis in ("n", "t")), default=-1)
+    for i, axis in enumerate(axes):
+        # Beside a known grid, or ahead of the time, an unknown axis could be anything, unless it has no extent.
+        if axis is None and (has_grid or i < last_leading):
+            axes[i] = "c" if array.shape[i] == 1 else "?"
+    spelled = "".join(axis or "x" for axis in axes)
+    array = replace(array, axes=None if "?" in spelled else spelled)
+    if "latitude" in kinds:
+        array = replace(array, latitude=dims[kinds.index("latitude")])
+    if on_globe and (first := kinds.index("longitude")) < (second := kinds.index("latitude")):
+        order = [{first: second, second: first}.get(i, i) for i in range(len(dims))]
+        array = replace(transposed(array, order), swapped=(dims[first], dims[second]))
+    return flipped(array, array.latitude) if array.latitude and all(array.shape) and array.south_first else array

@@ -1,0 +1,142 @@
+"""The layouts of well-known data sets, whose files leave the meaning of their axes to their documentation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..arrays import Array, Coordinate, Limit
+from ..views import broadcast, concatenated, with_axis
+from .conventions import understood
+
+Arrays = dict[str, Array]
+
+NAMES = {"n": "sample", "t": "time", "c": "channel"}
+
+
+def coordinate_of(vector: Array, limit: Limit) -> Coordinate:
+    limit.check(8 * math.prod(vector.shape), f"a coordinate {vector}")
+    attrs = {key: value for key, value in vector.attrs.items() if key in ("units", "calendar", "axis", "standard_name")}
+    return Coordinate(vector.read((slice(None),) * len(vector.shape)).ravel(), attrs)
+
+
+def named(array: Array, letters: str, vectors: Mapping[str, Array | None], limit: Limit, **names: str) -> Array:
+    """With the axes that `letters` spells, and as their coordinates those `vectors`, by letter, that fit."""
+    if len(letters) != len(array.shape):
+        return array
+    names = {**NAMES, **names}
+    dims = [names.get(letter, letter) + "_2" * (letter in letters[:i]) for i, letter in enumerate(letters)]
+    coordinates = {}
+    for dim, letter, n in zip(dims, letters, array.shape):
+        # PDEBench lists one time more than it has frames.
+        if (vector := vectors.get(letter)) and math.prod(vector.shape) in (n, n + (letter == "t")):
+            coordinate = coordinate_of(vector, limit)
+            coordinates[dim] = replace(coordinate, values=coordinate.values[:n])
+    axes = "".join(letter if letter in NAMES else "x" for letter in letters)
+    return replace(array, dims=tuple(dims), axes=axes, coordinates=coordinates)
+
+
+def recognised(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
+    """The arrays of an HDF5 file, named by its family if it has one. `grid` is from The Well's attributes."""
+    if any(name.startswith(("t0_fields/", "t1_fields/", "t2_fields/")) for name in arrays):
+        return the_well(arrays, grid, limit)
+    if arrays and all("/" in name and name.split("/")[0].isdecimal() for name in arrays):
+        return sample_groups(arrays, limit)
+    if any(array.dims for array in arrays.values()):
+        return arrays
+    if "tensor" in arrays or {"density", "Vx"} <= arrays.keys():
+        return pdebench(arrays, limit)
+    if "fields" in arrays and len(arrays["fields"].shape) == 4:
+        return {**arrays, "fields": fourcastnet(arrays, limit)}
+    return arrays
+
+
+def pdebench(arrays: Arrays, limit: Limit) -> Arrays:
+    vectors = {letter: arrays[name] for letter in "txyz" if (name := f"{letter}-coordinate") in arrays}
+    most = max(len(array.shape) for array in arrays.values())
+    steady = "nu" in arrays and len(arrays["nu"].shape) == most - 1  # Darcy flow, whose second axis is no time
+    grid = "xyz"[: len(vectors.keys() - {"t"}) or max(most - 2, 0)]
+    leading = {2: "nc" if steady else "nt", 1: "n" if steady or most > len(grid) + 1 else "t"}
+    return {
+        name: named(array, leading.get(len(array.shape) - len(grid), "") + grid, vectors, limit) if grid else array
+        for name, array in arrays.items()
+        if not name.endswith("-coordinate")
+    }
+
+
+def sample_groups(arrays: Arrays, limit: Limit) -> Arrays:
+    """A numbered group for each sample. PDEBench's hold `data` (time, *grid, channel)."""
+    groups = sorted({name.split("/")[0] for name in arrays}, key=int)
+    first = {name.split("/", 1)[1]: array for name, array in arrays.items() if name.split("/")[0] == groups[0]}
+    vectors = {letter: first.get(f"grid/{letter}") for letter in "txyz"}
+    stacks = {}
+    for name, array in first.items():
+        if name.startswith("grid/"):
+            continue
+        for group in groups:
+            if f"{group}/{name}" not in arrays or arrays[f"{group}/{name}"].shape != array.shape:
+                raise ValueError(f"group {groups[0]} has {name} {array}, but group {group} has none of that shape")
+        stack = concatenated([with_axis(arrays[f"{group}/{name}"], 0, "n", "sample") for group in groups], 0)
+        grid = "".join(letter for letter in "xyz" if vectors[letter]) or "xyz"[: max(len(array.shape) - 2, 1)]
+        stacks[name] = named(stack, f"nt{grid}c", vectors, limit) if name == "data" else stack
+    return stacks
+
+
+def the_well(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
+    fields, names = {}, dict(zip("xyz", grid), c="component")
+    vectors = {letter: arrays.get(f"dimensions/{names.get(letter, letter)}") for letter in "xyz"}
+    vectors["t"] = arrays.get("dimensions/time")
+    for path, array in arrays.items():
+        group, _, name = path.partition("/")
+        if group not in ("t0_fields", "t1_fields", "t2_fields"):
+            continue
+        flags = {"n": "sample_varying", "t": "time_varying"}
+        leading, order = "".join(axis for axis, flag in flags.items() if array.attrs.get(flag, True)), int(group[1])
+        stored = len(array.shape) - len(leading) - order
+        varying = np.ravel(array.attrs.get("dim_varying", [True] * stored))
+        if stored < len(varying):  # an axis along which nothing varies is either left out or of size one
+            for axis in np.flatnonzero(varying == 0):
+                array = with_axis(array, len(leading) + int(axis), "x", "")
+        letters = leading + "xyz"[: max(stored, len(varying))] + "c" * order
+        fields[path if name in fields else name] = array, letters
+
+    sizes = {letter: math.prod(vector.shape) for letter, vector in vectors.items() if vector and letter != "t"}
+    for array, letters in fields.values():
+        sizes.update({axis: n for axis, n in zip(letters, array.shape) if axis in "xyz" and n > 1})
+
+    def on_grid(array: Array, letters: str) -> Array:
+        if len(letters) != len(array.shape):
+            return array
+        shape = tuple(sizes.get(letter, 1) if n == 1 else n for letter, n in zip(letters, array.shape))
+        array = replace(broadcast(array, shape), attrs={"units": array.units} if array.units else {}, continues="n")
+        return named(array, letters, vectors, limit, **names)
+
+    return {name: on_grid(*entry) for name, entry in fields.items()}
+
+
+def fourcastnet(arrays: Arrays, limit: Limit) -> Array:
+    vectors = {"x": arrays.get("lat") or arrays.get("latitude"), "y": arrays.get("lon") or arrays.get("longitude")}
+    array = named(arrays["fields"], "tcxy", vectors, limit, x="latitude", y="longitude")
+    rows, columns = array.shape[2:]
+    if not array.coordinates and columns == 2 * (rows - 1):  # square cells, from pole to pole
+        limit.check(8 * columns, f"the longitudes of fields {array}")
+        coordinates = {
+            "latitude": Coordinate(np.linspace(90, -90, rows), {"units": "degrees_north"}),
+            "longitude": Coordinate(np.linspace(0, 360, columns, endpoint=False), {"units": "degrees_east"}),
+        }
+        array = replace(array, coordinates=coordinates)
+    return replace(understood(array), continues="t")
+
+
+def fno_paper(arrays: Arrays, limit: Limit) -> Arrays:
+    """Trajectories `u` (sample, *grid, time), beside their initial states `a` or their times `t`."""
+    u, a, t = arrays.get("u"), arrays.get("a"), arrays.get("t")
+    if u is None or not 3 <= len(u.shape) <= 5:
+        return arrays
+    grid = "xyz"[: len(u.shape) - 2]
+    if a and a.shape == u.shape[:-1]:
+        arrays = {**arrays, "a": named(a, "n" + grid, {}, limit)}
+    elif not (t and len(grid) == 2 and math.prod(t.shape) == u.shape[-1]):
+        return arrays
+    return {**arrays, "u": named(u, f"n{grid}t", {"t": t}, limit)}

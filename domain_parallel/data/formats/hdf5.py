@@ -1,0 +1,60 @@
+"""HDF5 files."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..arrays import REAL, Array, Limit, Region, library
+from .containers import checked_hdf5
+from .conventions import understood, unpacked
+from .families import coordinate_of, recognised
+from .netcdf import open_dataset
+
+
+def open_hdf5(path: Path, limit: Limit) -> dict[str, Array]:
+    with checked_hdf5(path, limit) as file:
+        if "_NCProperties" in file.attrs:
+            return open_dataset(path, limit, engine="netcdf4")
+        arrays = datasets_of(file, path, limit)
+        grid = [text(name) for name in file["dimensions"].attrs.get("spatial_dims", [])] if "dimensions" in file else []
+    return recognised(arrays, grid, limit)
+
+
+def text(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, Array]:
+    """The real-valued datasets, by their paths in the file. Dimension scales or labels name their axes."""
+    h5py = library("h5py", "hdf5", path)
+    arrays: dict[str, Array] = {}
+
+    def as_array(dataset: Any) -> Array:
+        name = dataset.name
+
+        def read(region: Region) -> np.ndarray:
+            with h5py.File(path, "r", locking=False) as opened:  # a glob may match more files than can stay open
+                return opened[name][region]
+
+        attrs = {key: text(dataset.attrs[key]) for key in dataset.attrs if not key.startswith(("DIMENSION_", "REFER"))}
+        return unpacked(Array(dataset.shape, read, attrs=attrs))
+
+    def visit(name: str, item: Any) -> None:
+        if not isinstance(item, h5py.Dataset) or item.dtype.kind not in REAL or not item.shape:
+            return
+        arrays[name] = as_array(item)
+        if "DIMENSION_LIST" in item.attrs or "DIMENSION_LABELS" in item.attrs:
+            scales = [axis[0] if len(axis) else None for axis in item.dims]
+            dims = [axis.label or (scale and scale.name.split("/")[-1]) for axis, scale in zip(item.dims, scales)]
+            if all(dims):
+                coordinates = {
+                    dim: coordinate_of(as_array(scale), limit)
+                    for dim, scale, n in zip(dims, scales, item.shape)
+                    if scale and scale.shape == (n,)
+                }
+                arrays[name] = understood(replace(arrays[name], dims=tuple(dims), coordinates=coordinates))
+
+    file.visititems(visit)
+    return arrays

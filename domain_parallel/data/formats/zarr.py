@@ -1,0 +1,75 @@
+"""Zarr stores in a folder, of format 2 or 3."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...comm.job import UserError
+from ..arrays import REAL, UNNAMED, Array, Limit, library
+from .conventions import unpacked
+from .netcdf import open_dataset
+
+METADATA = ("zarr.json", ".zarray", ".zgroup")
+# A store names the code that decodes it, and that could be pickle.
+PLAIN_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "pcodec", "zfpy"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("adler32", "crc32", "crc32c", "fletcher32"),
+    *("bytes", "sharding_indexed", "transpose", "vlen-utf8"),
+}
+
+
+def is_store(path: Path) -> bool:
+    return any((path / name).is_file() for name in METADATA)
+
+
+def codecs_in(metadata: dict[str, Any]) -> Iterator[str]:
+    for key in ("compressor", "filters", "codecs", "index_codecs"):
+        found = metadata.get(key) or []
+        for codec in found if isinstance(found, list) else [found]:
+            if isinstance(codec, dict):
+                yield from (str(codec[key]) for key in ("id", "name") if key in codec)
+                yield from codecs_in(codec.get("configuration", {}))
+            else:
+                yield str(codec)
+
+
+def check_codecs(path: Path) -> None:
+    files = [file for name in METADATA for file in [path / name, *path.glob(f"*/{name}")] if file.is_file()]
+    for file in files:
+        for codec in codecs_in(json.loads(file.read_bytes())):
+            if codec.removeprefix("numcodecs.") not in PLAIN_CODECS:
+                raise UserError(
+                    f"{file.parent} is encoded with '{codec}', and decoding that could run code. "
+                    "Save it as plain numbers, with a codec such as zstd or blosc."
+                )
+
+
+def open_zarr(path: Path, limit: Limit) -> dict[str, Array]:
+    zarr = library("zarr", "zarr", path)
+    check_codecs(path)
+    # Consolidated metadata is a second copy, which was not checked.
+    root = zarr.open(path.absolute(), mode="r", use_consolidated=False) if is_group(path) else None
+    stored = dict(sorted(root.arrays())) if root is not None else {UNNAMED: zarr.open_array(path.absolute(), mode="r")}
+    for name, array in stored.items():
+        limit.check(math.prod(array.chunks) * array.dtype.itemsize, f"a chunk of {name} in {path}")
+
+    def has_names(array: Any) -> bool:
+        names = getattr(array.metadata, "dimension_names", None) or ()
+        return not array.ndim or "_ARRAY_DIMENSIONS" in array.attrs or any(names)
+
+    if root is not None and all(map(has_names, stored.values())):
+        return dict(sorted(open_dataset(path, limit, engine="zarr", consolidated=False).items()))
+    return {
+        name: unpacked(Array(array.shape, array.__getitem__, attrs=dict(array.attrs)))
+        for name, array in stored.items()
+        if array.dtype.kind in REAL
+    }
+
+
+def is_group(path: Path) -> bool:
+    if (path / "zarr.json").is_file():
+        return json.loads((path / "zarr.json").read_bytes()).get("node_type") == "group"
+    return (path / ".zgroup").is_file()

@@ -1,0 +1,194 @@
+"""Decides which arrays of a data set are the fields of a task, and what their axes mean."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..comm.job import UserError
+from .arrays import Array
+from .fields import Field, difference
+from .joining import Files, join_files
+
+MOST_GUESSED_CHANNELS = 4
+MOST_LISTED = 40
+LETTERS = "a letter for each axis (n: sample, t: time, c: channel, x, y, z: grid)"
+USUAL_PAIRS = [("x", "y"), ("nu", "tensor")]  # the second is PDEBench's
+MATLAB_PAIRS = [("coeff", "sol"), ("a", "u")]  # the FNO paper's
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set's arrays, each as in the first file that has it, and what the user stated of them."""
+
+    path: Path
+    arrays: Mapping[str, Array]
+    axes: str | Mapping[str, str] | None = None  # for all arrays, or by name
+    files: Files = dataclasses.field(default_factory=dict)
+    join: str | None = None
+
+    @property
+    def _is_matlab(self) -> bool:
+        return self.path.suffix.lower() == ".mat"
+
+    def error(self, problem: str) -> UserError:
+        content = [f"{name} {array}" for name, array in self.arrays.items()]
+        more = f" and {len(content) - MOST_LISTED} more" * (len(content) > MOST_LISTED)
+        return UserError(f"{problem}\n{self.path} holds: {', '.join(content[:MOST_LISTED])}{more}")
+
+    def regression_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
+        for x, y in USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab:
+            if (inputs or x in self.arrays) and (targets or y in self.arrays):
+                inputs, targets = inputs or [x], targets or [y]
+        if not (inputs and targets):
+            raise self.error(
+                "this task needs input and target fields, and finds none named x and y. Name them with data.inputs "
+                "and data.targets, give a folder with x.npy and y.npy, or use task=forecast or data.coarsen."
+            )
+        fields = self.fields([*inputs, *targets], self._sample_axes([*inputs, *targets]))
+        return self.paired(fields[: len(inputs)], fields[len(inputs) :])
+
+    def paired(self, inputs: list[Field], targets: list[Field]) -> tuple[list[Field], list[Field]]:
+        """From inputs without time, such as initial states, a whole trajectory is predicted at once."""
+        if any("n" in field.axes for field in inputs) and not any("t" in field.axes for field in inputs):
+            targets = [replace(field, axes=field.axes.replace("t", "c")) for field in targets]
+        self.check_alike(inputs, targets)
+        return inputs, targets
+
+    def downscaling_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
+        """The further inputs, and the targets, whose block means are the first inputs."""
+        targets = targets or (["y"] if "y" in self.arrays else self._largest("data.targets"))
+        for name in set(inputs) & set(targets):
+            raise self.error(
+                f"with data.coarsen, {name} is a target, and as an input it would give the answer away. "
+                "Name the fields to refine with data.targets, and only further ones with data.inputs."
+            )
+        fields = self.fields([*inputs, *targets], self._sample_axes([*inputs, *targets]))
+        self.check_alike(fields[: len(inputs)], fields[len(inputs) :])
+        return fields[: len(inputs)], fields[len(inputs) :]
+
+    def forecast_fields(self, names: Sequence[str]) -> list[Field]:
+        names = names or self._largest("data.inputs")
+        shapes = [self.array(name).shape for name in names]
+        longest = max(shapes, key=len)
+        axes = self._stated(names[shapes.index(longest)]) or self._series_axes(longest) or ""
+        # Beside the series, an array in the shape of the grid, for each sample or for all, is static.
+        static = {
+            tuple(n for axis, n in zip(axes, longest) if axis in kept): "".join(axis for axis in axes if axis in kept)
+            for kept in ("xyz", "nxyz")
+        }
+        fields = self.fields(names, [static.get(shape) or self._series_axes(shape) for shape in shapes])
+        given, series = split_static(fields)
+        if not series:
+            raise self.error(f"a forecast needs a time axis, which {fields[0]} lacks. Set data.inputs or data.axes.")
+        self.check_alike(given, series)
+        return fields
+
+    def array(self, name: str) -> Array:
+        if name not in self.arrays:
+            raise self.error(f"there is no field '{name}'. Check data.inputs and data.targets.")
+        return self.arrays[name]
+
+    def fields(self, names: Sequence[str], conventions: Sequence[str | None]) -> list[Field]:
+        if isinstance(self.axes, Mapping):
+            for name in self.axes.keys() - self.arrays.keys():
+                raise self.error(f"data.axes speaks of '{name}', but there is no such field.")
+        fields = [self._field(name, convention) for name, convention in zip(names, conventions)]
+        return join_files(fields, self.files or {self.path: self.arrays}, self.join)
+
+    def check_alike(self, inputs: Sequence[Field], targets: Sequence[Field]) -> None:
+        """Inputs may lack the samples or the time of the targets, but not differ in them."""
+        first = max([*targets, *inputs], key=lambda field: len(set(field.axes) & set("nt")))
+        if not set(first.axes) & set("nt"):
+            raise self._unclear(f"{first} has neither samples nor time")
+        for field in [*targets, *inputs]:
+            letters = "x" + "".join(letter for letter in "nt" if letter in field.axes or field in targets)
+            if problem := difference(first, field, letters):
+                raise self.error(
+                    f"{first} and {field} do not fit together: they differ in {problem}. "
+                    "Choose other fields with data.inputs and data.targets, or state their axes with data.axes."
+                )
+
+    def _largest(self, key: str) -> list[str]:
+        """The arrays that vary on the full grid where the file tells its axes, or the one with the most axes."""
+        most = max(len(array.shape) for array in self.arrays.values())
+        names = [name for name, array in self.arrays.items() if len(array.shape) == most]
+        if not any(self.arrays[name].dims for name in names):
+            if len(names) > 1:
+                raise self.error(f"it is not clear which arrays are to be predicted. Name them with {key}.")
+            return names
+        # An array with unclear axes is among them, so that it is asked about and not passed over.
+        told = {name: re.sub("[yz]", "x", array.axes or "") for name, array in self.arrays.items() if array.dims}
+        leading = max((set(axes) & set("nt") for axes in told.values()), key=lambda found: ("t" in found, len(found)))
+        varying = {name: axes.count("x") for name, axes in told.items() if axes and leading <= set(axes)}
+        full = [name for name, dims in varying.items() if dims == max(varying.values())]
+        return [name for name, axes in told.items() if name in full or (not axes and name in names)] or names
+
+    def _sample_axes(self, names: Sequence[str]) -> list[str | None]:
+        """The grid is made of the last axes that all arrays have in common; what lies before it are channels."""
+        shapes = [self.array(name).shape for name in names]
+        longest = max(shapes, key=len)
+        static = [shape for shape in shapes if len(shape) < len(longest) and shape == longest[-len(shape) :]]
+        if any(shape[0] == longest[0] for shape in static):  # its first axis may as well hold the samples
+            return [None] * len(names)
+        varying, dims = [shape for shape in shapes if shape not in static], 0
+        while all(len(shape) > dims + 1 and shape[-1 - dims] == longest[-1 - dims] for shape in varying):
+            dims += 1
+        if dims and has_channel_axis(longest[-dims:]):
+            dims -= 1
+        leading = ["" if shape in static else "n" for shape in shapes]
+        return [first.ljust(len(shape) - dims, "c") + "x" * dims for first, shape in zip(leading, shapes)]
+
+    def _series_axes(self, shape: tuple[int, ...]) -> str | None:
+        if len(shape) < 2 or self._is_matlab:  # in MATLAB, time is as often last as first
+            return None
+        # Beside its initial states, an array is a set of trajectories.
+        trajectories = len(shape) > 2 and any(other.shape == shape[:1] + shape[2:] for other in self.arrays.values())
+        if trajectories and shape[0] == shape[1]:  # those states may as well be a static field
+            return None
+        leading = "nt" if trajectories else "t"
+        rest = shape[len(leading) :]
+        if has_channel_axis(rest) and rest[0] <= MOST_GUESSED_CHANNELS:
+            return leading + "c" + "x" * (len(rest) - 1)
+        return leading + "x" * len(rest) if len(shape) <= 3 or trajectories else None
+
+    def _stated(self, name: str) -> str | None:
+        return self.axes.get(name) if isinstance(self.axes, Mapping) else self.axes
+
+    def _field(self, name: str, convention: str | None) -> Field:
+        """Stated axes come first, then those that the file tells; only arrays with nameless axes go by convention."""
+        array, stated = self.array(name), self._stated(name)
+        axes = re.sub("[yz]", "x", stated or (array.axes if array.dims else convention) or "")
+        if (
+            len(axes) == len(array.shape)
+            and set(axes) <= set("ntcx")
+            and 1 <= axes.count("x") <= 3
+            and max(axes.count("n"), axes.count("t")) <= 1
+        ):
+            return Field(name, array, axes, self.path)
+        raise self._unclear(
+            f"'{stated}' does not fit {name} {array}" if stated else f"the axes of {name} {array} are not clear"
+        )
+
+    def _unclear(self, problem: str) -> UserError:
+        return self.error(
+            f"{problem}. Set data.axes to {LETTERS}, with n, t or both and 1 to 3 grid axes: "
+            "data.axes=ntxy, say, or by name 'data.axes={x:nxy,y:ncxy}'."
+        )
+
+
+def split_static(fields: Sequence[Field]) -> tuple[list[Field], list[Field]]:
+    """The fields that a forecast is only given, since they lack the time or the samples, and those that it predicts."""
+
+    def has_samples(field: Field) -> bool:
+        return "n" in field.axes[field.stacked :]
+
+    timed = [field for field in fields if "t" in field.axes]
+    series = [field for field in timed if has_samples(field)] or timed
+    return [field for field in fields if field not in series], series
+
+
+def has_channel_axis(sizes: Sequence[int]) -> bool:
+    """Whether the first of these axes, which follow the samples or times, is taken for channels and not for grid."""
+    return len(sizes) > 3 or (len(sizes) == 3 and sizes[0] <= MOST_GUESSED_CHANNELS) or (len(sizes), sizes[0]) == (2, 1)

@@ -1,0 +1,129 @@
+"""What a file of predictions holds: a variable for each target, laid out as the input file has it."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .arrays import Array, Coordinate
+from .examples import Examples
+from .fields import Field, agree
+
+CHUNK_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    letter: str  # a field's letter, m for the members or l for the lead times
+    size: int
+    coordinate: Coordinate | None = None
+    number: int = 0  # among the grid's axes, as a model sees them
+    flipped: bool = False
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    field: Field
+    axes: Sequence[Axis]  # in the order of the file
+
+    @property
+    def order(self) -> list[int]:
+        """The axes in the order in which predictions come."""
+        return sorted(range(len(self.axes)), key=lambda i: ("mlntcx".index(self.axes[i].letter), self.axes[i].number))
+
+    @property
+    def chunks(self) -> list[int]:
+        """No more than one example, and small enough to be rewritten cheaply for each slab that reaches into it."""
+        chunks = [axis.size if axis.letter in "cx" else 1 for axis in self.axes]
+        for i in self.order:
+            while chunks[i] > 1 and math.prod(chunks) > CHUNK_VALUES:
+                chunks[i] = math.ceil(chunks[i] / 2)
+        return chunks
+
+    @property
+    def companions(self) -> dict[str, Array]:
+        """Those on the grid, such as two-dimensional latitudes, and scalars such as the projection."""
+        grid = {axis.name for axis in self.axes if axis.letter == "x"}
+        return {
+            name: array
+            for name, array in self.field.array.companions.items()
+            if set(array.dims or ()) <= grid and " since " not in array.units  # the input's dates are not ours
+        }
+
+
+def variables_of(examples: Examples, members: int | None, lead_time: bool) -> list[Variable]:
+    taken = {dim for field in examples.targets for dim in field.dims}
+    leading = []
+    if members:
+        numbers = Coordinate(np.arange(members), {"standard_name": "realization"})
+        leading.append(Axis(unused("member", taken), "m", members, numbers))
+    if lead_time:
+        leading.append(Axis(unused("lead_time", taken), "l", examples.steps, lead_times(examples)))
+
+    shared: dict[str, Axis] = {}
+    layouts = []
+    for field in examples.targets:
+        axes = [*leading]
+        for axis in axes_of(field, examples, lead_time):
+            other = shared.setdefault(axis.name, axis)
+            if other.size != axis.size or not agree(other.coordinate, axis.coordinate):  # such as other levels
+                axis = replace(axis, name=f"{field.name}_{axis.name}".replace("/", "_"))
+            axes.append(axis)
+        layouts.append(axes)
+    taken = {axis.name for axes in layouts for axis in axes}
+    variables = []
+    for field, axes in zip(examples.targets, layouts):
+        taken.add(name := unused(field.name.replace("/", "_"), taken))  # a slash would make a group
+        variables.append(Variable(name, field, axes))
+    return variables
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    return unused(name + "_", taken) if name in taken else name
+
+
+def axes_of(field: Field, examples: Examples, lead_time: bool) -> list[Axis]:
+    axes = []
+    for i, (letter, dim, size) in enumerate(zip(field.axes, field.dims, field.array.shape)):
+        coordinate, flipped = field.array.coordinate(i), dim == field.array.flipped
+        if letter in "nt":
+            # Beside lead times, the time is that of the last frame that the forecast was given.
+            places = np.array(examples.samples) if letter == "n" else np.array(examples.starts) - lead_time
+            coordinate, size = at(coordinate, places), len(places)
+        elif coordinate and flipped:
+            coordinate = replace(coordinate, values=coordinate.values[::-1])
+        axes.append(Axis(dim, letter, size, coordinate, field.axes[:i].count(letter), flipped))
+    if field.array.swapped:
+        first, second = map(field.dims.index, field.array.swapped)
+        axes[first], axes[second] = axes[second], axes[first]
+    return axes
+
+
+def interval(time: Coordinate | None) -> float | None:
+    """The usual step between frames."""
+    if time is None or not time.is_numeric or len(time.values) < 2:
+        return None
+    return np.sort(np.diff(time.values))[(len(time.values) - 2) // 2].item()
+
+
+def at(coordinate: Coordinate | None, places: np.ndarray) -> Coordinate:
+    """The values at these places, which may lie past the last; or the places themselves, where none can be told."""
+    if coordinate is None:
+        return Coordinate(places)
+    beyond = np.maximum(places - len(coordinate.values) + 1, 0)
+    if not beyond.any():
+        return replace(coordinate, values=coordinate.values[places])
+    if (step := interval(coordinate)) is None:
+        return Coordinate(places, {"long_name": "frame number"})
+    return replace(coordinate, values=coordinate.values[places - beyond] + beyond * step)
+
+
+def lead_times(examples: Examples) -> Coordinate:
+    time, steps = examples.targets[0].time, np.arange(1, examples.steps + 1)
+    if time is None or (step := interval(time)) is None:
+        return Coordinate(steps, {"long_name": "frames ahead"})
+    units = {"units": time.units.split(" since ")[0]} if time.units else {}
+    return Coordinate(steps * step, {"standard_name": "forecast_period", **units})

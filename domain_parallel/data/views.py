@@ -1,0 +1,97 @@
+"""Arrays made of other arrays. Reading a block of one reads only what that block needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from .arrays import Array, Region
+
+
+def put(items: Sequence, axis: int, *new: object) -> tuple:
+    """`items` with the one at `axis` replaced, or taken out."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def transposed(array: Array, order: Sequence[int]) -> Array:
+    back = np.argsort(order)
+    return replace(
+        array,
+        shape=tuple(array.shape[i] for i in order),
+        read=lambda region: array.read(tuple(region[i] for i in back)).transpose(order),
+        dims=array.dims and tuple(array.dims[i] for i in order),
+        axes=array.axes and "".join(array.axes[i] for i in order),
+    )
+
+
+def mirror(part: slice, size: int) -> slice:
+    start, stop, _ = part.indices(size)
+    return slice(size - stop, size - start)
+
+
+def flipped(array: Array, dim: str) -> Array:
+    axis, coordinate = (array.dims or ()).index(dim), array.coordinates[dim]
+    return replace(
+        array,
+        read=lambda region: np.flip(array.read(put(region, axis, mirror(region[axis], array.shape[axis]))), axis),
+        coordinates={**array.coordinates, dim: replace(coordinate, values=coordinate.values[::-1])},
+        flipped=dim,
+    )
+
+
+def with_axis(array: Array, axis: int, letter: str, dim: str) -> Array:
+    """With a new axis of size one."""
+    return replace(
+        array,
+        shape=(*array.shape[:axis], 1, *array.shape[axis:]),
+        read=lambda region: np.expand_dims(array.read(put(region, axis)), axis),
+        dims=array.dims and (*array.dims[:axis], dim, *array.dims[axis:]),
+        axes=array.axes and array.axes[:axis] + letter + array.axes[axis:],
+    )
+
+
+def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    """Repeated along its axes of size one."""
+
+    def read(region: Region) -> np.ndarray:
+        block = array.read(tuple(part if n > 1 else slice(0, 1) for part, n in zip(region, array.shape)))
+        return np.broadcast_to(block, [len(range(n)[part]) for part, n in zip(region, shape)])
+
+    return replace(array, shape=shape, read=read)
+
+
+def concatenated(arrays: Sequence[Array], axis: int) -> Array:
+    edges = [0, *accumulate(array.shape[axis] for array in arrays)]
+
+    def read(region: Region) -> np.ndarray:
+        start, stop, _ = region[axis].indices(edges[-1])
+        blocks = [
+            array.read(put(region, axis, slice(max(start, low) - low, min(stop, high) - low)))
+            for array, (low, high) in zip(arrays, pairwise(edges))
+            if low < stop and start < high
+        ]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)
+
+    return replace(arrays[0], shape=put(arrays[0].shape, axis, edges[-1]), read=read)
+
+
+def block_means(array: Array, axes: Sequence[int], size: int) -> Array:
+    """Each point holds the mean of the known values in its block of `size` points along each of `axes`."""
+
+    def read(region: Region) -> np.ndarray:
+        wanted = {axis: np.arange(*region[axis].indices(array.shape[axis])) // size for axis in axes}
+        for axis, blocks in wanted.items():
+            region = put(region, axis, slice(blocks[0] * size, min((blocks[-1] + 1) * size, array.shape[axis])))
+        sums = np.array(array.read(region), dtype=np.float64)
+        counts = np.isfinite(sums)
+        sums[~counts] = 0
+        for axis in axes:
+            starts = np.arange(0, sums.shape[axis], size)
+            sums, counts = np.add.reduceat(sums, starts, axis), np.add.reduceat(counts, starts, axis, dtype=np.int32)
+        means = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+        for axis, blocks in wanted.items():
+            means = means.take(blocks - blocks[0], axis)
+        return means
+
+    return replace(array, read=read)
