@@ -107,7 +107,12 @@ def train_command(words: list[str]) -> int:
         return 0
     if job.is_launched():
         return job.run_rank(train_each if multirun else train, words)
-    return launch_each(words) if multirun else job.launch(ranks_wanted(load_config(words)), train, words)
+    if multirun:
+        return launch_each(words)
+    config = load_config(words)
+    if config.run.dir and not any(word.startswith("run.dir=") for word in words):
+        words = [*words, f"run.dir={config.run.dir}"]  # a file may name it by the clock, which each rank reads anew
+    return job.launch(ranks_wanted(config), train, words)
 
 
 def inspect_command(words: list[str]) -> int:

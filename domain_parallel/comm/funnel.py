@@ -17,7 +17,7 @@ def funnel(values: np.ndarray, note: T, consume: Callable[[np.ndarray, T], None]
 
     A `UserError` from `consume` is raised on all ranks, once no rank is left waiting to send.
     """
-    own = torch.from_numpy(np.require(values, np.float32, "CW"))  # `join` keeps gloo beside NCCL for the CPU
+    own = torch.from_numpy(np.require(values, np.float32, ["C", "W"]))  # `join` keeps gloo beside NCCL for the CPU
     entries = job.collect((values.shape, note))
     problem = None
     if job.rank() and own.numel():
@@ -33,6 +33,7 @@ def funnel(values: np.ndarray, note: T, consume: Callable[[np.ndarray, T], None]
                 consume(piece, its_note)
         except job.UserError as error:
             problem = error
+        del piece  # before the next one is made
     with job.together():
         if problem:
             raise problem

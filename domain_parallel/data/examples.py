@@ -60,11 +60,9 @@ class Examples:
         """Each example's time, which is that of its first target. No forecast reaches across a gap in the dates."""
         later = self.steps - 1 if self.labelled else 0
         starts, time = self.times[: max(len(self.times) - later, 0)], self.targets[0].time
-        if not (self.history and time and len(time.values) > 1):
+        if not (self.history and time and time.is_dated and len(time.values) > 1):
             return starts
         intervals = np.diff(time.values.astype(np.float64))
-        if not time.is_dated:
-            return starts
         if not (intervals > 0).all():
             raise UserError(f"the times of {self.targets[0]} in {self.targets[0].path} do not increase. Sort them.")
         gaps = np.cumsum([0, *(intervals > GAP * np.sort(intervals)[(len(intervals) - 1) // 2])])
@@ -157,12 +155,8 @@ class Examples:
 
         for row, out, (sample, time) in zip(inputs, target, places if target.size else ()):
             for field, own in with_channels(self.targets):
-                frames = field.read(sample, range(time - self.history, time + self.labelled), region)
                 slots = [row[start : start + width][own] for start in range(0, past, width)] + [out[own]]
-                slots[0][...] = frames[self.history - 1]
-                with np.errstate(invalid="ignore"):
-                    for slot, before, after in zip(slots[1:], frames, frames[1:]):
-                        np.subtract(after, before, out=slot, dtype=np.float64)
+                store_changes(field.read(sample, range(time - self.history, time + self.labelled), region), slots)
         latest = finite(inputs)[:, :width]
         block = Block(inputs, finite(target), latest)
         yield block
@@ -175,6 +169,14 @@ class Examples:
                 target -= latest
                 block = Block(inputs, target, latest)
             yield block
+
+
+def store_changes(frames: np.ndarray, slots: Sequence[np.ndarray]) -> None:
+    """Fills the first slot with the history's latest frame, and the others with the changes between the frames."""
+    slots[0][...] = frames[len(slots) - 2]
+    with np.errstate(invalid="ignore"):
+        for slot, before, after in zip(slots[1:], frames, frames[1:]):
+            np.subtract(after, before, out=slot, dtype=np.float64)
 
 
 def channels(fields: Sequence[Field]) -> int:

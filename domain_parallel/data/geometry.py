@@ -10,12 +10,12 @@ from .formats.conventions import kind_of
 
 
 def periodic_axes(field: Field, wanted: Sequence[str | int]) -> tuple[bool, ...]:
-    """`wanted` holds names, or numbers from 0. Nameless axes are called x, y and z."""
-    names = field.grid_names or tuple("xyz"[: len(field.grid)])
+    """`wanted` holds names, or numbers from 0. Nameless axes answer to x, y and z."""
+    names = [field.dims[axis] for axis in field.where("x")]
 
     def plain(name: str) -> str:
         kind = kind_of(name, field.array.coordinates.get(name))
-        return kind if kind in ("latitude", "longitude") else name.lower()
+        return kind if kind in ("latitude", "longitude") else name.lower().removeprefix("grid_")
 
     def number(axis: str | int) -> int:
         for i, name in enumerate(names):

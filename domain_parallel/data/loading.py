@@ -7,7 +7,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from ..comm.job import UserError
-from .arrays import UNNAMED, Limit
+from .arrays import UNNAMED, Array, Limit
 from .examples import Examples
 from .fields import Field, difference, grids_are_crossed, units_differ
 from .formats import find_files, open_arrays
@@ -29,14 +29,14 @@ def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
         return Source(Path("the embedded data set"), pde_arrays(data.pde.samples, data.pde.grid), data.axes)
     path = Path(name).expanduser()
     files = {file: open_arrays(file, limit) for file in find_files(path)}
-    arrays: dict = {}
+    arrays: dict[str, Array] = {}
     for content in files.values():
         arrays |= {key: array for key, array in content.items() if key not in arrays}
     return Source(path, arrays, data.axes, files, data.join)
 
 
 def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit) -> tuple[Examples, Examples]:
-    history = task.get("history", 0)
+    history = task.get("history") or 0
     if history:
         given, targets = split_static(source.forecast_fields(list(data.inputs)))
     elif data.coarsen > 1:
@@ -62,7 +62,7 @@ def load_unlabelled(
 
     A forecast starts from the last frames, or from every run of `task.history` frames.
     """
-    history, limit = task.get("history", 0), Limit(data.limit_gb)
+    history, limit = task.get("history") or 0, Limit(data.limit_gb)
     source = open_source(data.path, data, limit)
     given, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
     if history or data.coarsen > 1:  # the first inputs are made of the targets' own arrays
@@ -94,13 +94,11 @@ def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DictConfig
 
 def configured(examples: Examples, data: DictConfig, limit: Limit) -> Examples:
     first = examples.targets[0]
-    limit.check(8 * first.size("n") * first.size("t"), f"a list of the examples of {first} in {first.path}")
+    limit.check(40 * first.size("n") * first.size("t"), f"a list of the examples of {first} in {first.path}")
     if data.coarsen > max(first.grid):
         raise UserError(f"data.coarsen={data.coarsen} is more than the grid of {first} has points along any axis.")
-    # The targets of a new file have names that we made up, if its inputs have none.
-    named = first if examples.labelled else examples.inputs[0]
     area = area_weights(first) if data.latitude_weights and examples.labelled else None
-    return replace(examples, periodic=periodic_axes(named, data.periodic), area=area, limit=limit).ahead(1)
+    return replace(examples, periodic=periodic_axes(first, data.periodic), area=area, limit=limit).ahead(1)
 
 
 def fields_like(seen: Sequence[Field], source: Source, inputs: int, direct: bool) -> list[Field]:

@@ -37,7 +37,7 @@ def pde_arrays(samples: int, grid: Sequence[int]) -> dict[str, Array]:
         points = [np.arange(*part.indices(n)) / n for part, n in zip(region[1:], grid)]
         return np.array([[solve(sample, time, points) for time in times] for sample in range(samples)[region[0]]])
 
-    names, space = tuple("xyz"[: len(grid)]), "x" * len(grid)
+    names, space = tuple(f"grid_{axis}" for axis in "xyz"[: len(grid)]), "x" * len(grid)
     return {
         "x": Array((samples, *grid), lambda region: frames(TIMES[:1], region)[:, 0], ("sample", *names), "n" + space),
         "y": Array((samples, *grid), lambda region: frames(TIMES[-1:], region)[:, 0], ("sample", *names), "n" + space),

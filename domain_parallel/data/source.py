@@ -123,7 +123,8 @@ class Source:
         leading = max((set(axes) & set("nt") for axes in told.values()), key=lambda found: ("t" in found, len(found)))
         varying = {name: axes.count("x") for name, axes in told.items() if axes and leading <= set(axes)}
         full = [name for name, dims in varying.items() if dims == max(varying.values())]
-        return [name for name, axes in told.items() if name in full or (not axes and name in names)] or names
+        # In the order of their names, since not every format keeps another.
+        return sorted(name for name, axes in told.items() if name in full or (not axes and name in names)) or names
 
     def _sample_axes(self, names: Sequence[str]) -> list[str | None]:
         """The grid is made of the last axes that all arrays have in common; what lies before it are channels."""

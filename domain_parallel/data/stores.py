@@ -22,7 +22,8 @@ class NetcdfStore:
         for dim in sizes.keys() - self.file.dimensions.keys():
             self.file.createDimension(dim, sizes[dim])
         kind: Any = str if dtype.kind == "U" else dtype
-        variable = self.file.createVariable(name, kind, tuple(sizes), chunksizes=chunks, fill_value=chunks and np.nan)
+        fill = np.nan if chunks else None
+        variable = self.file.createVariable(name, kind, tuple(sizes), chunksizes=chunks, fill_value=fill)
         variable.setncatts(attrs)
         if chunks:
             variable.set_var_chunk_cache(size=1 << 22)  # the default would keep tens of megabytes for each variable
@@ -48,7 +49,7 @@ class ZarrStore:
             shape=tuple(sizes.values()),
             dtype=dtype,
             chunks=tuple(chunks) if chunks else "auto",
-            fill_value=chunks and np.nan,
+            fill_value=np.nan if chunks else None,
             attributes={**attrs, "_ARRAY_DIMENSIONS": list(sizes)},
             config={"write_empty_chunks": not chunks},  # without a fill value, an absent chunk is undefined
         )

@@ -129,7 +129,7 @@ class PredictionWriter:
                     start = place.get(axis.letter, 0)
                     parts.append(slice(start, axis.size if axis.letter == "c" else start + 1))
             block = example[channels].reshape([parts[i].stop - parts[i].start for i in variable.order])
-            flips = [i for i, axis in enumerate(variable.axes) if axis.flipped]
+            flips = tuple(i for i, axis in enumerate(variable.axes) if axis.flipped)
             stored[tuple(parts)] = np.flip(block.transpose(np.argsort(variable.order)), flips)
 
     def _finish(self) -> None:

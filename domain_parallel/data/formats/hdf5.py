@@ -47,7 +47,9 @@ def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, Array]:
         arrays[name] = as_array(item)
         if "DIMENSION_LIST" in item.attrs or "DIMENSION_LABELS" in item.attrs:
             scales = [axis[0] if len(axis) else None for axis in item.dims]
-            dims = [axis.label or (scale and scale.name.split("/")[-1]) for axis, scale in zip(item.dims, scales)]
+            dims: list[str] = [
+                axis.label or (scale.name.split("/")[-1] if scale else "") for axis, scale in zip(item.dims, scales)
+            ]
             if all(dims):
                 coordinates = {
                     dim: coordinate_of(as_array(scale), limit)
