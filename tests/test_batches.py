@@ -184,6 +184,4 @@ def test_a_ranks_memory_follows_its_share_of_a_sample(ranks, tmp_path, name, his
         with h5py.File(tmp_path / name, "w") as file:
             file["u"] = u
     # The slab in float64 is 2 shares, the model's copy 1, and the mask up to a half.
-    peaks = ranks.run(_peak_in_shares, tmp_path / name, history)
-    print(peaks)
-    assert max(peaks) < 5
+    assert max(ranks.run(_peak_in_shares, tmp_path / name, history)) < 5

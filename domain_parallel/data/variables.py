@@ -50,7 +50,10 @@ class Variable:
         return {
             name: array
             for name, array in self.field.array.companions.items()
-            if set(array.dims or ()) <= grid and " since " not in array.units  # the input's dates are not ours
+            if set(array.dims or ()) <= grid
+            # The input's dates and lead time are not those of the predictions.
+            and " since " not in array.units
+            and array.attrs.get("standard_name", name) != "forecast_period"
         }
 
 
