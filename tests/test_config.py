@@ -79,6 +79,10 @@ def test_a_folder_brings_its_own_options_and_may_be_incomplete(tmp_path):
         ("train.epochs=3", "lines of the form `key: value`|unknown key"),
         ("- seed", "lines of the form `key: value`"),
         ("defaults: [absent]", "absent"),
+        ("defaults: [a]", "lead back to the file"),
+        ("a: &a [*a, *a]", "more than 10,000 values"),
+        ("# nothing", "is empty"),
+        ("data: [a.nc]", "`data` must hold indented lines"),
         ("hydra: {run: {dir: a}}", "set run.dir"),
     ],
 )

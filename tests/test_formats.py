@@ -254,6 +254,8 @@ def test_files_are_joined_in_a_natural_order_along_the_stated_axis(tmp_path):
     assert_series(load(folder / "run*.npy", 1, join="samples"), series[:, :, None])
     assert_series(load(folder / "run*.npy", 1, join="time"), series.reshape(1, 12, 1, 5, 7))
     assert find_files(folder / "run[12].npy") == [folder / "run1.npy", folder / "run2.npy"]
+    (folder / "e\u0301.npy").touch()
+    assert find_files(folder / "\xe9.npy")[0].samefile(folder / "e\u0301.npy")
     (folder / "run[12].npy").touch()
     assert find_files(folder / "run[12].npy") == [folder / "run[12].npy"]
 

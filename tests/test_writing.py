@@ -46,6 +46,8 @@ def test_the_truth_is_written_as_the_input_has_it(ranks, tmp_path, name, mesh):
     data = weather(6).isel(latitude=[2, 1, 0]).transpose("time", "longitude", "latitude", "level").drop_vars("height")
     data = data.assign_coords(cell=(("longitude", "latitude"), numbers(7, 3)), crs=((), 0, {"earth_radius": 6e6}))
     data.sst.attrs["grid_mapping"] = "crs"
+    if name != "a.nc":
+        data["level"] = ["low", "élevé"]
     packing = {"dtype": "i2", "scale_factor": 0.25, "_FillValue": -999}
     data.to_netcdf(tmp_path / "in.nc", encoding={"sst": packing})
     ranks.run(_write_truth, tmp_path / "in.nc", tmp_path / "out" / name, mesh)

@@ -50,7 +50,7 @@ def contents(source: Source) -> Iterator[Row]:
 
 
 def reading(source: Source, train: Examples, test: Examples, data: DictConfig) -> Iterator[Row]:
-    first = train.targets[0]
+    first = max(train.targets, key=lambda field: len(field.axes))
 
     def describe(field: Field) -> str:
         lacking = [word for axis, word in (("n", "samples"), ("t", "times")) if axis in set(first.axes) - {*field.axes}]

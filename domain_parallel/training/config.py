@@ -16,7 +16,7 @@ from ..comm.job import UserError
 from .arguments import PATHS, parse_arguments
 from .keys import CHECKS as RUN_CHECKS
 from .keys import COUNT, NAMES, POSITIVE, Check, is_sizes, is_text
-from .user_configs import OURS, ROOT, UserConfigs
+from .user_configs import NAMED, OURS, ROOT, UserConfigs
 
 GROUPS = ("model", "task", "data", "mesh", "optimizer")
 LISTS = ("inputs", "targets", "periodic")  # keys of `data` that also take one item
@@ -43,8 +43,8 @@ CHECKS: dict[str, Check] = {
 def load_config(words: Sequence[str]) -> DictConfig:
     """The configuration for what follows the command: each `key=value`, and any configuration files of the user's."""
     arguments = parse_arguments(words)
-    # A model by `_target_` takes any argument, so hydra's `+` for a new key is not needed there.
-    pairs = [(key.lstrip("+") if key.lstrip("+").startswith("model.") else key, v) for key, v in arguments.overrides]
+    # Which keys there are is checked below, so hydra's `+` for a new one matters only to a group of the user's.
+    pairs = [(key.lstrip("+") if "." in key else key, v) for key, v in arguments.overrides]
     if "model._target_" in dict(pairs) and "model" not in dict(pairs):
         pairs.insert(0, ("model", "custom"))
     where = f" in {arguments.file or arguments.folder}" if arguments.folder else ""
@@ -64,7 +64,7 @@ def load_config(words: Sequence[str]) -> DictConfig:
         config = base = composed(ROOT if user else OURS, list(choices.values()), where)
         if user:  # a user's files need not be complete, and do not decide which keys there are
             loader.get_sources().remove(user)
-            base = composed(OURS, [f"{group}={kind_of(config, group, ours[group], where)}" for group in GROUPS[:2]])
+            base = composed(OURS, [f"{group}={kind_of(config, group, ours[group], where)}" for group in NAMED])
             loader.get_sources().insert(0, user)
 
         defaults = dict(leaves(OmegaConf.to_container(base)))
@@ -124,6 +124,8 @@ def composed(name: str, overrides: list[str], where: str = "") -> DictConfig:
     except OverrideParseException as error:
         word = error.override.removeprefix("++")
         raise UserError(f"cannot parse '{word}'. Lists look like [2,2], and text may need quotes.") from error
+    except RecursionError as error:
+        raise UserError(f"the `defaults`{where} lead back to the file that names them.") from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         words = " ".join(word.removeprefix("++") for word in overrides)
         what = " and ".join([f"'{words}'"] * bool(words) + [f"the keys{where}"] * bool(where))

@@ -17,8 +17,9 @@ from ..comm.job import UserError
 
 OURS = "train"  # the name of our own defaults, which a user's file may have as well
 ROOT, THEIRS = "_root_", "_user_"  # our defaults and then the user's file; and that file
+NAMED = ("model", "task")  # the groups whose keys depend on their `name`
 SUFFIXES = (".yaml", ".yml")
-MOST_BYTES = 1 << 20
+MOST_BYTES, MOST_VALUES = 1 << 20, 10_000
 
 
 class UserConfigs(ConfigSource):
@@ -51,6 +52,8 @@ class UserConfigs(ConfigSource):
         if file := self._file(config_path):
             text = read_text(file)
             content = parsed(text, file)
+            if not content and file == self.main:
+                raise UserError(f"{file} is empty. Check that it was saved, or leave it out to use the defaults.")
             if "/" not in config_path:
                 content = self._as_changes(content, file)
         header = self._get_header_dict(text)
@@ -60,8 +63,11 @@ class UserConfigs(ConfigSource):
         """Our defaults have already chosen from each group, so however a file names a choice, hydra must override."""
         if "hydra" in content:  # hydra would take it, and the command would never see it
             raise UserError(f"{file} has a `hydra` section, which has no effect here. Remove it, and set run.dir.")
-        empty = [key for key in (*self.ours, "train", "run") if content.get(key, "") is None]
-        content = {key: value for key, value in content.items() if key not in empty}  # all its lines are comments
+        for key in content.keys() & {*self.ours, "train", "run"}:
+            if content[key] is None:  # all its lines are comments
+                del content[key]
+            elif not isinstance(content[key], dict | str if key in self.ours else dict):
+                raise UserError(f"{file}: `{key}` must hold indented lines of `key: value`, but is {content[key]!r}.")
         entries, choices = [], {}
         listed = content.pop("defaults", None) or []
         for entry in listed if isinstance(listed, list) else [listed]:
@@ -74,7 +80,7 @@ class UserConfigs(ConfigSource):
             section = content.get(group)
             if isinstance(section, str):
                 choices[group] = content.pop(group)
-            elif isinstance(section, dict) and ("name" in section or "_target_" in section):
+            elif group in NAMED and section and ("name" in section or "_target_" in section):
                 if "_target_" in section and section.get("name") not in options:
                     choices.setdefault(group, "custom")
                 elif "name" in section:
@@ -116,6 +122,12 @@ def read_text(file: Path) -> str:
 def parsed(text: str, file: Path) -> dict[str, Any]:
     """With keys such as `train.epochs` nested."""
     try:
+        nodes = [yaml.compose(text, yaml.SafeLoader)]
+        for node in nodes:  # with aliases, a few lines can stand for millions of values, or for themselves
+            if isinstance(node, yaml.CollectionNode):
+                nodes += [item[1] if isinstance(item, tuple) else item for item in node.value]
+            if len(nodes) > MOST_VALUES:
+                raise UserError(f"{file} stands for more than {MOST_VALUES:,} values, too many for a configuration.")
         loaded = OmegaConf.load(io.StringIO(text))
         if not isinstance(loaded, DictConfig):
             raise OSError

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,8 +29,10 @@ OPENERS = {
 
 def find_files(path: Path) -> list[Path]:
     """The path itself if it exists, and otherwise what it matches as a glob, with run2 ahead of run10."""
-    if os.path.exists(path):
-        return [path]
+    # macOS stores accents as characters of their own, which look the same as those that are typed.
+    for spelling in (str(path), *(unicodedata.normalize(form, str(path)) for form in ("NFC", "NFD"))):
+        if os.path.exists(spelling):
+            return [Path(spelling)]
     # A folder that exists is meant literally too, whatever brackets its name has.
     root = next(parent for parent in [*path.parents, Path()] if os.path.isdir(parent))
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
@@ -54,7 +57,7 @@ def open_arrays(path: Path, limit: Limit) -> dict[str, Array]:
         arrays = {name: array for name, array in opener(path, limit).items() if array.shape and all(array.shape)}
     if not arrays:
         hint = f" For the files in this folder, give a glob such as '{path}/*.nc'." if opener is open_folder else ""
-        raise UserError(f"{path} holds no array of real numbers.{hint}")
+        raise UserError(f"{path} holds no array of real numbers at its top level.{hint}")
 
     def guarded(array: Array) -> Array:
         def read(region: Region) -> np.ndarray:

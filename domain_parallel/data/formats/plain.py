@@ -94,7 +94,8 @@ def open_pt(path: Path, limit: Limit) -> dict[str, Array]:
         content = torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
-            f"{path} holds more than plain tensors, and loading it could run code. Save a dict of tensors instead."
+            f"{path} holds more than plain tensors, and loading it could run code; or it is damaged. "
+            "Save a dict of tensors instead."
         ) from error
 
     def as_array(tensor: torch.Tensor) -> Array:
