@@ -5,13 +5,17 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 MODELS_VENV ?= .ci/venv/models
 
-.PHONY: demo test test-models op-table lint setup
+.PHONY: demo test test-slow test-models op-table lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/domain-parallel train mesh.domain=2
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest
+
+# Whole jobs: kills, failures and two nodes.
+test-slow: $(VENV)/.installed
+	$(BIN)/python -m pytest tests/slow
 
 # Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
 test-models: $(MODELS_VENV)/.installed-models
