@@ -1,0 +1,179 @@
+"""Teams of one-thread ranks, and the figures that are taken on them.
+
+Each contender has a team of its own, so that none sees another's patches or caches, and one that crashes or hangs
+takes no other with it. A team that waits for its turn uses no CPU.
+"""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import multiprocessing
+import os
+import platform
+import re
+import statistics
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Step = Callable[[], Any]
+
+_steps: list[Step] = []  # in a rank: the one that was prepared last
+
+
+class Failure(Exception):
+    """A rank raised, died or hung. The last line of the message says why."""
+
+
+def _serve(rank: int, size: int, store: str, pipe: Connection) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if platform.system() == "Linux" else "lo0")
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(minutes=10)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    while True:
+        function, args = pipe.recv()
+        try:
+            pipe.send((True, function(*args)))
+        except Exception:
+            pipe.send((False, traceback.format_exc()))
+
+
+def _prepare(build: Callable[..., Step], *args: Any) -> None:
+    _steps.clear()
+    torch.manual_seed(0)
+    _steps.append(build(*args))
+
+
+def _time(count: int, clock: Callable[[], float]) -> float:
+    dist.barrier()
+    start = clock()
+    for _ in range(count):
+        _steps[0]()
+    return (clock() - start) / count
+
+
+def _apply(function: Callable[[Step], Any]) -> Any:
+    return function(_steps[0])
+
+
+def peak_bytes(step: Step) -> int:
+    """The most that torch's allocator holds during a step, beyond what it held before."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+
+
+class Team:
+    """Starts its ranks on first use, and again after a failure."""
+
+    def __init__(self, ranks: int, patience: float = 300) -> None:
+        self.ranks, self.patience = ranks, patience
+        self._pipes: list[Connection] = []
+        self._processes: list[Any] = []
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch.distributed.tensor"])
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.ranks):
+            ours, theirs = context.Pipe()
+            args = rank, self.ranks, f"{self._folder.name}/store", theirs
+            self._processes.append(context.Process(target=_serve, args=args))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Each rank's result of a module-level function."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function, args))
+        results: dict[Any, Any] = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready: list[Any] = wait(waiting, self.patience)
+            try:
+                passed, result = ready[0].recv() if ready else (False, f"no answer in {self.patience} s")
+            except (EOFError, ConnectionError):
+                passed, result = False, "a rank died"
+            if not passed:
+                self.close()
+                raise Failure(result)
+            results[ready[0]] = result
+        return [results[pipe] for pipe in self._pipes]
+
+    def prepare(self, build: Callable[..., Step], *args: Any) -> None:
+        """Each rank keeps the step that `build(*args)` returns, in the place of its last one."""
+        self.call(_prepare, build, *args)
+
+    def apply(self, function: Callable[[Step], Any]) -> list[Any]:
+        """Each rank's `function(step)`."""
+        return self.call(_apply, function)
+
+    def seconds(self, count: int = 1, clock: Callable[[], float] = time.perf_counter) -> float:
+        """For one of `count` steps in a row, on the slowest rank."""
+        return max(self.call(_time, count, clock))
+
+    def peak(self) -> int:
+        """On the fullest rank. Run a step before, so that nothing is counted that is made only once."""
+        return max(self.apply(peak_bytes))
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._pipes, self._processes = [], []
+
+    def __enter__(self) -> Team:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def interleaved(teams: Mapping[str, Team], rounds: int = 7, turn: float = 0.3) -> dict[str, list[float]]:
+    """Seconds a step, in each round. In a round, each team in turn runs its step for about `turn` seconds.
+
+    For the baseline of an efficiency, let each rank of a team of two run the whole sample: both cores are then busy.
+    """
+    for team in teams.values():
+        team.seconds()
+    counts = {name: max(1, round(turn / team.seconds())) for name, team in teams.items()}
+    times = [{name: team.seconds(counts[name]) for name, team in teams.items()} for _ in range(rounds)]
+    return {name: [row[name] for row in times] for name in teams}
+
+
+def ratio(above: list[float], below: list[float]) -> float:
+    """The median over rounds, so that a drift in the machine's speed cancels."""
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} cores of {name[1] if name else platform.machine()}, torch {torch.__version__.split('+')[0]}, gloo"
+
+
+def table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def write_between_markers(page: Path, name: str, text: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->`."""
+    before, rest = page.read_text().split(f"<!-- {name} -->")
+    after = rest.split(f"<!-- /{name} -->")[1]
+    page.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")
