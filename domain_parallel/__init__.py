@@ -8,6 +8,7 @@ from . import optimizers as _optimizers
 from .core.tensor import ShardTensor
 from .custom import register_rule
 from .errors import GatherWarning, LayoutError, strict
+from .neighborhood import neighborhood_attention
 from .parallel import parallelize, sync_module_over_mesh
 from .product import matmul
 from .sharding import init_mesh, scatter_tensor, shard
@@ -19,6 +20,7 @@ __all__ = [
     "ShardTensor",
     "init_mesh",
     "matmul",
+    "neighborhood_attention",
     "parallelize",
     "reduce_together",
     "register_rule",

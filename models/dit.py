@@ -1,13 +1,19 @@
 """The diffusion transformer (Peebles and Xie 2023) on grids of any size in 1 to 3 dims."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from domain_parallel import neighborhood_attention
+
 from .grid import check_input, coordinates
+
+Attention = Callable[[Tensor, int], Tensor]  # from each token's queries, keys and values, and the number of heads
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -19,6 +25,22 @@ def zero_linear(inputs: int, outputs: int) -> nn.Linear:
 
 def modulated_norm(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6) * (1 + scale) + shift
+
+
+def attend_to_all(qkv: Tensor, heads: int) -> Tensor:
+    q, k, v = rearrange(qkv, "b n (qkv h d) -> qkv b h n d", qkv=3, h=heads).unbind(0)
+    return rearrange(F.scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)")
+
+
+def attend_nearby(
+    qkv: Tensor, heads: int, grid: Sequence[int], window: int, dilation: int, periodic: Sequence[int]
+) -> Tensor:
+    """Along an axis that is too short for them, the dilation and then the window shrink."""
+    sizes = [min(window, n) for n in grid]
+    dilations = [min(dilation, n // size) for n, size in zip(grid, sizes)]
+    q, k, v = qkv.unflatten(1, grid).unflatten(-1, (3, heads, -1)).unbind(-3)
+    out = neighborhood_attention(q, k, v, sizes, dilations, [axis in periodic for axis in range(len(grid))])
+    return out.flatten(-2).flatten(1, -2)
 
 
 class Positions(nn.Module):
@@ -78,13 +100,9 @@ class Block(nn.Module):
         self.mix = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def attend(self, tokens: Tensor) -> Tensor:
-        q, k, v = rearrange(self.qkv(tokens), "b n (qkv h d) -> qkv b h n d", qkv=3, h=self.heads).unbind(0)
-        return self.mix(rearrange(F.scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)"))
-
-    def forward(self, tokens: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, embedding: Tensor, attend: Attention = attend_to_all) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(embedding).chunk(6, dim=-1)
-        tokens = tokens + gate1 * self.attend(modulated_norm(tokens, shift1, scale1))
+        tokens = tokens + gate1 * self.mix(attend(self.qkv(modulated_norm(tokens, shift1, scale1)), self.heads))
         return tokens + gate2 * self.mlp(modulated_norm(tokens, shift2, scale2))
 
 
@@ -93,6 +111,9 @@ class DiT(nn.Module):
 
     A grid that `patch` does not divide is extended with zeros, and the result cropped. With `conditions` above zero,
     `forward` also takes that many scalars for each sample, as (batch, conditions).
+
+    With `window`, a token attends only to that many tokens around it along each axis, so the cost is linear in the
+    grid. In every second block they lie `dilation` apart. Windows wrap round the axes whose numbers are in `periodic`.
     """
 
     def __init__(
@@ -106,6 +127,9 @@ class DiT(nn.Module):
         depth: int = 4,
         heads: int = 4,
         conditions: int = 0,
+        window: int | None = None,
+        dilation: int = 1,
+        periodic: Sequence[int] = (),
     ) -> None:
         super().__init__()
         if min(patch, depth, heads) < 1 or width < 2 * dims or width % heads:
@@ -113,13 +137,26 @@ class DiT(nn.Module):
                 f"DiT needs patch, depth and heads of at least 1 and a width of at least {2 * dims} that heads "
                 f"divides, but got patch={patch}, depth={depth}, heads={heads}, width={width}"
             )
+        if dilation < 1 or (dilation > 1 if window is None else window < 1):
+            raise ValueError(f"DiT's dilation needs a window, and both are at least 1, but got {dilation=}, {window=}")
+        if not set(periodic) <= set(range(dims)):
+            raise ValueError(f"DiT's periodic axes are numbers below {dims}, but got {list(periodic)}")
         self.in_channels, self.dims, self.patch = in_channels, dims, patch
+        self.window, self.dilation, self.periodic = window, dilation, tuple(periodic)
         self.embed = nn.Linear(in_channels * patch**dims, width)
         self.positions = Positions(width, dims)
         self.conditioning = Conditioning(conditions, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
         self.modulation = zero_linear(width, 2 * width)
         self.project = zero_linear(width, out_channels * patch**dims)
+
+    def attention(self, grid: Sequence[int], block: int) -> Attention:
+        if self.window is None:
+            return attend_to_all
+        dilation = self.dilation if block % 2 else 1
+        return functools.partial(
+            attend_nearby, grid=grid, window=self.window, dilation=dilation, periodic=self.periodic
+        )
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         check_input(x, self.in_channels, self.dims)
@@ -136,8 +173,8 @@ class DiT(nn.Module):
         tokens = tokens.flatten(1, -2)
 
         embedding = self.conditioning(condition)
-        for block in self.blocks:
-            tokens = block(tokens, embedding)
+        for number, block in enumerate(self.blocks):
+            tokens = block(tokens, embedding, self.attention(token_grid, number))
         tokens = self.project(modulated_norm(tokens, *self.modulation(embedding).chunk(2, dim=-1)))
 
         y = rearrange(tokens.unflatten(1, token_grid), f"{as_patches} -> {as_field}", **patch)
