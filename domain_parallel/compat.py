@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ _Key = torch._C.DispatchKey
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function: Any = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 # Tensors
 
@@ -72,6 +75,14 @@ def is_plain_shard(placement: Placement) -> bool:
 def root_of(mesh: DeviceMesh) -> DeviceMesh:
     """The mesh that this one is a slice of, or itself."""
     return mesh._get_root_mesh()
+
+
+def mesh_without_groups(rank: int, shape: Sequence[int], names: tuple[str, ...]) -> DeviceMesh:
+    """A CPU mesh as `rank` would see it. It needs no process group."""
+    ranks = torch.arange(math.prod(shape)).view(*shape)
+    mesh = DeviceMesh("cpu", ranks, mesh_dim_names=names, _init_backend=False)
+    mesh._rank, mesh._coordinate_on_dim = rank, tuple((ranks == rank).nonzero()[0].tolist())
+    return mesh
 
 
 def is_staging(frame: types.FrameType) -> bool:

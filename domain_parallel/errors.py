@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .whereabouts import Whereabouts, whereabouts
+
+DEBUG_HINT = "Set DOMAIN_PARALLEL_DEBUG=1 (for a training run, run.debug=true) to see each rank's op and line."
 
 
 class LayoutError(ValueError):
     """Tensors, cuts or meshes that do not fit together, or an op that cannot keep its operands split."""
+
+
+class DivergenceError(RuntimeError):
+    """The ranks do not run the same ops on the same replicated values, or one waited for another in vain."""
 
 
 class GatherWarning(UserWarning):
@@ -31,12 +38,34 @@ def strict() -> Iterator[None]:
         _Strictness.depth -= 1
 
 
-def _user_line() -> tuple[str, int]:
-    """The innermost frame outside torch and this package."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "domain_parallel"):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+class Gather(NamedTuple):
+    """A whole tensor that came to lie on every rank."""
+
+    op: str
+    layout: str
+    nbytes: int
+    reason: str
+    where: Whereabouts
+
+
+_listeners: list[Callable[[Gather], None]] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Gather], None]) -> Iterator[None]:
+    """Hand every gather to `listener`, instead of warning or raising."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+def note_gather(op: object, layout: object, nbytes: int, reason: str = "gathers on purpose") -> bool:
+    """Returns whether anyone listens."""
+    if _listeners:
+        _listeners[-1](Gather(str(op), str(layout), nbytes, reason, whereabouts()))
+    return bool(_listeners)
 
 
 _warned: set[tuple[str, str, int]] = set()
@@ -44,10 +73,13 @@ _warned: set[tuple[str, str, int]] = set()
 
 def report_gather(op: object, layout: object, nbytes: int, reason: str = "has no rule for this cut") -> None:
     """Warn once for each op and line of the user's code, or raise under `strict()`."""
-    file, line = _user_line()
+    if note_gather(op, layout, nbytes, reason):
+        return
+    where = whereabouts()
+    file, line = where.file, where.line
     message = (
         f"{op} {reason}, so every rank needs the whole tensor ({layout}; {nbytes:,} bytes), "
-        f"at {os.path.basename(file)}:{line}. Use ops that stay split, cut another dim with .redistribute(), "
+        f"at {where.place}. Use ops that stay split, cut another dim with .redistribute(), "
         "or gather on purpose with .full_tensor()."
     )
     if _Strictness.depth:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import DTensor, Placement
 
-from .comm import collective
+from .comm import collective, wire
 from .comm.grid import DATA_AXIS, Grid, default_device_type, grid_of, join, world_size
 from .comm.move import move
 from .core import boundary
@@ -39,14 +39,17 @@ def init_mesh(
             f"init_mesh: domain={domain}, data={data} needs {needed} rank{'s' * (needed > 1)}, but this job has "
             f"{ranks}. Change the mesh, or start it with torchrun --nproc-per-node {needed}."
         )
-    names = ["domain"] if len(sizes) == 1 else [f"domain{axis}" for axis in range(len(sizes))]
-    if data > 1:
-        sizes, names = [data, *sizes], [DATA_AXIS, *names]
+    axes = mesh_axes(sizes, data)
     device_type = device_type or default_device_type()
     join(device_type)
-    mesh = init_device_mesh(device_type, tuple(sizes), mesh_dim_names=tuple(names))
+    mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     collective.synchronise_generators(grid_of(mesh))
     return mesh
+
+
+def mesh_axes(domain: Sequence[int], data: int) -> dict[str, int]:
+    names = ["domain"] if len(domain) == 1 else [f"domain{axis}" for axis in range(len(domain))]
+    return ({DATA_AXIS: data} if data > 1 else {}) | dict(zip(names, domain, strict=True))
 
 
 def domain_cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
@@ -91,6 +94,8 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
             raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {grid} splits. Add a batch dim.")
         batch = Split((grid.data_axis,), 0, bounds_of(chunk_sizes(len(tensor), grid.shape[grid.data_axis])))
         layout = layout.with_splits((*layout.splits, batch))
+    if not isinstance(tensor, ShardTensor | DTensor):
+        wire.current.handed(grid, layout, tensor)
     grid.habits.remember(layout)
     result = boundary.moved(tensor, layout, grid)
     return result if result.device == grid.device else result.to(grid.device)

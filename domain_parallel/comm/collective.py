@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ..layout.cut import Axes, Coordinate, along
 from .grid import Grid
-from .wire import Exchange, as_bytes, count
+from .wire import ALL, Exchange, Flight, Round, as_bytes
 
 # Up to these sizes a direct exchange, which takes one round, beats a collective.
 DIRECT_RANKS, DIRECT_BYTES = 8, 1 << 16
@@ -68,18 +68,24 @@ def _start_direct(grid: Grid, tensor: torch.Tensor, axes: Axes) -> Callable[[], 
     return finish
 
 
+def _start(grid: Grid, axis: int, kind: str, sent: torch.Tensor | None, result: torch.Tensor, *args: Any) -> Flight:
+    """torch.distributed's collective `kind`, which takes `args`, over one mesh axis."""
+
+    def launch() -> Any:
+        return getattr(dist, kind)(*args, group=grid.mesh.get_group(axis), async_op=True)
+
+    return Flight(Round(kind, [] if sent is None else [(ALL, sent)], [(ALL, result)], grid.lines[axis], launch))
+
+
 def gather_stack(grid: Grid, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
     """Equally shaped tensors of the ranks along `axes`, stacked in the order of their parts."""
     if _size(grid, axes) <= DIRECT_RANKS:
         return torch.stack(_start_direct(grid, tensor, axes)())
     stack = tensor.contiguous()
     for axis in reversed(axes):
-        count(stack)
         share, stack = stack, stack.new_empty(grid.shape[axis], *stack.shape)
-        group = grid.mesh.get_group(axis)
-        ranks = [grid.ranks[peer] for peer in along(grid.shape, (axis,), grid.me)]
-        rows = [as_bytes(stack[ranks.index(rank)]) for rank in dist.get_process_group_ranks(group)]
-        dist.all_gather(rows, as_bytes(share), group=group)
+        rows = as_bytes(stack).view(len(stack), share.nbytes).unbind()
+        _start(grid, axis, "all_gather", share, stack, [rows[at] for at in grid.order(axis)], as_bytes(share)).wait()
     return stack.view(-1, *tensor.shape)
 
 
@@ -99,9 +105,8 @@ def start_reduce(grid: Grid, tensor: torch.Tensor, axes: Axes, reduction: str = 
     total = tensor.to(_widened(dtype), memory_format=torch.contiguous_format, copy=True)
     real = torch.view_as_real(total) if dtype.is_complex else total
 
-    def start(axis: int) -> Any:
-        count(real)
-        return dist.all_reduce(real, group=grid.mesh.get_group(axis), async_op=True)
+    def start(axis: int) -> Flight:
+        return _start(grid, axis, "all_reduce", real, real, real)
 
     first = start(axes[0])
 
@@ -123,7 +128,7 @@ def broadcast(grid: Grid, tensors: Sequence[torch.Tensor], source: Coordinate | 
         buffer = tensor.detach().to(grid.device).contiguous()
         for axis in range(len(grid.shape)):
             root = (*grid.me[:axis], source[axis], *grid.me[axis + 1 :])
-            dist.broadcast(as_bytes(buffer), grid.ranks[root], group=grid.mesh.get_group(axis))
+            _start(grid, axis, "broadcast", None, buffer, as_bytes(buffer), grid.ranks[root]).wait()
         if buffer.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(buffer)
 

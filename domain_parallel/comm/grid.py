@@ -5,8 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
 import reprlib
+from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -15,10 +18,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import compat
 from ..errors import LayoutError
-from ..layout.cut import Coordinate, Layout, Shape, coordinates
+from ..layout.cut import Coordinate, Layout, Shape, along, coordinates
 from ..layout.recut import Habits
 
 DATA_AXIS = "data"
+TIMEOUT_VARIABLE = "DOMAIN_PARALLEL_TIMEOUT"
 
 
 class Grid:
@@ -58,24 +62,49 @@ class Grid:
     def reach(self) -> frozenset[int]:
         return frozenset(self.places)
 
+    @functools.cached_property
+    def lines(self) -> list[list[int]]:
+        """For each axis, the ranks along it through this one."""
+        return [[self.ranks[c] for c in along(self.shape, (axis,), self.me)] for axis in range(len(self.shape))]
+
+    def order(self, axis: int) -> list[int]:
+        """For each rank of an axis's process group, its index on that axis."""
+        index = {rank: at for at, rank in enumerate(self.lines[axis])}
+        return [index[rank] for rank in (index if _played else dist.get_process_group_ranks(self.mesh.get_group(axis)))]
+
     def whole(self, shape: Shape) -> Layout:
         return Layout(self.shape, tuple(shape))
 
     def require_member(self, what: str) -> None:
         if self.outside:
             raise LayoutError(
-                f"{what} is not possible on rank {dist.get_rank()}, which is outside {self} and holds nothing. "
+                f"{what} is not possible on rank {this_rank()}, which is outside {self} and holds nothing. "
                 "Do it only where mesh.get_coordinate() is not None."
             )
 
     def __str__(self) -> str:
         names = self.mesh.mesh_dim_names
         ranks = list(self.ranks.values())
-        some = f" of ranks {reprlib.repr(ranks)}" if len(ranks) < dist.get_world_size() else ""
+        some = f" of ranks {reprlib.repr(ranks)}" if len(ranks) < world_size() else ""
         return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}{some}"
 
 
 _grids: dict[tuple[DeviceMesh, object], Grid] = {}
+_played: list[tuple[int, int]] = []  # during a dry run: the rank that this process plays, and of how many
+
+
+@contextlib.contextmanager
+def playing(rank: int, shape: Shape, names: tuple[str, ...]) -> Iterator[DeviceMesh]:
+    """Be one rank of a job that does not exist, on a CPU mesh without process groups. Real meshes are set aside."""
+    real = dict(_grids)
+    _grids.clear()
+    _played.append((rank, math.prod(shape)))
+    try:
+        yield compat.mesh_without_groups(rank, shape, names)
+    finally:
+        _played.pop()
+        _grids.clear()
+        _grids.update(real)
 
 
 def grid_of(mesh: DeviceMesh) -> Grid:
@@ -104,11 +133,24 @@ def _let_gloo_wait_its_turn() -> None:
 
 
 def this_rank() -> int:
-    return dist.get_rank()
+    return _played[-1][0] if _played else dist.get_rank()
 
 
 def world_size() -> int:
+    if _played:
+        return _played[-1][1]
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@functools.cache
+def timeout() -> timedelta | None:
+    """How long a rank waits for a message, if the user has said so. Otherwise the process group decides."""
+    if not (text := os.environ.get(TIMEOUT_VARIABLE)):
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) > 0:
+            return timedelta(seconds=max(float(text), 0.001))
+    raise ValueError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, but is {text!r}.")
 
 
 def default_device_type() -> str:
@@ -127,7 +169,7 @@ def join(device_type: str) -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
         backend = "cpu:gloo,cuda:nccl"
     if "RANK" in os.environ:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=timeout() if device_type == "cuda" else None)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(_leave)

@@ -33,7 +33,8 @@ def join() -> None:
     if device_type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=unused_part(store, rank, size), rank=rank, world_size=size)
+    timeout = grid.timeout() if device_type == "cuda" else None
+    dist.init_process_group(backend, store=unused_part(store, rank, size), rank=rank, world_size=size, timeout=timeout)
     atexit.register(grid._leave)
 
 

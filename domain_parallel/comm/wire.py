@@ -1,44 +1,40 @@
-"""Point-to-point messages, within NCCL's rules: matched by order, untagged, real, in logical order."""
+"""The one place where messages start and are waited for, within NCCL's rules: matched by order, untagged, real."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ..layout.cut import Coordinate
-from .grid import Grid
+from .. import compat
+from ..errors import DEBUG_HINT, DivergenceError
+from ..layout.cut import Coordinate, Layout
+from ..whereabouts import whereabouts
+from .grid import Grid, this_rank, timeout
 
 Message = tuple[Coordinate, torch.Tensor]
 
-
-@dataclass(eq=False)
-class Traffic:
-    bytes: int = 0
-    messages: int = 0
+ALL = -1  # the peer of a collective's tensors
 
 
-_meters: list[Traffic] = []
+class Round(NamedTuple):
+    """What a rank starts at once: point-to-point messages, or its part in a collective. Peers are ranks of the job."""
 
+    kind: str  # "exchange", or the collective's name
+    sends: Sequence[tuple[int, torch.Tensor]]
+    receives: Sequence[tuple[int, torch.Tensor]]
+    group: Sequence[int] = ()  # all ranks of a collective
+    launch: Callable[[], Any] | None = None  # starts the collective, and gives torch's handle
 
-@contextlib.contextmanager
-def traffic() -> Iterator[Traffic]:
-    """Count what this rank sends. A collective counts as one message of its input's size."""
-    _meters.append(meter := Traffic())
-    try:
-        yield meter
-    finally:
-        _meters.remove(meter)
-
-
-def count(tensor: torch.Tensor) -> None:
-    for meter in _meters:
-        meter.bytes += tensor.nbytes
-        meter.messages += 1
+    @property
+    def peers(self) -> list[int]:
+        return sorted({*self.group} - {this_rank()} or {peer for peer, _ in (*self.sends, *self.receives)})
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,27 +42,122 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+class Wire:
+    """Carries rounds over torch.distributed. A tool puts another in its place with `using`."""
+
+    def start(self, round: Round) -> Any:
+        """Returns a handle for `wait`."""
+        if round.launch:
+            return [round.launch()]
+        ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer) for peer, buffer in round.receives]
+        ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer) for peer, tensor in round.sends]
+        return dist.batch_isend_irecv(ops)
+
+    def wait(self, round: Round, handle: Any) -> None:
+        # With a limit of its own, a wait for a GPU would block the host. There the process group's limit holds.
+        limit = timeout() if (round.sends or round.receives)[0][1].is_cpu else None
+        for work in handle:
+            work.wait(limit) if limit else work.wait()
+
+    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
+        """The user gives the whole `tensor`, or this rank's piece, to be laid out so. That sends nothing."""
+
+
+class Tap(Wire):
+    """Passes everything on to the wire that was in use before it. Subclasses watch."""
+
+    inner: Wire
+
+    def start(self, round: Round) -> Any:
+        return self.inner.start(round)
+
+    def wait(self, round: Round, handle: Any) -> None:
+        self.inner.wait(round, handle)
+
+    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
+        self.inner.handed(grid, layout, tensor)
+
+
+current = Wire()  # not thread-local: on a GPU the backward pass runs in other threads
+
+
+@contextlib.contextmanager
+def using(wire: Wire) -> Iterator[None]:
+    global current
+    before, current = current, wire
+    if isinstance(wire, Tap):
+        wire.inner = before
+    try:
+        yield
+    finally:
+        current = before
+
+
+@dataclass(eq=False)
+class Traffic(Tap):
+    bytes: int = 0
+    messages: int = 0
+
+    def start(self, round: Round) -> Any:
+        self.bytes += sum(tensor.nbytes for _, tensor in round.sends)
+        self.messages += len(round.sends)
+        return self.inner.start(round)
+
+
+@contextlib.contextmanager
+def traffic() -> Iterator[Traffic]:
+    """Count what this rank sends. A collective counts as one message of its input's size."""
+    with using(meter := Traffic()):
+        yield meter
+
+
+def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -> Any:
+    try:
+        if not compat.is_profiling():
+            return action(round, *args)
+        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({whereabouts().op})"):
+            return action(round, *args)
+    except RuntimeError as error:
+        text = str(error).lower()
+        late = "timed out" in text or "timeout" in text
+        if isinstance(error, DivergenceError) or not (late or "connection" in text):
+            raise
+        peers = round.peers
+        others = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers[:8]))}{', ...' * (len(peers) > 8)}"
+        raise DivergenceError(
+            f"rank {this_rank()} {'timed out' if late else 'lost its connection'} while it waited for {others} in "
+            f"{whereabouts()}\nA rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
+        ) from error
+
+
 # Dropping a message in flight, as an exception would, leaves the backend out of step for good.
-_in_flight: set[Exchange] = set()
+_in_flight: set[Flight] = set()
 
 
-class Exchange:
-    """Messages in flight. Receive buffers must be contiguous, and sent tensors stay unchanged until `wait`.
+class Flight:
+    """A round under way. Its tensors must be contiguous, and those sent stay unchanged until `wait`."""
+
+    def __init__(self, round: Round) -> None:
+        self._finish: Callable[[], None] | None = None
+        if round.sends or round.receives:
+            handle = _attempt(current.start, "start", round)
+            self._finish = functools.partial(_attempt, current.wait, "wait", round, handle)
+            _in_flight.add(self)
+
+    def wait(self) -> None:
+        if self._finish:
+            self._finish()
+            self._finish = None
+            _in_flight.discard(self)
+
+
+class Exchange(Flight):
+    """Point-to-point messages, in logical order. Receive buffers must be contiguous.
 
     Peers are coordinates in `grid`. Without one, they are coordinates in the job as a whole: `(rank,)`.
     """
 
     def __init__(self, grid: Grid | None, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         rank_of = grid.ranks.__getitem__ if grid else operator.itemgetter(0)
-        self._ops = [dist.P2POp(dist.irecv, as_bytes(buffer), rank_of(peer)) for peer, buffer in receives]
-        for peer, tensor in sends:
-            count(tensor)
-            self._ops.append(dist.P2POp(dist.isend, as_bytes(tensor.contiguous()), rank_of(peer)))
-        self._works = dist.batch_isend_irecv(self._ops) if self._ops else []
-        _in_flight.add(self)
-
-    def wait(self) -> None:
-        for work in self._works:
-            work.wait()
-        self._ops, self._works = [], []
-        _in_flight.discard(self)
+        leaving = [(rank_of(peer), tensor.contiguous()) for peer, tensor in sends]
+        super().__init__(Round("exchange", leaving, [(rank_of(peer), buffer) for peer, buffer in receives]))

@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .. import compat
+from ..comm import wire
 from ..comm.grid import grid_of
-from ..errors import LayoutError
+from ..errors import LayoutError, note_gather
 from ..layout.cut import Coordinate, Layout, along
 from . import backward, boundary, function, saving
 from .carrier import Carrier
@@ -57,6 +58,7 @@ class ShardTensor(Carrier):
         grid = grid_of(device_mesh)
         placements = [Replicate()] * len(grid.shape) if placements is None else placements
         layout = layout_of_pieces(grid, local_tensor, placements, sharding_shapes, global_shape)
+        wire.current.handed(grid, layout, local_tensor)
         grid.habits.remember(layout)
         scale = Request(grid, placements, len(layout.shape)).scale
         return boundary.from_piece((local_tensor if scale == 1 else local_tensor * scale).to(grid.device), layout, grid)
@@ -76,8 +78,10 @@ class ShardTensor(Carrier):
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """The whole tensor, on every rank. Differentiable."""
-        if self._value.peek().loose:
+        if (spec := self._value.peek()).loose:
             return boundary.to_plain(self).clone()
+        if is_gather(spec):
+            note_gather("full_tensor", spec.layout, spec.nbytes)
         return boundary.to_plain(self, self._grad_layout(grad_placements, self._layout.whole))
 
     def redistribute(
@@ -101,6 +105,8 @@ class ShardTensor(Carrier):
             result = self if placements is None else boundary.moved(self, self._layout_for(placements), grid)
         if result is not self:
             result._value.pinned = True  # no later write may cut what the user had replicated
+            if is_gather(spec := self._value.peek()) and not result._layout.splits:
+                note_gather("redistribute", spec.layout, spec.nbytes)
         return result
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,16 @@ def chunk_sizes(extent: int, parts: int) -> list[int]:
 
 def even_sizes(extent: int, parts: int) -> list[int]:
     return [extent // parts + (part < extent % parts) for part in range(parts)]
+
+
+def sizes_in_words(sizes: Sequence[int]) -> str:
+    """Of many pieces, the equal neighbours are counted: `30x6/1/0`."""
+    if len(sizes) <= 8:
+        return "/".join(map(str, sizes))
+    runs = [(len(list(same)), size) for size, same in itertools.groupby(sizes)]
+    if len(runs) > 8:
+        return f"into {len(sizes)} of {min(sizes)} to {max(sizes)}"
+    return "/".join(f"{count}x{size}" if count > 1 else str(size) for count, size in runs)
 
 
 class Split(NamedTuple):
@@ -54,7 +65,8 @@ class Split(NamedTuple):
     @property
     def sole(self) -> bool:
         """Whether one part holds everything."""
-        return self.period in self.sizes
+        bounds = self.bounds
+        return not bounds[-1] or bounds[bisect.bisect_right(bounds, 0)] == bounds[-1]
 
     def on(self, dim: int | None) -> Split:
         return Split(self.axes, dim, self.bounds)
@@ -194,7 +206,7 @@ class Layout(NamedTuple):
                 words.append(f"held by part {split.sizes.index(1)} of {axes}")
             else:
                 repeat = "" if split.period == self.shape[split.dim] else f" every {split.period}"
-                words.append(f"dim {split.dim} cut {'/'.join(map(str, split.sizes))}{repeat} over {axes}")
+                words.append(f"dim {split.dim} cut {sizes_in_words(split.sizes)}{repeat} over {axes}")
         if self.partial:
             words.append(f"{self.reduction} pending over mesh axis {'+'.join(map(str, self.partial))}")
         return f"shape {self.shape}, " + (", ".join(words) or "replicated")
