@@ -1,0 +1,159 @@
+"""A workload's step under each library. All of this runs on the ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from workloads import WORKLOADS
+
+TOLERANCE = 2e-3  # of a tensor's largest value, in float32
+
+
+@functools.cache
+def mesh() -> DeviceMesh:
+    return init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("domain",))
+
+
+class Whole:
+    """Plain PyTorch: every rank computes the whole sample."""
+
+    def cut(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def scope(self) -> Any:
+        return contextlib.nullcontext()
+
+
+class Ours(Whole):
+    def __init__(self) -> None:
+        import domain_parallel
+
+        self.library = domain_parallel
+
+    def cut(self, tensor: Tensor, dim: int) -> Tensor:
+        return self.library.shard(tensor, mesh(), dim)
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        return self.library.parallelize(model, mesh())
+
+    def scope(self) -> Any:
+        return self.library.strict()
+
+
+class PhysicsNeMo(Whole):
+    def __init__(self) -> None:
+        from physicsnemo import domain_parallel
+
+        self.library = domain_parallel
+        domain_parallel.register_custom_ops()  # which it does by itself only where there is a GPU
+
+    def cut(self, tensor: Tensor, dim: int) -> Tensor:
+        piece = tensor.chunk(mesh().size(), dim)[dist.get_rank()].clone()
+        return self.library.ShardTensor.from_local(piece, mesh(), [Shard(dim)])
+
+
+class DTensor(Whole):
+    def cut(self, tensor: Tensor, dim: int) -> Tensor:
+        return distribute_tensor(tensor, mesh(), [Shard(dim)], src_data_rank=None)
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        return distribute_module(model, mesh())
+
+    def scope(self) -> Any:
+        return implicit_replication()
+
+
+@functools.cache
+def contender(name: str) -> Whole:
+    return {"whole": Whole, "ours": Ours, "PhysicsNeMo": PhysicsNeMo, "DTensor": DTensor}[name]()
+
+
+def complete(tensor: Any) -> Tensor:
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+
+class Step:
+    """Forward, a mean of squares, and backward. A workload without parameters only runs forward."""
+
+    def __init__(self, library: str, work: str, dim: int | None = None, scale: int = 1, compiled: bool = False) -> None:
+        """`scale` stretches the dim that the workload cuts."""
+        build, shape, usual = WORKLOADS[work]
+        self.library = contender(library)
+        torch.manual_seed(0)
+        model, x = build(), torch.randn([size * (scale if d == usual else 1) for d, size in enumerate(shape)])
+        self.model, self.x = self.library.prepare(model), self.library.cut(x, usual if dim is None else dim)
+        self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
+        self.parameters = dict(self.model.named_parameters())
+
+    def _run(self) -> Tensor:
+        with self.library.scope():
+            out = self.forward(self.x)
+            if self.parameters:
+                out.square().mean().backward()
+            for parameter in self.parameters.values():  # DTensor leaves their sums pending
+                if any(placement.is_partial() for placement in getattr(parameter.grad, "placements", ())):
+                    parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        return out
+
+    def __call__(self) -> None:
+        self._run()
+        self.model.zero_grad()
+
+    def answers(self) -> dict[str, Any]:
+        found = {"the output": complete(self._run())}
+        found |= {f"the gradient of {name}": complete(p.grad) for name, p in self.parameters.items()}
+        self.model.zero_grad()
+        return {name: tensor.resolve_conj().numpy() for name, tensor in found.items()}
+
+    def bytes_held(self) -> int:
+        """Before a step: this rank's input and parameters."""
+        tensors = (t.to_local() if hasattr(t, "to_local") else t for t in (self.x, *self.parameters.values()))
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def traffic(self) -> tuple[int, int]:
+        from domain_parallel.comm import traffic
+
+        with traffic() as sent:
+            self()
+        return sent.messages, sent.bytes
+
+
+def first_difference(found: dict[str, Any], expected: dict[str, Any]) -> str | None:
+    """A gradient that is zero in exact arithmetic is measured against the largest of the others."""
+    floor = max([abs(array).max() for array in list(expected.values())[1:]], default=0) / 100
+    for name, array in expected.items():
+        if found[name].shape != array.shape:
+            return f"{name} has the wrong shape"
+        if not abs(found[name] - array).max() <= TOLERANCE * max(abs(array).max(), floor):
+            return f"{name} is wrong"
+    return None
+
+
+class TinyOps:
+    """Four ops on 256 numbers, forward."""
+
+    COUNT = 4
+
+    def __init__(self, library: str) -> None:
+        self.x = contender(library).cut(torch.randn(16, 16), 0)
+
+    def _run(self) -> tuple[Tensor, ...]:
+        x = self.x
+        return x + x, x * 2.0, F.gelu(x), x.view(16, 4, 4)
+
+    __call__ = _run
+
+    def answers(self) -> dict[str, Any]:
+        return {f"op {at}": complete(result).numpy() for at, result in enumerate(self._run())}
