@@ -10,6 +10,7 @@ from .custom import register_rule
 from .errors import GatherWarning, LayoutError, strict
 from .neighborhood import neighborhood_attention
 from .parallel import parallelize, sync_module_over_mesh
+from .points import Partition, knn, partition, radius_search
 from .product import matmul
 from .sharding import init_mesh, scatter_tensor, shard
 from .trees import reduce_together, shard_alike
@@ -17,11 +18,15 @@ from .trees import reduce_together, shard_alike
 __all__ = [
     "GatherWarning",
     "LayoutError",
+    "Partition",
     "ShardTensor",
     "init_mesh",
+    "knn",
     "matmul",
     "neighborhood_attention",
     "parallelize",
+    "partition",
+    "radius_search",
     "reduce_together",
     "register_rule",
     "scatter_tensor",
