@@ -33,13 +33,13 @@ def attend_to_all(qkv: Tensor, heads: int) -> Tensor:
 
 
 def attend_nearby(
-    qkv: Tensor, heads: int, grid: Sequence[int], window: int, dilation: int, periodic: Sequence[int]
+    qkv: Tensor, heads: int, grid: Sequence[int], window: int, dilation: int, periodic: Sequence[bool]
 ) -> Tensor:
     """Along an axis that is too short for them, the dilation and then the window shrink."""
     sizes = [min(window, n) for n in grid]
     dilations = [min(dilation, n // size) for n, size in zip(grid, sizes)]
     q, k, v = qkv.unflatten(1, grid).unflatten(-1, (3, heads, -1)).unbind(-3)
-    out = neighborhood_attention(q, k, v, sizes, dilations, [axis in periodic for axis in range(len(grid))])
+    out = neighborhood_attention(q, k, v, sizes, dilations, periodic or False)
     return out.flatten(-2).flatten(1, -2)
 
 
@@ -113,7 +113,7 @@ class DiT(nn.Module):
     `forward` also takes that many scalars for each sample, as (batch, conditions).
 
     With `window`, a token attends only to that many tokens around it along each axis, so the cost is linear in the
-    grid. In every second block they lie `dilation` apart. Windows wrap round the axes whose numbers are in `periodic`.
+    grid. In every second block they lie `dilation` apart. Windows wrap round the axes that `periodic` flags.
     """
 
     def __init__(
@@ -129,7 +129,7 @@ class DiT(nn.Module):
         conditions: int = 0,
         window: int | None = None,
         dilation: int = 1,
-        periodic: Sequence[int] = (),
+        periodic: Sequence[bool] = (),
     ) -> None:
         super().__init__()
         if min(patch, depth, heads) < 1 or width < 2 * dims or width % heads:
@@ -139,8 +139,8 @@ class DiT(nn.Module):
             )
         if dilation < 1 or (dilation > 1 if window is None else window < 1):
             raise ValueError(f"DiT's dilation needs a window, and both are at least 1, but got {dilation=}, {window=}")
-        if not set(periodic) <= set(range(dims)):
-            raise ValueError(f"DiT's periodic axes are numbers below {dims}, but got {list(periodic)}")
+        if periodic and (len(periodic) != dims or not all(isinstance(flag, bool) for flag in periodic)):
+            raise ValueError(f"DiT's periodic is True or False for each of {dims} axes, but got {list(periodic)}")
         self.in_channels, self.dims, self.patch = in_channels, dims, patch
         self.window, self.dilation, self.periodic = window, dilation, tuple(periodic)
         self.embed = nn.Linear(in_channels * patch**dims, width)

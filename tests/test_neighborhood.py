@@ -133,7 +133,7 @@ def test_a_dit_whose_window_covers_the_grid_is_the_global_one():
     assert_close(dit(2, window=7, dilation=2)(x), dit(2)(x))
 
 
-@pytest.mark.parametrize(("periodic", "tokens"), [((), [0, 1, 2, 3, 4, 5]), ((0,), [0, 1, 2, 3, 17, 18, 19])])
+@pytest.mark.parametrize(("periodic", "tokens"), [((), [0, 1, 2, 3, 4, 5]), ((True,), [0, 1, 2, 3, 17, 18, 19])])
 def test_a_dit_reaches_as_far_as_its_windows(periodic, tokens):
     x = torch.randn(1, 2, 40, requires_grad=True)
     dit(1, window=3, dilation=2, periodic=periodic)(x)[..., 0].sum().backward()
@@ -144,7 +144,7 @@ def test_a_dit_reaches_as_far_as_its_windows(periodic, tokens):
 @pytest.mark.parametrize("cut", ["thin", "grid"])
 @on_ranks
 def test_a_dit_with_windows_on_pieces(cut):
-    check(dit(2, window=3, dilation=2, periodic=[1]), [Input((2, 2, 21, 14), (2, 3))], cut)
+    check(dit(2, window=3, dilation=2, periodic=[False, True]), [Input((2, 2, 21, 14), (2, 3))], cut)
 
 
 def test_the_cost_of_a_dit_with_windows_is_linear_in_the_grid():
