@@ -8,6 +8,29 @@ from torch import Tensor, nn
 from .cloud import Embedding, check_cloud, mlp
 
 
+class Nearness(nn.Module):
+    """Scores each point for each slice by its distance from a fixed place in the unit cube.
+
+    So slices start out as patches of the domain, which they would take long to learn. Later heads have wider ones.
+    """
+
+    centres: Tensor
+    sharpness: Tensor
+
+    def __init__(self, dims: int, heads: int, slices: int) -> None:
+        super().__init__()
+        sharpness = 4 * slices ** (2 / dims) * torch.linspace(0, -1, heads).exp().repeat_interleave(slices)
+        self.register_buffer("centres", torch.quasirandom.SobolEngine(dims).draw(heads * slices), persistent=False)
+        self.register_buffer("sharpness", sharpness, persistent=False)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        terms = torch.cat([positions, positions.square().sum(-1, keepdim=True)], dim=-1)
+        factors = F.pad(2 * self.centres, (0, 1), value=-1) * self.sharpness[:, None]
+        with torch.autocast(positions.device.type, enabled=False):
+            scores = F.linear(terms.to(factors.dtype), factors, -self.sharpness * self.centres.square().sum(-1))
+        return scores.clamp(min=-20)  # lower ones would give denormal shares, which are slow
+
+
 class SliceAttention(nn.Module):
     """Each head deals every point out to its slices, lets the slices' means attend to each other, and deals back.
 
@@ -19,12 +42,11 @@ class SliceAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.assign = nn.Linear(width, heads * slices)
-        nn.init.normal_(self.assign.weight, std=2 * width**-0.5)  # slices that start alike are slow to part
         self.qkv = nn.Parameter(torch.randn(heads, width, 3 * width // heads) * width**-0.5)
         self.mix = nn.Parameter(torch.randn(heads, width // heads, width) * width**-0.5 / 2)
 
-    def forward(self, x: Tensor) -> Tensor:
-        shares = self.assign(x).unflatten(-1, (self.heads, -1)).softmax(-1).flatten(-2)
+    def forward(self, x: Tensor, nearness: Tensor) -> Tensor:
+        shares = (self.assign(x) + nearness).unflatten(-1, (self.heads, -1)).softmax(-1).flatten(-2)
         # The only sums over points. In one tensor, they take one message where the points are split.
         sums = torch.cat([shares.mT @ x, shares.sum(1).unsqueeze(-1)], dim=-1)
         means = sums[..., :-1] / (sums[..., -1:] + 1e-5)
@@ -36,18 +58,19 @@ class SliceAttention(nn.Module):
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, slices: int) -> None:
         super().__init__()
-        self.attention = nn.Sequential(nn.LayerNorm(width), SliceAttention(width, heads, slices))
+        self.norm = nn.LayerNorm(width)
+        self.attention = SliceAttention(width, heads, slices)
         self.mlp = nn.Sequential(nn.LayerNorm(width), mlp(width, width, width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attention(x)
+    def forward(self, x: Tensor, nearness: Tensor) -> Tensor:
+        x = x + self.attention(self.norm(x), nearness)
         return x + self.mlp(x)
 
 
 class Transolver(nn.Module):
     """Maps features (batch, points, in_channels) at positions (batch, points, dims) to (batch, points, out_channels).
 
-    The batch axis may be left out. Positions should span about one unit. Time and memory are linear in the points.
+    The batch axis may be left out. Positions should fill about the unit cube. The cost is linear in the points.
     """
 
     def __init__(
@@ -58,8 +81,8 @@ class Transolver(nn.Module):
         *,
         width: int = 64,
         depth: int = 4,
-        heads: int = 4,
-        slices: int = 16,
+        heads: int = 2,
+        slices: int = 64,
     ) -> None:
         super().__init__()
         if min(width, depth, heads, slices) < 1 or width % heads:
@@ -69,6 +92,7 @@ class Transolver(nn.Module):
             )
         self.in_channels, self.dims = in_channels, dims
         self.embed = Embedding(in_channels, dims, width)
+        self.nearness = Nearness(dims, heads, slices)
         self.blocks = nn.ModuleList(Block(width, heads, slices) for _ in range(depth))
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, out_channels))
 
@@ -76,7 +100,7 @@ class Transolver(nn.Module):
         check_cloud(x, positions, self.in_channels, self.dims)
         if x.dim() == 2:
             return self.forward(x[None], positions[None]).squeeze(0)
-        x = self.embed(x, positions)
+        x, nearness = self.embed(x, positions), self.nearness(positions)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, nearness)
         return self.project(x)
