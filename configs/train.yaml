@@ -24,3 +24,4 @@ train:
 run:
   dir: null  # runs/<model>-<task>-<date>-<time>; a folder that holds a run is resumed
   timeout: 300  # seconds of silence from a rank that end the job
+  tensorboard: false  # whether to log to <dir>/tensorboard too

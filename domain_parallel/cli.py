@@ -3,7 +3,7 @@
 import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from omegaconf import OmegaConf
 from .comm import job
 from .training.arguments import MULTIRUN, parse_arguments, sweep
 from .training.config import load_config, ranks_wanted
+from .training.request import read_request
 
 TRAIN_HELP = """\
-usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|unet|...] [task=regression|forecast] [key=value ...]
+usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|unet|...] [task=regression|forecast|diffusion] [key=value ...]
 
 options:
   -cd, --config-dir FOLDER  your own configuration files (also -cp, --config-path)
@@ -27,6 +28,23 @@ examples:
   torchrun --nproc-per-node 8 -m domain_parallel train model=dit task=forecast data.path=t2m.nc 'mesh.domain=[2,4]'
 
 keys and their values (a key inside a section is set as train.epochs=5):
+"""
+PREDICT_HELP = """\
+usage: domain-parallel predict run.dir=FOLDER data.path=FILE output=FILE.nc|FILE.zarr [key=value ...]
+
+Applies the newest checkpoint of a run to a file, which need not hold targets. Any mesh gives the same output.
+
+keys:
+  mesh.domain=1, mesh.data=1     as for train
+  steps=1                        the frames that a forecast predicts, each from the one before
+  start=all                      a forecast starts from every time in the file, or with start=last from its end
+  coarse=true|false              whether a file to downscale is on the coarse grid; by default its size tells
+  seed, task.members, task.sampler_steps, train.batch_size, data.axes, data.join, data.limit_gb
+                                 by default the run's own
+
+examples:
+  domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc
+  domain-parallel predict run.dir=runs/t2m data.path=today.nc start=last steps=24 output=tomorrow.zarr mesh.domain=4
 """
 INSPECT_HELP = """\
 usage: domain-parallel inspect FILE [key=value ...]
@@ -45,8 +63,8 @@ def parse(arguments: Sequence[str] | None) -> tuple[str, list[str]]:
     parser = argparse.ArgumentParser(prog="domain-parallel", description="Train on samples too large for one device.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('domain-parallel')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("train", help="train a model")
-    commands.add_parser("inspect", help="show how a data file will be read")
+    for name, (_, purpose) in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
     return command, ["--help" if word == "-h" else word for word in arguments[1:]]
 
@@ -115,6 +133,22 @@ def train_command(words: list[str]) -> int:
     return job.launch(ranks_wanted(config), train, words)
 
 
+def predict(words: list[str]) -> None:
+    """One rank's part."""
+    from .training.prediction import run
+
+    run(words)
+
+
+def predict_command(words: list[str]) -> int:
+    if "--help" in words:
+        print(PREDICT_HELP, end="")
+        return 0
+    if job.is_launched():
+        return job.run_rank(predict, words)
+    return job.launch(ranks_wanted(read_request(words).own), predict, words)
+
+
 def inspect_command(words: list[str]) -> int:
     from .data.inspection import inspect
 
@@ -136,10 +170,18 @@ def inspect_command(words: list[str]) -> int:
     return int(not readable)
 
 
+# Each takes the words that follow its name, and returns the exit status.
+COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
+    "train": (train_command, "train a model"),
+    "predict": (predict_command, "write a trained model's predictions for a data file"),
+    "inspect": (inspect_command, "show how a data file will be read"),
+}
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     command, words = parse(arguments)
     try:
-        return {"train": train_command, "inspect": inspect_command}[command](words)
+        return COMMANDS[command][0](words)
     except job.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

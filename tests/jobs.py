@@ -21,7 +21,7 @@ import torch
 import domain_parallel as dp
 from domain_parallel import cli
 from domain_parallel.comm import job
-from domain_parallel.training import trainer
+from domain_parallel.training import report
 
 # Sizes that the ranks do not divide, and epochs of 5, 5, 5 and 1 examples.
 TINY = ["model._target_=jobs.Net", "data.pde.grid=[7,5]", "data.pde.samples=20", "train.batch_size=5"]
@@ -79,19 +79,27 @@ FAULTS = {
 
 
 def _quick(overrides):
-    """Drawing takes longer than all the rest of a tiny run, and other runs test it."""
-    return mock.patch.object(trainer, "draw", lambda *_: b"") if TINY[1] in overrides else contextlib.nullcontext()
+    """Drawing takes longer than all the rest of a tiny run, so only runs in a folder with `drawn` in its name draw."""
+    return (
+        mock.patch.object(report, "png", lambda _: b"")
+        if not any("drawn" in word for word in overrides)
+        else contextlib.nullcontext()
+    )
 
 
-def train(*overrides):
+def train(*overrides, command=cli.train):
     """For the pool: what a run prints, or its error."""
     with dp.strict(), contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
         try:
             with _quick(overrides):
-                cli.train(list(overrides))
+                command(list(overrides))
         except job.UserError as error:
             return f"error: {error}"
     return output.getvalue()
+
+
+def predict(*words):
+    return train(*words, command=cli.predict)
 
 
 def losses(folder):
@@ -106,7 +114,7 @@ def summary(folder):
 
 def assert_same_run(folder, reference, tolerance=1e-4):
     assert losses(folder) == pytest.approx(losses(reference), rel=tolerance)
-    assert summary(folder) == pytest.approx(summary(reference), rel=tolerance)
+    assert summary(folder) == {key: pytest.approx(value, rel=tolerance) for key, value in summary(reference).items()}
 
 
 def saved_steps(folder):

@@ -70,7 +70,7 @@ def test_coarse_inputs_are_block_means_of_the_known_values_in_any_slab(path):
     expected = np.stack([means.repeat(2, 1).repeat(2, 2)[:, :5, :7], [data.height] * 20], 1)
     for region in [everywhere(examples), (slice(1, 2), slice(3, 7)), (slice(3, 3), slice(0, 7))]:
         assert_allclose(examples.read(range(20), region).input, expected[:, :, *region], rtol=1e-12)
-    assert_array_equal(whole(examples).target[:, 0], data.sst)
+    assert_allclose(whole(examples).target[:, 0], data.sst - expected[:, 0], atol=1e-12)
     with pytest.raises(job.UserError, match="give the answer away"):
         load(path, coarsen=2, inputs=["sst"])
 
@@ -108,7 +108,7 @@ def _rollout(path, mesh, history, u):
         """Is given what a single step from the true frames would be given."""
         truth = next(truths)
         assert_allclose(state.detach().full_tensor(), truth.input.full_tensor(), atol=2e-5)
-        return truth.target * gain + 9 * (1 - truth.known)
+        return truth.target * gain + 9 * (1 - truth.weight)
 
     with dp.strict():
         steps = list(roll_out(perfect, read_batch(examples, indices, slabs, statistics), history, statistics))

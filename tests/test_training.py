@@ -44,7 +44,7 @@ def command(*arguments, launcher=(), **environment):
 
 @pytest.fixture(scope="module", params=SMALL)
 def one_rank(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one") / "rün [bold] $x^{ ${y}"
+    folder = tmp_path_factory.mktemp("one") / "drawn rün [bold] $x^{ ${y}"
     overrides = [*SMALL[request.param], *TWENTY_STEPS, "train.checkpoint_every=15"]
     result = succeed(*overrides, f"run.dir={folder}")
     assert result.stderr == ""
@@ -97,7 +97,7 @@ def test_the_exported_weights_give_the_summarys_scores_on_whole_samples(one_rank
         "test_relative_l2": np.mean(np.linalg.norm(error, axis=1) / np.linalg.norm(truth, axis=1)),
         "test_rmse": np.sqrt(np.mean(error**2)),
     }
-    assert summary(folder) == pytest.approx(expected, rel=1e-4)
+    assert {key: summary(folder)[key] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("model", SMALL)
@@ -113,7 +113,7 @@ def test_the_exported_weights_give_the_summarys_scores_on_whole_samples(one_rank
 def test_one_and_three_dims_and_more_ranks_than_rows(ranks, tmp_path, model, case):
     output = ranks.run(train, *SMALL[model], *case, "data.pde.samples=5", "train.steps=2", f"run.dir={tmp_path}")[0]
     assert "test RMSE" in output, output
-    assert np.isfinite([*losses(tmp_path), *summary(tmp_path).values()]).all()
+    assert np.isfinite(np.hstack([*losses(tmp_path), *summary(tmp_path).values()])).all()
 
 
 def test_a_forecast_with_missing_values_beats_persistence(ranks, tmp_path):
@@ -196,7 +196,7 @@ def test_ranks_under_torchrun_fail_with_one_message(tmp_path):
         ("+extra=1", "unknown key"),
         ("model=gnn", "Choose from: custom, dit, fno"),
         ("model=null", "Choose from: custom, dit, fno"),
-        ("task=[regression,forecast]", "Choose from: forecast, regression"),
+        ("task=[regression,forecast]", "Choose from: diffusion, forecast, regression"),
         ("train.epochs=0", "at least 1, but is 0"),
         ("train.steps=many", "but is 'many'"),
         ("train.steps={a:1}", "train.steps must be"),
@@ -248,8 +248,9 @@ def test_the_learning_rate_warms_up_and_decays():
 
 def test_the_loss_is_a_mean_of_sobolev_norms_with_a_finite_gradient_at_zero():
     error = torch.tensor([[[[1.0, 3.0]]], [[[0.0, 0.0]]]], requires_grad=True)
-    assert sobolev_norm(error, 0).item() == pytest.approx(5**0.5 / 2)
-    loss = sobolev_norm(error, 2)
+    options = torch.ones(2, 1, 1, 2), (False, False)
+    assert sobolev_norm(error, 0, *options).item() == pytest.approx(5**0.5 / 2)
+    loss = sobolev_norm(error, 2, *options)
     loss.backward()
     assert loss.item() == pytest.approx(3 / 2) and error.grad.isfinite().all()
 

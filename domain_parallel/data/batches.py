@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from .. import ShardTensor
 from ..comm import job
 from .examples import Block, Examples
 from .slabs import Slabs
@@ -14,15 +14,15 @@ from .statistics import Statistics
 
 
 class Batch(NamedTuple):
-    input: ShardTensor  # normalised, with zero, the channel's mean, in place of missing values
-    target: ShardTensor  # likewise
-    known: ShardTensor  # 1 where the target is not missing
+    input: Tensor  # normalised, with zero, the channel's mean, in place of missing values
+    target: Tensor  # likewise
+    weight: Tensor  # 0 where the target is missing, and otherwise 1, or the point's area
     slab: Block  # this rank's piece, in the data's own units
-    weight: ShardTensor  # `known`, times the area weights if there are any
     later: tuple["Batch", ...] = ()  # a forecast's further steps: see rollout.py
+    present: Tensor | None = None  # with further steps: 0 where the latest frame is missing, and otherwise 1
 
 
-Piece = tuple[Block, tuple[np.ndarray, ...]]  # a step's slab, and the arrays for input, target, known and weight
+Piece = tuple[Block, tuple[np.ndarray, ...]]  # a step's slab, and the arrays for input, target and weight
 
 
 def read_batch(examples: Examples, indices: Sequence[int], slabs: Slabs, statistics: Statistics) -> Batch:
@@ -60,9 +60,8 @@ def reader(
                 continue
             same_input = pieces and block.input is pieces[-1][0].input
             given = pieces[-1][1][0] if same_input else statistics.input.for_model(block.input)
-            known = np.isfinite(block.target).astype(np.float32)
-            weight = known if area is None else np.multiply(known, area, dtype=np.float32)
-            pieces.append((block, (given, statistics.target.for_model(block.target), known, weight)))
+            weight = np.multiply(np.isfinite(block.target), 1 if area is None else area, dtype=np.float32)
+            pieces.append((block, (given, statistics.target.for_model(block.target), weight)))
         return pieces
 
     return read
@@ -75,6 +74,15 @@ def assemble(read: Callable[[], list[Piece]], size: int, examples: Examples, sla
     tensors = {key: slabs.join(array, size, examples.grid) for key, array in distinct.items()}
     steps = []
     for block, arrays in pieces:
-        given, target, known, weight = (tensors[id(array)] for array in arrays)
-        steps.append(Batch(given, target, known, block, weight))
-    return steps[0]._replace(later=tuple(steps[1:]))
+        given, target, weight = (tensors[id(array)] for array in arrays)
+        steps.append(Batch(given, target, weight, block))
+    present = slabs.join(np.isfinite(steps[0].slab.offset), size, examples.grid) if steps[1:] else None
+    return steps[0]._replace(later=tuple(steps[1:]), present=present)
+
+
+def blank_batch(examples: Examples, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> Batch:
+    """A batch of tensors that `tensor` makes from their shapes, and without a slab."""
+    given, wanted = ((size, n, *examples.grid) for n in (examples.in_channels, examples.out_channels))
+    first = Batch(tensor(given), tensor(wanted), tensor(wanted), Block(np.empty(0), np.empty(0), 0.0))
+    later = tuple(first._replace(target=tensor(wanted), weight=tensor(wanted)) for _ in range(1, examples.steps))
+    return first._replace(later=later, present=tensor(wanted) if later else None)

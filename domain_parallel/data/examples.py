@@ -40,6 +40,7 @@ class Examples:
     times: range  # of the frames that may be targets
     steps: int = 1  # the frames that a forecast predicts; see `ahead`
     labelled: bool = True  # if not, all targets are missing, and may lie past the end of the file
+    refines: bool = False  # whether the first inputs are the targets made coarse, and the `offset` of the targets
     periodic: tuple[bool, ...] = ()  # for each grid axis
     area: np.ndarray | None = None  # the weights of the points, with a mean of 1 and size 1 along most grid axes
     limit: Limit = dataclasses.field(default_factory=Limit)
@@ -150,7 +151,10 @@ class Examples:
         target = np.full((len(places), width, *shape), np.nan)
         fill(inputs[:, past:], self.given, -bool(self.history))
         if not self.history:
-            yield Block(inputs, fill(target, self.targets, 0) if self.labelled else target, 0.0)
+            offset: np.ndarray | float = inputs[:, :width] if self.refines else 0.0
+            if self.labelled:
+                np.subtract(fill(target, self.targets, 0), offset, out=target)
+            yield Block(inputs, target, offset)
             return
 
         for row, out, (sample, time) in zip(inputs, target, places if target.size else ()):

@@ -17,6 +17,8 @@ from .pde import pde_arrays
 from .source import Source, split_static
 from .views import block_means
 
+USUAL_HISTORY = 4
+
 
 def load_examples(data: DictConfig, task: DictConfig) -> tuple[Examples, Examples]:
     """The training and the test examples."""
@@ -36,7 +38,9 @@ def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
 
 
 def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit) -> tuple[Examples, Examples]:
-    history = task.get("history") or 0
+    history = task.get("history", 0)
+    if history is None:  # a diffusion model forecasts where nothing else is there to be predicted
+        history = 0 if data.coarsen > 1 or data.targets or source.has_pair() else USUAL_HISTORY
     if history:
         given, targets = split_static(source.forecast_fields(list(data.inputs)))
     elif data.coarsen > 1:
@@ -56,7 +60,12 @@ def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit
 
 
 def load_unlabelled(
-    data: DictConfig, task: DictConfig, outline: Outline, steps: int = 1, every_window: bool = False
+    data: DictConfig,
+    task: DictConfig,
+    outline: Outline,
+    steps: int = 1,
+    every_window: bool = False,
+    coarse: bool | None = None,
 ) -> Examples:
     """Examples without targets from `data.path`, for a run that trained on fields with this outline.
 
@@ -98,7 +107,8 @@ def configured(examples: Examples, data: DictConfig, limit: Limit) -> Examples:
     if data.coarsen > max(first.grid):
         raise UserError(f"data.coarsen={data.coarsen} is more than the grid of {first} has points along any axis.")
     area = area_weights(first) if data.latitude_weights and examples.labelled else None
-    return replace(examples, periodic=periodic_axes(first, data.periodic), area=area, limit=limit).ahead(1)
+    periodic = periodic_axes(first, data.periodic)
+    return replace(examples, refines=data.coarsen > 1, periodic=periodic, area=area, limit=limit).ahead(1)
 
 
 def fields_like(seen: Sequence[Field], source: Source, inputs: int, direct: bool) -> list[Field]:

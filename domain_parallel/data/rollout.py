@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .. import shard_alike
 from .batches import Batch
-from .slabs import Slabs
 from .statistics import Statistics
 
 
@@ -23,7 +22,7 @@ def roll_out(
     state = batch.input
     output = total = shard_alike(batch.target, predict(state))[1]
     yield batch, total
-    if not batch.later:
+    if batch.present is None:
         return
 
     def per_channel(values: np.ndarray) -> Tensor:
@@ -40,8 +39,7 @@ def roll_out(
     scale, shift = per_channel(std / given.std[:past]), per_channel(mean / given.std[:past])
     drift = per_channel(wanted.mean / wanted.std)
     # Where the latest frame is missing, as on land, the model goes on seeing what it was trained to see there.
-    observed = np.tile(np.isfinite(batch.slab.offset), (1, history, *[1] * (state.dim() - 2)))
-    present = Slabs(batch.input.device_mesh).join(observed, len(state), state.shape[2:])
+    present = torch.cat([batch.present] * history, 1)
 
     for step in batch.later:
         moved = [output, *[state[:, 2 * width : past]] * (history > 2), *[output] * (history > 1)]
@@ -49,5 +47,5 @@ def roll_out(
         parts = [state[:, :width] + frames[:, :width], frames[:, width:], step.input[:, past:]]
         state = shard_alike(batch.input, torch.cat([part for part in parts if part.shape[1]], 1))[1]
         output = shard_alike(batch.target, predict(state))[1]
-        total = total + output + drift
+        total = total + (output + drift)
         yield step, total

@@ -37,6 +37,10 @@ class Source:
         more = f" and {len(content) - MOST_LISTED} more" * (len(content) > MOST_LISTED)
         return UserError(f"{problem}\n{self.path} holds: {', '.join(content[:MOST_LISTED])}{more}")
 
+    def has_pair(self) -> bool:
+        """Whether an input and a target are there under their usual names."""
+        return any({x, y} <= self.arrays.keys() for x, y in USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab)
+
     def regression_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
         for x, y in USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab:
             if (inputs or x in self.arrays) and (targets or y in self.arrays):

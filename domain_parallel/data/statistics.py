@@ -40,6 +40,11 @@ class Statistics:
     target: Scaler
     missing: float  # the share of values that are missing
 
+    @classmethod
+    def neutral(cls, examples: Examples) -> "Statistics":
+        given, wanted = (Scaler(np.zeros(n), np.ones(n)) for n in (examples.in_channels, examples.out_channels))
+        return cls(given, wanted, 0)
+
 
 def moments(block: Block, area: np.ndarray | None) -> np.ndarray:
     """For each channel of one example, of its known values: their number, weight, mean and squared deviations."""

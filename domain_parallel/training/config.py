@@ -101,6 +101,8 @@ def load_config(words: Sequence[str]) -> DictConfig:
 
 
 def check_combination(config: DictConfig) -> None:
+    if config.task.name == "forecast" and not config.task.history:
+        raise UserError("task.history must be a whole number of at least 1, but is 0.")
     if config.data.test_path and not config.data.path:
         raise UserError("data.test_path needs data.path: the embedded data set brings its own test samples.")
     if config.task.get("history") and config.data.targets:

@@ -16,7 +16,9 @@ from ..comm import job
 from . import checkpoint, disk, lock
 
 CONFIG, METRICS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "checkpoints"
-RESULTS = SUMMARY, PICTURE, WEIGHTS, STATISTICS = "summary.json", "prediction.png", "weights.pt", "statistics.json"
+SUMMARY, PICTURE, REPORT = "summary.json", "prediction.png", "report.html"
+WEIGHTS, STATISTICS = "weights.pt", "statistics.json"
+RESULTS = SUMMARY, PICTURE, REPORT, WEIGHTS, STATISTICS
 HEADER = b"# The keys of this domain-parallel run. Each start writes this file again.\n"
 
 
@@ -101,6 +103,16 @@ class RunFolder:
                 file.write(json.dumps(metrics) + "\n")
 
         self._on_rank_0(append)
+
+    def losses(self) -> dict[int, float]:
+        """By step. Only rank 0 calls this."""
+        losses = {}
+        with open(self.path / METRICS, "rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    metrics = json.loads(line)
+                    losses[int(metrics["step"])] = float(metrics["loss"])
+        return losses
 
     def write(self, name: str, content: Callable[[BinaryIO], object]) -> None:
         """Stores what `content` writes to a file on rank 0, whole or not at all."""

@@ -28,9 +28,11 @@ class FieldToField(nn.Module):
         # Such as the noise level of a diffusion model, which is zero for a plain prediction.
         self.scalars = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
-    def forward(self, x: Tensor) -> Tensor:
-        zeros = [torch.zeros(len(x), device=x.device)] * self.scalars
-        y = self.module(x.movedim(1, -1), *zeros).movedim(-1, 1) if self.channels_last else self.module(x, *zeros)
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
+        scalars = [torch.zeros(len(x), device=x.device)] * self.scalars
+        if scalars and condition is not None:
+            scalars[0] = condition[:, 0]
+        y = self.module(x.movedim(1, -1), *scalars).movedim(-1, 1) if self.channels_last else self.module(x, *scalars)
         expected = (len(x), self.out_channels, *x.shape[2:])
         if not isinstance(y, Tensor) or y.shape != expected:
             found = tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__
@@ -38,13 +40,21 @@ class FieldToField(nn.Module):
         return y
 
 
-def build_model(config: DictConfig, examples: Examples) -> nn.Module:
+def takes_condition(model: nn.Module) -> bool:
+    return "condition" in inspect.signature(model.forward).parameters
+
+
+def build_model(config: DictConfig, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:
+    """`facts` replace those of the examples. A model is told only those that it has an argument for."""
     options = cast(dict[str, Any], OmegaConf.to_container(config.model))
     name = options.pop("name")
     sample = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
+    sample = sample | {"grid": list(examples.grid), "periodic": list(examples.periodic)} | facts
     torch.manual_seed(config.seed)
     if "_target_" in options:
-        return by_target(options, {**sample, "grid": list(examples.grid)})
+        return by_target(options, sample)
+    accepted = inspect.signature(MODELS[name]).parameters
+    sample = {key: value for key, value in {**sample, "conditions": conditions}.items() if key in accepted}
     try:
         return MODELS[name](**sample, **options)
     except ValueError as error:

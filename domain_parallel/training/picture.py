@@ -1,8 +1,7 @@
-"""The picture of input, truth, prediction and error, with the cuts between the ranks drawn in."""
+"""The drawings of the report. Each fills a figure of matplotlib's, which only the rank that draws imports."""
 
-import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,12 +9,15 @@ import numpy as np
 from ..comm import job
 from ..data.arrays import Region
 from ..data.examples import Examples
+from ..data.fields import Field
+from .spectra import Spectrum
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 MOST_POINTS = 256  # along an axis
-TITLES = ("input", "truth", "prediction", "error")
+MOST_LABELLED = 32  # pieces
 
 
 def shown_points(grid: Sequence[int]) -> list[np.ndarray]:
@@ -35,52 +37,49 @@ def thumbnails(slabs: np.ndarray | None, region: Region, grid: Sequence[int]) ->
     return job.total(canvas).reshape(canvas.shape[:3])
 
 
-def draw(preview: np.ndarray, examples: Examples, cuts: Sequence[Sequence[int]]) -> bytes:
-    """A PNG file's content."""
-    from matplotlib import rc_context  # only the one rank that draws pays for the import
-    from matplotlib.figure import Figure
-
+def draw_fields(
+    preview: np.ndarray, examples: Examples, cuts: Sequence[Sequence[int]], ensemble: bool, figure: "Figure"
+) -> None:
+    """Input, truth, prediction and error, with the cuts between the ranks drawn in."""
     given, truth, prediction = preview
     prediction = np.where(np.isnan(truth), np.nan, prediction)
     panels = given, truth, prediction, prediction - truth
     fields = [examples.inputs[0], *[examples.targets[0]] * 3]
-    alike = preview[:2] if examples.history else truth  # a forecast's input is the same field, so it shares the scale
+    same_field = examples.history or examples.refines  # so the input shares the scale
+    alike = preview[:2] if same_field else truth
     known = alike[~np.isnan(alike)]
     shared = (known.min(), known.max()) if known.size else (None, None)
     largest = np.nanmax(np.abs(panels[3]), initial=0) or 1
-    limits = [shared if examples.history else (None, None), shared, shared, (-largest, largest)]
+    limits = [shared if same_field else (None, None), shared, shared, (-largest, largest)]
     grid = examples.grid
     aspect = 0.7 if len(grid) == 1 else float(np.clip(grid[0] / grid[1], 0.3, 1.5))
 
-    with rc_context({"text.parse_math": False}):  # names and units are plain text
-        figure = Figure(figsize=(14, 3.1 * aspect + 1.5), layout="constrained")
-        for axes, title, values, field, limit in zip(figure.subplots(1, 4), TITLES, panels, fields, limits):
-            axes.set_title(f"{title}: {field.name}" + (f" [{field.array.units}]" if field.array.units else ""))
-            if len(grid) == 1:
-                axes.plot(shown_points(grid)[0], values)
-            else:
-                image = axes.imshow(
-                    values,
-                    cmap="RdBu_r" if title == "error" else "viridis",
-                    vmin=limit[0],
-                    vmax=limit[1],
-                    extent=(-0.5, grid[1] - 0.5, grid[0] - 0.5, -0.5),
-                    aspect="auto",
-                    interpolation="nearest",
-                )
-                axes.set_facecolor("0.85")  # shows through where values are missing
-                figure.colorbar(image, orientation="horizontal", pad=0.02).ax.locator_params(nbins=5)
-                if field.array.south_first:
-                    axes.invert_yaxis()
-            draw_cuts(axes, cuts)
-        notes = ["first test example", f"grid {' x '.join(map(str, grid))}"]
-        notes += ["first channel"] * any(field.size("c") > 1 for field in fields)
-        notes += [f"slice {n // 2} of the last axis" for n in grid[2:]]
-        notes += ["dashed: cuts between ranks"] * any(len(bounds) > 2 for bounds in cuts[:2])
-        figure.suptitle(", ".join(notes), fontsize="medium")
-        content = io.BytesIO()
-        figure.savefig(content, format="png", dpi=100)
-    return content.getvalue()
+    figure.set_size_inches(14, 3.1 * aspect + 1.5)
+    titles = "input", "truth", "sample" if ensemble else "prediction", "error"
+    for axes, title, values, field, limit in zip(figure.subplots(1, 4), titles, panels, fields, limits):
+        axes.set_title(f"{title}: {field.name}" + (f" [{field.array.units}]" if field.array.units else ""))
+        if len(grid) == 1:
+            axes.plot(shown_points(grid)[0], values)
+        else:
+            image = axes.imshow(
+                values,
+                cmap="RdBu_r" if title == "error" else "viridis",
+                vmin=limit[0],
+                vmax=limit[1],
+                extent=(-0.5, grid[1] - 0.5, grid[0] - 0.5, -0.5),
+                aspect="auto",
+                interpolation="nearest",
+            )
+            axes.set_facecolor("0.85")  # shows through where values are missing
+            figure.colorbar(image, orientation="horizontal", pad=0.02).ax.locator_params(nbins=5)
+            if field.array.south_first:
+                axes.invert_yaxis()
+        draw_cuts(axes, cuts)
+    notes = ["first test example", f"grid {' x '.join(map(str, grid))}"]
+    notes += ["first channel"] * any(field.size("c") > 1 for field in fields)
+    notes += [f"slice {n // 2} of the last axis" for n in grid[2:]]
+    notes += ["dashed: cuts between ranks"] * any(len(bounds) > 2 for bounds in cuts[:2])
+    figure.suptitle(", ".join(notes), fontsize="medium")
 
 
 def draw_cuts(axes: "Axes", cuts: Sequence[Sequence[int]]) -> None:
@@ -88,3 +87,58 @@ def draw_cuts(axes: "Axes", cuts: Sequence[Sequence[int]]) -> None:
         for bound in set(bounds) - {0, bounds[-1]}:
             # Black on white shows on every colour.
             line(bound - 0.5, color="black", gapcolor="white", linestyle="--", linewidth=1)
+
+
+def draw_curves(x: np.ndarray, curves: Mapping[str, np.ndarray], label: str, unit: str, figure: "Figure") -> None:
+    """A curve named after another, such as "RMSE of persistence", is dashed in that one's colour."""
+    axes, scores = figure.subplots(), list(dict.fromkeys(name.split()[0] for name in curves))
+    for name, values in curves.items():
+        axes.plot(x, values, "--." if " " in name else "-o", color=f"C{scores.index(name.split()[0])}", label=name)
+    axes.set(xlabel=label, ylabel=f"error [{unit}]" if unit else "error", ylim=(0, None))
+    axes.locator_params("x", integer=True)
+    figure.legend(loc="outside right upper", frameon=False)
+
+
+def draw_losses(by_step: Mapping[int, float], figure: "Figure") -> None:
+    axes, (steps, losses), window = figure.subplots(), np.array(list(by_step.items())).T, len(by_step) // 50
+    axes.plot(steps, losses, ".-" if len(losses) < 50 else "-", alpha=0.3 if window > 1 else 1, label="each step")
+    if window > 1:
+        blocks = [values[: len(losses) // window * window].reshape(-1, window).mean(1) for values in (steps, losses)]
+        axes.plot(*blocks, color="C0", label=f"mean of {window} steps")
+        axes.legend(loc="upper right", frameon=False)
+    axes.set(xlabel="step", ylabel="loss", yscale="log" if losses.max() > 10 * losses.min() > 0 else "linear")
+    axes.locator_params("x", integer=True)
+
+
+def draw_spectra(spectra: Sequence[Spectrum], field: Field, figure: "Figure") -> None:
+    figure.set_size_inches(9, 3.4)
+    for axes, spectrum in zip(figure.subplots(1, len(spectra), squeeze=False, sharey=True)[0], spectra):
+        for name, power in zip(("truth", "prediction", "error"), spectrum.power):
+            axes.plot(spectrum.wavenumbers, power, label=name)
+        axes.set_xscale("log", base=2)
+        axes.set_xlabel(f"waves along {field.dims[field.where('x')[spectrum.axis]]}")
+    if any((spectrum.power > 0).any() for spectrum in spectra):
+        axes.set_yscale("log", nonpositive="mask")
+    figure.axes[0].set_ylabel("variance" + f" [({field.array.units})²]" * bool(field.array.units))
+    axes.legend(loc="upper right", frameon=False)
+
+
+def draw_regions(regions: Sequence[Region], names: Sequence[str], grid: Sequence[int], figure: "Figure") -> None:
+    """The ranks' pieces along the first two axes of the grid."""
+    holders: dict[tuple[tuple[int, int], ...], list[int]] = {}
+    for rank, region in enumerate(regions):
+        if all(part.stop > part.start for part in region):
+            spans = [(part.start, part.stop) for part in region[:2]]
+            holders.setdefault(tuple([(0, 1), *spans][-2:]), []).append(rank)
+    axes = figure.subplots()
+    for i, (((top, bottom), (left, right)), ranks) in enumerate(holders.items()):
+        axes.fill_between([left, right], top, bottom, facecolor=f"C{i}", alpha=0.35, edgecolor="black")
+        if len(holders) <= MOST_LABELLED:
+            text = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{', ...' * (len(ranks) > 4)}"
+            axes.text((left + right) / 2, (top + bottom) / 2, text, ha="center", va="center")
+    if len(grid) == 1:
+        figure.set_size_inches(9, 1.2)
+        axes.set(xlabel=names[0], xlim=(0, grid[0]), ylim=(0, 1), yticks=[])
+    else:
+        axes.set(xlabel=names[1], ylabel=names[0], xlim=(0, grid[1]), ylim=(grid[0], 0))
+        axes.locator_params(integer=True)

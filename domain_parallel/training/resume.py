@@ -12,7 +12,6 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from ..comm import job
-from ..data.examples import Examples
 from ..data.statistics import Scaler, Statistics
 from . import checkpoint
 from .checkpoint import Checkpoint, Damaged
@@ -22,6 +21,10 @@ FREE = (
     "mesh.*",
     "run.*",
     "data.limit_gb",
+    "task.rollout",
+    "task.members",
+    "task.sampler_steps",
+    "task.test_examples",
     "train.steps",
     "train.checkpoint_every",
     "train.keep_checkpoints",
@@ -35,10 +38,9 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
-def describe(config: DictConfig, examples: Examples) -> dict[str, Any]:
+def describe(config: DictConfig, sizes: dict[str, Any]) -> dict[str, Any]:
     """What makes a run this run, as a checkpoint records it."""
-    sizes = {name: getattr(examples, name) for name in ("grid", "in_channels", "out_channels")}
-    return as_json({"config": OmegaConf.to_container(config), "data": {"examples": len(examples), **sizes}})
+    return as_json({"config": OmegaConf.to_container(config), "data": sizes})
 
 
 def stored_statistics(statistics: Statistics) -> dict[str, Any]:

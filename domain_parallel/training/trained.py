@@ -21,6 +21,7 @@ class Trained:
     weights: State  # the model's whole state_dict on the CPU, with the averaged parameters if the run kept them
     statistics: Statistics
     data: dict[str, Any]  # the training set's `examples`, `grid`, `in_channels` and `out_channels`
+    outline: dict[str, Any]  # its fields' names, axes and attributes
 
 
 def load_run(folder: str | os.PathLike[str]) -> Trained:
@@ -31,4 +32,6 @@ def load_run(folder: str | os.PathLike[str]) -> Trained:
     weights = saved.read_whole("model.")
     weights.update(saved.read_whole("ema."))
     config = OmegaConf.create(dict(saved.record["config"]))
-    return Trained(config, saved.step, weights, resume.statistics_of(saved), saved.record["data"])
+    return Trained(
+        config, saved.step, weights, resume.statistics_of(saved), saved.record["data"], saved.record["outline"]
+    )
