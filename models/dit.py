@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from domain_parallel import neighborhood_attention
 
-from .grid import check_input, coordinates
+from .grid import check_input, coordinates, pad, periodic_flags
 
 Attention = Callable[[Tensor, int], Tensor]  # from each token's queries, keys and values, and the number of heads
 
@@ -49,13 +49,15 @@ class Positions(nn.Module):
     frequencies: Tensor
     phases: Tensor
 
-    def __init__(self, width: int, dims: int) -> None:
+    def __init__(self, width: int, periodic: Sequence[bool]) -> None:
         super().__init__()
+        dims = len(periodic)
         count = width // (2 * dims)
         frequencies, phases = torch.zeros(2, dims, width)
-        for axis in range(dims):
+        for axis, wraps in enumerate(periodic):
             start = 2 * count * axis
-            frequencies[axis, start : start + 2 * count] = math.pi * torch.logspace(0, 6, count, base=2).repeat(2)
+            halves = 2 * torch.logspace(0, 5, count, base=2).round() if wraps else torch.logspace(0, 6, count, base=2)
+            frequencies[axis, start : start + 2 * count] = math.pi * halves.repeat(2)
             phases[axis, start + count : start + 2 * count] = math.pi / 2
         self.register_buffer("frequencies", frequencies.clone(), persistent=False)
         self.register_buffer("phases", phases.clone(), persistent=False)
@@ -113,7 +115,8 @@ class DiT(nn.Module):
     `forward` also takes that many scalars for each sample, as (batch, conditions).
 
     With `window`, a token attends only to that many tokens around it along each axis, so the cost is linear in the
-    grid. In every second block they lie `dilation` apart. Windows wrap round the axes that `periodic` flags.
+    grid. In every second block they lie `dilation` apart. Along the axes that `periodic` flags, the
+    windows, the positions' waves and the extension wrap round.
     """
 
     def __init__(
@@ -139,12 +142,10 @@ class DiT(nn.Module):
             )
         if dilation < 1 or (dilation > 1 if window is None else window < 1):
             raise ValueError(f"DiT's dilation needs a window, and both are at least 1, but got {dilation=}, {window=}")
-        if periodic and (len(periodic) != dims or not all(isinstance(flag, bool) for flag in periodic)):
-            raise ValueError(f"DiT's periodic is True or False for each of {dims} axes, but got {list(periodic)}")
         self.in_channels, self.dims, self.patch = in_channels, dims, patch
-        self.window, self.dilation, self.periodic = window, dilation, tuple(periodic)
+        self.window, self.dilation, self.periodic = window, dilation, periodic_flags(periodic, dims)
         self.embed = nn.Linear(in_channels * patch**dims, width)
-        self.positions = Positions(width, dims)
+        self.positions = Positions(width, self.periodic)
         self.conditioning = Conditioning(conditions, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
         self.modulation = zero_linear(width, 2 * width)
@@ -166,8 +167,7 @@ class DiT(nn.Module):
         as_patches = f"b {' '.join(f'n{i}' for i in axes)} (c {' '.join(f'p{i}' for i in axes)})"
         patch = {f"p{i}": self.patch for i in axes}
 
-        if any(n % self.patch for n in grid):
-            x = F.pad(x, [amount for n in reversed(grid) for amount in (0, -n % self.patch)])
+        x = pad(x, [(0, -n % self.patch) for n in grid], self.periodic)
         tokens = self.positions(self.embed(rearrange(x, f"{as_field} -> {as_patches}", **patch)))
         token_grid = tokens.shape[1:-1]
         tokens = tokens.flatten(1, -2)

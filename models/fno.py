@@ -5,12 +5,13 @@ modes are all that the ranks have to add up, whatever the resolution.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .grid import check_input, coordinates
+from .grid import check_input, coordinates, periodic_flags
 
 
 class TruncatedDFT:
@@ -21,15 +22,17 @@ class TruncatedDFT:
     means over the domain, so a smooth field has the same spectrum at any resolution.
     """
 
-    def __init__(self, like: Tensor, modes: int, padding: float) -> None:
+    def __init__(self, like: Tensor, modes: int, padding: float, periodic: Sequence[bool] = ()) -> None:
+        lengths = [1 if wraps else 1 + padding for wraps in periodic_flags(periodic, like.dim() - 2)]
         *leading, last = (position.view(-1, 1) for position in coordinates(like))
-        k = torch.arange(1 - modes, modes, device=last.device, dtype=last.dtype) * (2 * math.pi / (1 + padding))
-        self.analysis = [torch.exp(position * k * -1j) for position in leading]
-        self.synthesis = [torch.exp(position * k * 1j).T for position in leading]
+        numbers = torch.arange(1 - modes, modes, device=last.device, dtype=last.dtype)
+        ks = [numbers * (2 * math.pi / length) for length in lengths]
+        self.analysis = [torch.exp(position * k * -1j) for position, k in zip(leading, ks)]
+        self.synthesis = [torch.exp(position * k * 1j).T for position, k in zip(leading, ks)]
         # cos and -sin in alternate columns, so that the one product that sees the whole field is real.
         quarter_turns = torch.arange(2 * modes, device=last.device, dtype=last.dtype) % 2 * (math.pi / 2)
-        self.waves = torch.cos(last * k[modes - 1 :].repeat_interleave(2) + quarter_turns)
-        self.points = math.prod(n * (1 + padding) for n in like.shape[1:-1])
+        self.waves = torch.cos(last * ks[-1][modes - 1 :].repeat_interleave(2) + quarter_turns)
+        self.points = math.prod(n * length for n, length in zip(like.shape[1:-1], lengths))
 
     def forward(self, x: Tensor) -> Tensor:
         z = torch.view_as_complex((x.transpose(-1, -2) @ self.waves).unflatten(-1, (-1, 2)))
@@ -76,7 +79,7 @@ class FNO(nn.Module):
 
     The grid is taken to be the points i / n of one fixed domain, so a model runs at any resolution. Along each axis it
     keeps the wavenumbers below `modes`. `padding` extends the domain with zeros by that share, which keeps opposite
-    edges apart and costs nothing here; 0 makes it periodic.
+    edges apart and costs nothing here. An axis that `periodic` flags has no padding, and no seam in its coordinate.
     """
 
     def __init__(
@@ -89,6 +92,7 @@ class FNO(nn.Module):
         width: int = 28,
         depth: int = 4,
         padding: float = 0.25,
+        periodic: Sequence[bool] = (),
     ) -> None:
         super().__init__()
         if min(modes, width, depth) < 1 or padding < 0:
@@ -97,6 +101,7 @@ class FNO(nn.Module):
                 f"but got modes={modes}, width={width}, depth={depth}, padding={padding}"
             )
         self.in_channels, self.dims, self.modes, self.padding = in_channels, dims, modes, padding
+        self.periodic = periodic_flags(periodic, dims)
         self.lift = nn.Linear(in_channels + dims, width)
         self.blocks = nn.ModuleList(Block(width, modes, dims) for _ in range(depth))
         self.project = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, out_channels))
@@ -104,9 +109,10 @@ class FNO(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self.in_channels, self.dims)
         x = x.movedim(1, -1)
-        positions = [(2 * position - 1).to(x.dtype).expand(*x.shape[:-1], 1) for position in coordinates(x)]
+        places = [torch.cos(2 * math.pi * p) if wraps else 2 * p - 1 for p, wraps in zip(coordinates(x), self.periodic)]
+        positions = [place.to(x.dtype).expand(*x.shape[:-1], 1) for place in places]
         x = self.lift(torch.cat([x, *positions], dim=-1))
-        dft = TruncatedDFT(x, self.modes, self.padding)
+        dft = TruncatedDFT(x, self.modes, self.padding, self.periodic)
         for block in self.blocks:
             x = block(x, dft)
         return self.project(x).movedim(-1, 1)

@@ -159,3 +159,19 @@ def _unet_on_pieces(grid, cut):
 @pytest.mark.parametrize("grid", GRIDS, ids=str)
 def test_unet_on_pieces(ranks, grid, cut):
     ranks.run(_unet_on_pieces, grid, cut)
+
+
+@pytest.mark.parametrize("name", ["fno", "dit", "unet"])
+def test_a_periodic_axis_has_no_seam(name):
+    """Once the weights that tell a point's place are zero, a shift along that axis, and no other, commutes."""
+    torch.manual_seed(0)
+    periodic, x = (False, True), torch.randn(1, 2, 12, 12)
+    model = UNet(2, 3, 2, width=8, depth=1, periodic=periodic) if name == "unet" else small(name, 2, periodic=periodic)
+    if name == "dit":
+        waves = model.positions.frequencies[1] / (2 * math.pi)
+        assert_close(waves, waves.round())
+        model.positions.frequencies[1] = 0
+    if name == "fno":
+        model.lift.weight.data[:, -1] = 0
+    assert_close(model(x.roll(6, 3)), model(x).roll(6, 3), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(model(x.roll(6, 2)), model(x).roll(6, 2), atol=1e-3)
