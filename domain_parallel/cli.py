@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 
 from .comm import job
 from .training.arguments import MULTIRUN, parse_arguments, sweep
-from .training.config import load_config, ranks_wanted
+from .training.config import load_config, on_points, ranks_wanted
 from .training.request import read_request
 
 TRAIN_HELP = """\
-usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|unet|...] [task=regression|forecast|diffusion] [key=value ...]
+usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|gno|...] [task=regression|forecast|diffusion] [key=value ...]
 
 options:
   -cd, --config-dir FOLDER  your own configuration files (also -cp, --config-path)
@@ -25,6 +25,7 @@ options:
 examples:
   domain-parallel train mesh.domain=2
   domain-parallel train model=fno task=regression data.path=train.pt data.test_path=test.pt mesh.domain=3
+  domain-parallel train model=transolver 'data.path=cars/*.vtu' data.targets=pressure mesh.domain=4
   torchrun --nproc-per-node 8 -m domain_parallel train model=dit task=forecast data.path=t2m.nc 'mesh.domain=[2,4]'
 
 keys and their values (a key inside a section is set as train.epochs=5):
@@ -53,6 +54,7 @@ Shows what a file, a folder or a quoted glob holds, and how `train` with the sam
 
 examples:
   domain-parallel inspect t2m.nc
+  domain-parallel inspect 'cars/*.vtu' data.targets=pressure
   domain-parallel inspect 'era5/*.nc' task=forecast 'data.inputs=[t2m,orography]'
 """
 
@@ -151,6 +153,8 @@ def predict_command(words: list[str]) -> int:
 
 def inspect_command(words: list[str]) -> int:
     from .data.inspection import inspect
+    from .data.points.inspection import inspect_points
+    from .data.points.loading import holds_points
 
     if "--help" in words:
         print(INSPECT_HELP, end="")
@@ -161,6 +165,11 @@ def inspect_command(words: list[str]) -> int:
         raise job.UserError("inspect takes one path. Put a glob in quotes, so that the shell leaves it alone.")
     words = [words[0] if words[0].startswith("data.path=") else f"data.path={words[0]}", *words[1:]]
     config, arguments = load_config(words), parse_arguments(words)
+    chosen = arguments.file or dict(arguments.overrides).keys() & {"model", "task"}
+    if on_points(config) or (not chosen and holds_points(config.data)):
+        report, readable = inspect_points(config.data, config.task)
+        print(report)
+        return int(not readable)
     tasks = {f"task={config.task.name}": config.task}
     # Until the user has said otherwise, the file may be meant for either task.
     if not (arguments.file or "task" in dict(arguments.overrides) or config.data.targets or config.data.coarsen > 1):

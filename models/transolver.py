@@ -73,6 +73,8 @@ class Transolver(nn.Module):
     The batch axis may be left out. Positions should fill about the unit cube. The cost is linear in the points.
     """
 
+    uses_neighbors = False  # so any cut of the points is as good as another
+
     def __init__(
         self,
         in_channels: int,

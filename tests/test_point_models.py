@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from domain_parallel.models import Transolver
+from domain_parallel.models import GNO, Transolver
 from harness import Input, check, cut_up, largest_allocation, mesh_of
 from pool import on_ranks
 from torch.testing import assert_close
@@ -10,7 +10,11 @@ from torch.testing import assert_close
 import domain_parallel as dp
 from domain_parallel.comm import traffic
 
-MODELS = {"transolver": lambda: Transolver(3, 2, 2, width=8, depth=2, heads=2, slices=5)}
+MODELS = {
+    "transolver": lambda: Transolver(3, 2, 2, width=8, depth=2, heads=2, slices=5),
+    "gno": lambda: GNO(3, 2, 2, width=8, depth=2, neighbors=5),
+    "gno with a radius": lambda: GNO(3, 2, 2, width=8, depth=2, radius=0.6),
+}
 
 
 @pytest.mark.parametrize("cut", ["thin", "uneven", "grid"])
@@ -44,7 +48,7 @@ def test_transolver_sends_little_and_no_more_for_more_points():
     assert two[:2] == (2 * one[0], one[1] + one[0]), (one, two)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["transolver", "gno"])
 @on_ranks
 def test_no_rank_allocates_much_more_than_its_share(name):
     model, x, positions = MODELS[name](), torch.randn(1, 8000, 3), torch.rand(1, 8000, 2).sort(1).values

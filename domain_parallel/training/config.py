@@ -12,6 +12,8 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from domain_parallel.models import POINT_MODELS
+
 from ..comm.job import UserError
 from .arguments import PATHS, parse_arguments
 from .keys import CHECKS as RUN_CHECKS
@@ -31,6 +33,8 @@ CHECKS: dict[str, Check] = {
     **dict.fromkeys(PATHS, (lambda value: type(value) in (str, int) and value != "", "a path")),
     "data.inputs": NAMES,
     "data.targets": NAMES,
+    "data.positions": NAMES,
+    "model.radius": POSITIVE,
     "data.axes": (lambda value: is_text(value, dict), "letters such as ntxy, or letters by name: {x:nxy,y:ncxy}"),
     "data.join": (lambda value: value in ("time", "samples"), "time or samples"),
     "data.periodic": (is_axes, "grid axes by name or by number from 0, such as longitude or [0,1]"),
@@ -103,6 +107,8 @@ def load_config(words: Sequence[str]) -> DictConfig:
 def check_combination(config: DictConfig) -> None:
     if config.task.name == "forecast" and not config.task.history:
         raise UserError("task.history must be a whole number of at least 1, but is 0.")
+    if on_points(config) and config.task.name != "regression":
+        raise UserError(f"task={config.task.name} is for fields on a grid. At points, use task=regression.")
     if config.data.test_path and not config.data.path:
         raise UserError("data.test_path needs data.path: the embedded data set brings its own test samples.")
     if config.task.get("history") and config.data.targets:
@@ -111,9 +117,15 @@ def check_combination(config: DictConfig) -> None:
         raise UserError("data.coarsen is not for a forecast: it makes inputs from the targets of the same time.")
 
 
+def on_points(config: DictConfig) -> bool:
+    return config.model.name in POINT_MODELS or bool(config.data.get("positions"))
+
+
 def domain_shape(config: DictConfig) -> tuple[int, ...]:
+    """Points have one axis to cut."""
     domain = config.mesh.domain or 1
-    return (domain,) if isinstance(domain, int) else tuple(domain)
+    shape = (domain,) if isinstance(domain, int) else tuple(domain)
+    return (math.prod(shape),) if on_points(config) else shape
 
 
 def ranks_wanted(config: DictConfig) -> int:

@@ -46,10 +46,14 @@ def takes_condition(model: nn.Module) -> bool:
 
 def build_model(config: DictConfig, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:
     """`facts` replace those of the examples. A model is told only those that it has an argument for."""
-    options = cast(dict[str, Any], OmegaConf.to_container(config.model))
-    name = options.pop("name")
     sample = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
     sample = sample | {"grid": list(examples.grid), "periodic": list(examples.periodic)} | facts
+    return model_for(config, sample, conditions)
+
+
+def model_for(config: DictConfig, sample: dict[str, Any], conditions: int = 0) -> nn.Module:
+    options = cast(dict[str, Any], OmegaConf.to_container(config.model))
+    name = options.pop("name")
     torch.manual_seed(config.seed)
     if "_target_" in options:
         return by_target(options, sample)

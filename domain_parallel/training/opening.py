@@ -7,10 +7,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import init_mesh
 from ..comm import job
+from ..data.points.loading import FOR_POINTS, holds_points
 from . import resume
-from .config import domain_shape, ranks_wanted
+from .config import domain_shape, on_points, ranks_wanted
 from .diffusion import Diffusion
 from .grid_task import GridTask
+from .point_task import PointTask
 from .task import Task
 from .trained import Trained
 
@@ -28,7 +30,14 @@ def build_mesh(config: DictConfig) -> DeviceMesh:
 
 def open_task(config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> Task[Any]:
     """Opens the files, but reads no field and sends nothing. With `trained`, `data.path` is a file to predict for."""
-    return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained)
+    if on_points(config):
+        return PointTask(config, mesh, trained)
+    try:
+        return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained)
+    except job.UserError as error:
+        if trained or not (config.data.path and holds_points(config.data)):
+            raise
+        raise job.UserError(f"{error}\nThe data seem to be points. For those, use {FOR_POINTS}.") from error
 
 
 def check_same_data(task: Task[Any]) -> None:

@@ -1,0 +1,112 @@
+"""From the `data` keys to clouds: to train on, to test on, and to predict for."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from ...comm.job import UserError
+from ..arrays import Limit
+from ..loading import load_examples, load_unlabelled
+from ..outline import outline_of
+from .clouds import Clouds, FileCloud, Schema
+from .cylinder import cylinder_arrays
+from .formats import MESHES, open_points, point_files
+from .source import POSITIONS, PointSource, groups_in
+
+GRID = "grid"  # as data.positions
+FOR_POINTS = "model=transolver or model=gno"
+EMBEDDED = Path("the embedded flow past a cylinder")
+FEWEST_GRID_POINTS = 17  # a smaller grid is more likely the channels of points whose positions have another name
+
+
+def stated_positions(data: DictConfig) -> list[str]:
+    return [data.positions] if isinstance(data.positions, str) else list(data.positions or ())
+
+
+def holds_points(data: DictConfig) -> bool:
+    """Whether the first file is a mesh, or has an array that is named and shaped like positions."""
+    try:
+        file = point_files(Path(data.path).expanduser())[0]
+        if file.suffix.lower() in (*MESHES, ".vtp"):
+            return True
+        _, arrays = next(groups_in(open_points(file, Limit(data.limit_gb)), []))
+    except UserError:
+        return False
+    return any(len(array.shape) in (2, 3) and array.shape[-1] <= 3 for n, array in arrays.items() if n in POSITIONS)
+
+
+def open_sources(name: str | None, data: DictConfig, positions: Sequence[str]) -> tuple[Path, list[PointSource]]:
+    if not name:
+        samples = range(data.pde.samples)
+        return EMBEDDED, [PointSource(EMBEDDED, str(i), cylinder_arrays(i, data.pde.points)) for i in samples]
+    path, limit = Path(name).expanduser(), Limit(data.limit_gb)
+    files = point_files(path)
+    return path, [
+        PointSource(file, *group) for file in files for group in groups_in(open_points(file, limit), positions)
+    ]
+
+
+def clouds_in(path: Path, sources: Sequence[PointSource], schema: Schema, labelled: bool = True) -> Clouds:
+    """Samples are named after what tells their files apart, and after their groups."""
+    folder = os.path.commonpath([source.path.absolute().parent for source in sources])
+    several = len({source.path for source in sources}) > 1
+    samples: list[FileCloud] = []
+    for source in sources:
+        parts = source.path.absolute().relative_to(folder).with_suffix("").parts if several or not source.group else ()
+        samples += source.samples("_".join(filter(None, [*parts, source.group])), schema, labelled)
+    if max(Counter(sample.name for sample in samples).values()) > 1:
+        samples = [replace(sample, name=f"{sample.name}_{index}") for index, sample in enumerate(samples)]
+    return Clouds(path, samples, schema, holds=sources[0].arrays)
+
+
+def load_clouds(data: DictConfig, task: DictConfig, split: bool = True) -> tuple[Clouds, Clouds]:
+    """The training and the test samples. Without `split`, a single sample may stand for both."""
+    positions = stated_positions(data)
+    if positions == [GRID]:
+        return _of_grid(data, task)
+    if data.path and not positions and not holds_points(data):
+        try:
+            train, test = _of_grid(data, task)
+            if train.samples[0].points >= FEWEST_GRID_POINTS:
+                return train, test
+        except UserError:
+            pass  # what a point file lacks is told below, with the key that insists on a grid
+    for key, default in {"axes": None, "join": None, "coarsen": 1, "periodic": [], "latitude_weights": False}.items():
+        if data[key] != default:
+            raise UserError(f"data.{key} is for fields on a grid. Leave it out, or set data.positions={GRID}.")
+    path, sources = open_sources(data.path, data, positions)
+    inputs, targets = list(data.inputs), list(data.targets)
+    if not data.path:
+        inputs, targets = inputs or ["distance", "inflow"], targets or ["pressure"]
+    train = clouds_in(path, sources, schema := sources[0].choose(positions, inputs, targets))
+    if data.test_path:
+        return train, clouds_in(*open_sources(data.test_path, data, positions), schema)
+    return train.split() if split or len(train) > 1 else (train, replace(train, samples=[]))
+
+
+def _of_grid(data: DictConfig, task: DictConfig) -> tuple[Clouds, Clouds]:
+    train, test = load_examples(data, task)
+    return Clouds.of_grid(train), Clouds.of_grid(test)
+
+
+def outline_of_clouds(clouds: Clouds) -> dict[str, Any]:
+    """Fields are listed, because their order is that of the channels."""
+    schema = clouds.schema._asdict()
+    schema |= {side: [list(item) for item in schema[side].items()] for side in ("inputs", "targets")}
+    return {"points": schema, "grid": None if clouds.grid is None else outline_of(clouds.grid)}
+
+
+def load_unlabelled_clouds(data: DictConfig, task: DictConfig, outline: dict[str, Any]) -> Clouds:
+    """A run that trained on a grid may also predict for point files."""
+    stored, positions = outline["points"], stated_positions(data)
+    schema = Schema(stored["positions"], stored["dims"], dict(stored["inputs"]), dict(stored["targets"]))
+    if outline["grid"] and positions in ([], [GRID]) and not (data.path and holds_points(data)):
+        return Clouds.of_grid(load_unlabelled(data, task, outline["grid"]))
+    positions = [] if positions == [GRID] else positions
+    schema = schema._replace(positions=positions or schema.positions)
+    return clouds_in(*open_sources(data.path, data, positions), schema, labelled=False)
