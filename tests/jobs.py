@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import json
 import multiprocessing
@@ -129,6 +130,12 @@ def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def reseal(path):
+    names = sorted(set(os.listdir(path)) - {"SHA256SUMS"})
+    lines = [f"{hashlib.sha256((path / name).read_bytes()).hexdigest()}  {name}\n" for name in names]
+    (path / "SHA256SUMS").write_text("".join(lines))
+
+
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -174,7 +181,7 @@ def _fork(overrides, logs, environment, prepare):
         if prepare:
             prepare()
         with _quick(overrides):
-            status = cli.main(["train", *overrides])
+            status = cli.main(list(overrides))
     except BaseException:
         traceback.print_exc()
     finally:
@@ -185,11 +192,11 @@ def _fork(overrides, logs, environment, prepare):
 class Job:
     """The command in a session of its own. As a context, it ends what is left of it."""
 
-    def __init__(self, *overrides, prepare=None, **environment):
+    def __init__(self, *overrides, prepare=None, command="train", **environment):
         self._logs, self.status = tempfile.TemporaryDirectory(), None
         for name in "12":
             Path(self._logs.name, name).touch()
-        self.pid = _nursery().submit(_fork, overrides, self._logs.name, environment, prepare).result()
+        self.pid = _nursery().submit(_fork, (command, *overrides), self._logs.name, environment, prepare).result()
 
     @property
     def stdout(self):

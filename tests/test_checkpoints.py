@@ -1,7 +1,6 @@
 """Saving, resuming, and what is refused."""
 
 import functools
-import hashlib
 import json
 import os
 import pickle
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from harness import mesh_of
-from jobs import TINY, Net, assert_same_run, completed, contents, losses, saved_steps, succeed, summary, train
+from jobs import TINY, Net, assert_same_run, completed, contents, losses, reseal, saved_steps, succeed, summary, train
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import domain_parallel as dp
@@ -46,12 +45,6 @@ def refusal(ranks, folder, *overrides):
     (error,) = set(ranks.run(train, *RUN, f"run.dir={folder}", *overrides))
     assert error.startswith("error: ") and contents(folder) == before
     return error
-
-
-def reseal(path):
-    names = sorted(set(os.listdir(path)) - {"SHA256SUMS"})
-    lines = [f"{hashlib.sha256((path / name).read_bytes()).hexdigest()}  {name}\n" for name in names]
-    (path / "SHA256SUMS").write_text("".join(lines))
 
 
 def flip(path):

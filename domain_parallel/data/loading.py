@@ -1,7 +1,8 @@
 """From the `data` and `task` keys to examples: to train on, to test on, and to predict for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -15,7 +16,7 @@ from .geometry import area_weights, periodic_axes
 from .outline import Outline, on_grid_of, outlined_field
 from .pde import pde_arrays
 from .source import Source, split_static
-from .views import block_means
+from .views import block_means, repeated
 
 USUAL_HISTORY = 4
 
@@ -40,7 +41,7 @@ def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
 def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit) -> tuple[Examples, Examples]:
     history = task.get("history", 0)
     if history is None:  # a diffusion model forecasts where nothing else is there to be predicted
-        history = 0 if data.coarsen > 1 or data.targets or source.has_pair() else USUAL_HISTORY
+        history = 0 if data.coarsen > 1 or data.targets or source.has_pair(data.inputs) else USUAL_HISTORY
     if history:
         given, targets = split_static(source.forecast_fields(list(data.inputs)))
     elif data.coarsen > 1:
@@ -69,14 +70,16 @@ def load_unlabelled(
 ) -> Examples:
     """Examples without targets from `data.path`, for a run that trained on fields with this outline.
 
-    A forecast starts from the last frames, or from every run of `task.history` frames.
+    A forecast starts from the last frames, or from every run of `task.history` frames. A file to downscale may be
+    `coarse` already.
     """
     history, limit = task.get("history") or 0, Limit(data.limit_gb)
     source = open_source(data.path, data, limit)
     given, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
     if history or data.coarsen > 1:  # the first inputs are made of the targets' own arrays
         given = given[len(targets) :]
-        fields = fields_like([*given, *targets], source, len(given), direct=False)
+        adapt = None if history else partial(on_fine_grid, factor=data.coarsen, coarse=coarse)
+        fields = fields_like([*given, *targets], source, len(given), direct=False, adapt=adapt)
         given, targets = fields[: len(given)], fields[len(given) :]
     else:
         given = fields_like(given, source, len(given), direct=False)
@@ -91,6 +94,20 @@ def load_unlabelled(
     inputs = inputs_of(given, targets, data, history)
     examples = Examples(inputs, targets, history, range(first.size("n")), times, labelled=False)
     return configured(examples, data, limit).ahead(steps)
+
+
+def on_fine_grid(old: Field, new: Field, factor: int, coarse: bool | None) -> Field:
+    """A field to downscale. One that is coarse already is repeated, so that its block means are its own values."""
+    usual = tuple(-(-n // factor) for n in old.grid)
+    if coarse is None and new.grid not in (old.grid, usual):
+        raise UserError(
+            f"the run refines a grid of {usual} to {old.grid}, and {new} in {new.path} has neither. "
+            "Add coarse=true to refine it, or coarse=false to start from its block means."
+        )
+    if not (new.grid != old.grid if coarse is None else coarse):
+        return new
+    grid = old.grid if new.grid == usual else [n * factor for n in new.grid]
+    return replace(new, array=repeated(new.array, dict(zip(new.where("x"), grid)), factor))
 
 
 def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DictConfig, history: int) -> list[Field]:
@@ -111,10 +128,17 @@ def configured(examples: Examples, data: DictConfig, limit: Limit) -> Examples:
     return replace(examples, refines=data.coarsen > 1, periodic=periodic, area=area, limit=limit).ahead(1)
 
 
-def fields_like(seen: Sequence[Field], source: Source, inputs: int, direct: bool) -> list[Field]:
+def fields_like(
+    seen: Sequence[Field],
+    source: Source,
+    inputs: int,
+    direct: bool,
+    adapt: Callable[[Field, Field], Field] | None = None,
+) -> list[Field]:
     """Reads another file as the training file was read, even where its other sizes would suggest another reading.
 
     The first `inputs` fields are inputs, and the others are targets, which with `direct` are mapped from those alone.
+    `adapt` gets each target as it was seen and as it is found.
     """
     names = [field.name for field in seen]
     if len(names) == 1 and list(source.arrays) == [UNNAMED]:
@@ -132,6 +156,8 @@ def fields_like(seen: Sequence[Field], source: Source, inputs: int, direct: bool
         if not (array.dims or source.axes) and len(array.shape) != len(axes):
             raise misfit(field, f"{field.name} {array}", "the number of axes")
     fields = source.fields(names, conventions)
+    if adapt:
+        fields[inputs:] = map(adapt, seen[inputs:], fields[inputs:])
     if direct:
         fields[inputs:] = source.paired(fields[:inputs], fields[inputs:])[1]
     else:

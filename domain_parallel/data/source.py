@@ -37,9 +37,10 @@ class Source:
         more = f" and {len(content) - MOST_LISTED} more" * (len(content) > MOST_LISTED)
         return UserError(f"{problem}\n{self.path} holds: {', '.join(content[:MOST_LISTED])}{more}")
 
-    def has_pair(self) -> bool:
-        """Whether an input and a target are there under their usual names."""
-        return any({x, y} <= self.arrays.keys() for x, y in USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab)
+    def has_pair(self, inputs: Sequence[str]) -> bool:
+        """Whether a target is there under a usual name, and inputs for it."""
+        pairs = USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab
+        return any(y in self.arrays and y not in inputs and (inputs or x in self.arrays) for x, y in pairs)
 
     def regression_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
         for x, y in USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab:

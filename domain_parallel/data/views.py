@@ -1,6 +1,6 @@
 """Arrays made of other arrays. Reading a block of one reads only what that block needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -95,3 +95,28 @@ def block_means(array: Array, axes: Sequence[int], size: int) -> Array:
         return means
 
     return replace(array, read=read)
+
+
+def repeated(array: Array, sizes: Mapping[int, int], factor: int) -> Array:
+    """Each point becomes a block of `factor` along these axes, which end at these sizes: see `block_means`."""
+
+    def read(region: Region) -> np.ndarray:
+        wanted = {axis: np.arange(*region[axis].indices(size)) // factor for axis, size in sizes.items()}
+        for axis, blocks in wanted.items():
+            region = put(region, axis, slice(blocks[0], blocks[-1] + 1))
+        values = array.read(region)
+        for axis, blocks in wanted.items():
+            values = values.take(blocks - blocks[0], axis)
+        return values
+
+    coordinates = dict(array.coordinates)
+    for axis, size in sizes.items():
+        if array.dims and (old := coordinates.pop(array.dims[axis], None)) and old.is_numeric and len(old.values) > 1:
+            starts, points = np.arange(0, size, factor), np.arange(size)
+            centres, values = (starts + np.minimum(starts + factor, size) - 1) / 2, old.values.astype(np.float64)
+            left = np.clip(np.searchsorted(centres, points) - 1, 0, len(centres) - 2)
+            slopes = np.diff(values) / np.diff(centres)
+            coordinates[array.dims[axis]] = replace(old, values=values[left] + (points - centres[left]) * slopes[left])
+    scalars = {name: companion for name, companion in array.companions.items() if not companion.shape}
+    shape = tuple(sizes.get(axis, n) for axis, n in enumerate(array.shape))
+    return replace(array, shape=shape, read=read, coordinates=coordinates, companions=scalars)

@@ -55,7 +55,7 @@ def check_same_keys(config: DictConfig) -> None:
     """Each node has a command line of its own. Only paths may differ."""
     seen = job.collect(resume.as_json(OmegaConf.to_container(config)))
     for rank, own in enumerate(seen):
-        for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir")):
+        for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir", "predict.output")):
             raise job.UserError(
                 f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys."
             )

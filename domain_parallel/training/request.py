@@ -55,6 +55,8 @@ def config_for(request: Request, run: DictConfig) -> DictConfig:
     model = stored["model"]
     if model["name"] == "custom" and "model._target_" not in given:
         raise untrusted("_target_", model.get("_target_"))
+    for key in (key for key in given if key.startswith("task.") and key[5:] not in stored["task"]):
+        raise UserError(f"{key} is not for this run, which has task={stored['task']['name']}.")
     words = [f"model={model['name']}", f"task={stored['task']['name']}", *map("=".join, given.items())]
     checked = load_config(words)
     ours = cast(dict[str, Any], OmegaConf.to_container(checked.model))
@@ -68,6 +70,8 @@ def config_for(request: Request, run: DictConfig) -> DictConfig:
     config = OmegaConf.create(literal(stored | {"predict": request.wanted}))
     for key in (*FRESH, *(key for key in KEPT if key in given)):
         OmegaConf.update(config, key, literal(OmegaConf.select(checked, key)), merge=False)
+    if request.wanted["coarse"] is not None and config.data.coarsen == 1:
+        raise UserError("coarse is for a run that downscales, and this one has no data.coarsen.")
     if "train.batch_size" in given:
         config.train.accumulate = 1
     return config

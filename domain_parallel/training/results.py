@@ -44,15 +44,13 @@ def results_of(scores: Scores, test: Examples, slabs: Slabs, members: int | None
     fields = partial(picture.draw_fields, scores.preview, test, slabs.cuts(test.grid), bool(members))
     sections = [Section("Fields", draw=fields), errors(scores, test, baseline, members)]
     if test.history:
-        leads = lead_times(test.ahead(len(curves["RMSE"])))
-        summary["lead_times"] = leads.values.tolist()
+        label, leads = lead_axis(test.ahead(len(curves["RMSE"])))
         for name, values in zip(names, curves.values()):
             summary[f"{name}_by_lead"] = [value if math.isfinite(value) else None for value in values.tolist()]
-        label = f"lead time [{leads.units}]" if leads.units else "lead time"
         table = [[label, *curves]]
-        table += [[f"{lead:g}", *map("{:.4g}".format, values)] for lead, *values in zip(leads.values, *curves.values())]
+        table += [[f"{lead:g}", *map("{:.4g}".format, values)] for lead, *values in zip(leads, *curves.values())]
         caption = "The model is fed its own predictions. Each lead time covers the test examples that reach so far."
-        draw = partial(picture.draw_curves, leads.values, curves, label, unit)
+        draw = partial(picture.draw_curves, leads, curves, label, unit)
         sections.append(Section("Error by lead time", caption, draw, table, printed=len(table) > 2))
     if scores.spectra:
         caption = (
@@ -61,6 +59,13 @@ def results_of(scores: Scores, test: Examples, slabs: Slabs, members: int | None
         )
         sections.append(Section("Spectra", caption, partial(picture.draw_spectra, scores.spectra, test.targets[0])))
     return Results(summary, rows, [*sections, decomposition(test, slabs, batch_size)])
+
+
+def lead_axis(examples: Examples) -> tuple[str, np.ndarray]:
+    leads = lead_times(examples)
+    if leads.units.startswith("second") and not (leads.values % 3600).any():
+        return "lead time [hours]", leads.values // 3600
+    return f"lead time [{leads.units}]" if leads.units else "lead time", leads.values
 
 
 def errors(scores: Scores, test: Examples, baseline: str, members: int | None) -> Section:
