@@ -1,4 +1,4 @@
-"""Indexing by tensors: a boolean mask, or integers on dims that are whole."""
+"""Indexing by tensors: a boolean mask, or integers. Where those address a split dim, rows travel: see `rows`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from ..comm.collective import gather_stack
 from ..core.call import Call, Runner, rule
 from ..core.carrier import spec, wrap_piece
@@ -16,7 +17,10 @@ from ..core.spec import Spec
 from ..layout.cut import Layout, Split, bounds_of
 from ..layout.factors import Labels, project
 from ..layout.recut import to_intervals
+from ..layout.rows import Access
 from .common import aten, broadcast, is_split, labels, piece_of, require, sharded
+from .rows import Rows
+from .select import untouched, writing
 
 Tensor = torch.Tensor
 
@@ -66,6 +70,20 @@ def _labels(x: Spec, indices: Sequence[Spec | None]) -> tuple[Labels, list[Label
     return labels(x.ndim, given), [broadcast(index.shape, shape, new) for index in given.values()], selection, sizes
 
 
+def _access(x: Spec, names: tuple[Labels, list[Labels], Labels, tuple[int, ...]]) -> Access:
+    rows = tuple(dim for dim, name in enumerate(names[0]) if name is None)
+    entries = tuple(dim for dim, name in enumerate(names[2]) if name is not None and name >= x.ndim)
+    return Access(rows, entries, names[3])
+
+
+def _travels(x: Spec, indices: Sequence[Spec | None]) -> bool:
+    return any(index is not None and (index.layout.splits or x.layout.splits_on(d)) for d, index in enumerate(indices))
+
+
+def _rows(call: Call, access: Access, indices: Sequence[Tensor | None]) -> Rows:
+    return Rows(call, access, [index for index in indices if index is not None], wraps=True)
+
+
 def _in_bounds(call: Call, runner: Runner) -> Runner:
     def run(args: Any, kwargs: Any, values: Any) -> Any:
         for size, index in zip(args[0].shape, args[1], strict=False):
@@ -88,15 +106,45 @@ def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> Runner | None:
             return wrap_piece(piece, part.selected, call.grid)
 
         return direct(masked)
-    if (names := _labels(x, indices)) is None or 0 in names[3]:
+    if (names := _labels(x, indices)) is None:
         return None
+    if 0 in names[3] or 0 in x.shape:
+        return untouched(call) if is_split(call) else None
+    access = _access(x, names)
+    if _travels(x, indices):
+        return composed(call, lambda x, indices: _rows(call, access, indices).read(x))
     return _in_bounds(call, factored(call, [names[0], *names[1]], [names[2]]))
 
 
-@rule(aten.index_put.default)
+@rule(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default, aten._unsafe_index_put.default)
 def index_put(
-    call: Call, x: Spec, indices: Sequence[Spec | None], values: Spec, accumulate: bool = False
+    call: Call, x: Spec, indices: Sequence[Spec | None], values: Spec, accumulate: bool = False, *unsafe: bool
 ) -> Runner | None:
+    in_place, names = bool(compat.written_arguments(call.op)), _labels(x, indices)
+    if names is not None and is_split(call):
+        access = _access(x, names)
+        skipped = max(values.ndim - len(access.shape), 0)  # torch drops leading dims of size 1
+        shape = (*[1] * skipped, *access.shape)
+        if values.dtype != x.dtype or any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1])):
+            raise RuntimeError(
+                f"{call.op}: {values.dtype} of shape {values.shape} cannot be written to a selection of {x.dtype} "
+                f"of shape {access.shape}"
+            )
+        if 0 in access.shape:
+            return untouched(call)
+        if 0 in x.shape:
+            raise IndexError(f"{call.op}: cannot index a dimension of size 0")
+
+        def write(given: dict[str, Any], in_place: bool) -> Tensor:
+            source = given["values"].reshape(values.shape[skipped:]) if skipped else given["values"]
+            rows = _rows(call, access, given["indices"])
+            return rows.write(given["self"], source, in_place, "sum" if accumulate else None)
+
+        cut = [d + len(access.shape) - values.ndim for d in range(values.ndim) if values.layout.splits_on(d)]
+        if _travels(x, indices) or skipped or set(cut) & set(access.entries):
+            return writing(call, write)
+    if in_place:
+        return direct(lambda x, *args: x.copy_(aten.index_put(x, *args[:3]))) if is_split(call) else None
     if (dim := _mask_at(x, indices)) is not None and is_split(call) and values.dtype == x.dtype:
 
         def masked(x: Tensor, indices: Sequence[Tensor], values: Tensor, *_: bool) -> Tensor:
@@ -110,21 +158,8 @@ def index_put(
             return wrap_piece(piece, part.layout, call.grid).reshape(x.shape)
 
         return composed(call, masked)
-    names = _labels(x, indices)
     if names is None or 0 in names[3] or values.ndim > len(names[3]):
         return None
-    # The indices are needed whole: two of them may name one element.
     selection = tuple(name if name is not None and name < x.ndim else None for name in names[2])
     inputs = [names[0], *((None,) * len(index) for index in names[1]), broadcast(values.shape, names[3], selection)]
     return _in_bounds(call, factored(call, inputs, [names[0]]))
-
-
-@rule(aten.index_put_.default, aten._index_put_impl_.default)
-def index_put_in_place(call: Call, x: Spec, *args: Any) -> Runner | None:
-    return direct(lambda x, *args: x.copy_(aten.index_put(x, *args[:3]))) if is_split(call) else None
-
-
-@rule(aten.index_add_.default, aten.index_copy_.default, aten.index_fill_.int_Scalar)
-def index_write_in_place(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner | None:
-    functional = getattr(aten, call.op.overloadpacket.__name__[:-1])
-    return direct(lambda x, *args, **kwargs: x.copy_(functional(x, *args, **kwargs))) if is_split(call) else None

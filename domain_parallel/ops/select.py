@@ -1,100 +1,237 @@
-"""Ops that pick or place elements by an index along one dim. That dim is whole, unless a rule says otherwise."""
+"""Ops that pick or place elements by an index along one dim.
+
+Where no operand is cut along that dim, one kernel runs on the pieces. Otherwise rows travel: see `rows`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import compat
+from ..core import history
 from ..core.call import Call, Runner, rule
-from ..core.carrier import spec, wrap_piece
 from ..core.factored import factored
-from ..core.runners import composed
-from ..core.spec import Spec
-from ..layout.factors import Labels
-from ..layout.recut import to_intervals
-from .common import aten, labels, piece_of, positions, require, wrapped
+from ..core.factories import constant
+from ..core.function import override
+from ..core.runners import composed, direct
+from ..core.spec import Form, Spec
+from ..layout.cut import Shape
+from ..layout.rows import Access
+from .common import aten, is_split, labels, positions, require, sharded
+from .rows import REDUCTIONS, Rows
 
 Tensor = torch.Tensor
 
-
-def _matching(specs: list[Spec], dim: int) -> Labels:
-    """Dims may be split where all operands have the same extent."""
-    ndim = specs[0].ndim
-    differing = [d for d in range(ndim) if len({s.shape[d] if s.ndim == ndim else None for s in specs}) > 1]
-    return labels(ndim, [*wrapped(dim, ndim), *differing])
+INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def _checked(call: Call, index: Tensor, size: int) -> None:
-    require(
-        (index >= 0) & (index < size), call.grid, IndexError(f"{call.op}: an index is out of bounds for size {size}")
-    )
-
-
-def _with_bounds(call: Call, runner: Runner, at: int, size: int) -> Runner:
+def _with_bounds(call: Call, runner: Runner, at: int, size: int, wraps: bool = False) -> Runner:
     """A kernel would raise only on the rank that holds a bad index, and leave the others waiting."""
 
     def run(args: Any, kwargs: Any, values: Any) -> Any:
-        _checked(call, args[at], size)
+        error = IndexError(f"{call.op}: an index is out of bounds for size {size}")
+        require((args[at] >= -size * wraps) & (args[at] < size), call.grid, error)
         return runner(args, kwargs, values)
 
     return run
 
 
-@rule(aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
-@rule(aten.scatter_.src, aten.scatter_.value, aten.scatter_add_.default)
-def by_index(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+def untouched(call: Call) -> Runner:
+    """An op whose index or table is empty: it has no row to read or to write."""
+    form = call.result
+    if 0 in call.specs[0].shape and not any(0 in operand.shape for operand in call.specs[1:]) and 0 not in form.shape:
+        raise IndexError(f"{call.op}: cannot index a dimension of size 0")
+    if compat.written_arguments(call.op):
+        return direct(lambda x, *args, **kwargs: x)
+    if 0 in form.shape:
+        return direct(lambda *args, **kwargs: constant(form, 0, call.grid.whole(form.shape), call.grid))
+    return composed(call, lambda x, *args, **kwargs: sharded(x, call.grid).clone())
+
+
+def writing(call: Call, function: Callable[..., Tensor]) -> Runner:
+    """`function` takes the op's arguments by name, and whether it writes in place."""
+    in_place = bool(compat.written_arguments(call.op))
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        return function(compat.bind(call.op, args, kwargs), in_place)
+
+    return direct(run) if in_place else composed(call, run)
+
+
+def _reduction(call: Call, index: Spec) -> tuple[str | None, bool]:
+    """How the op combines, and whether with the table's own values. Raises what only a real kernel would."""
+    given, (x, *_, source) = compat.bind(call.op, call.args, call.kwargs), call.specs
+    name = "sum" if "add" in call.op.name() else given.get("reduce")
+    if index.dtype not in INDEX_TYPES and 0 not in index.shape:
+        raise RuntimeError(f"{call.op}: expected an index of int32 or int64, but got {index.dtype}")
+    if ("src" in given or "source" in given) and source.dtype != x.dtype:
+        raise RuntimeError(f"{call.op}: self ({x.dtype}) and source ({source.dtype}) must have the same scalar type")
+    if name not in (None, "sum", "mean", "max", "min", *REDUCTIONS):
+        raise RuntimeError(f"{call.op}: reduce must be sum, prod, mean, amax or amin, but is {name!r}")
+    return name, given.get("include_self", True)
+
+
+@rule(aten.gather.default, aten.scatter, aten.scatter_add, aten.scatter_reduce)
+@rule(aten.scatter_, aten.scatter_add_, aten.scatter_reduce_)
+def by_element(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+    if is_split(call) and (0 in index.shape or 0 in x.shape):
+        return untouched(call)
     if not x.ndim or any(operand.ndim != x.ndim or 0 in operand.shape for operand in call.specs):
         return None
-    dim, names, writes = dim % x.ndim, _matching(call.specs, dim), compat.written_arguments(call.op)
-    few = 2 * index.shape[dim] <= x.shape[dim] and names.count(None) == 1
-    if call.op in (aten.scatter.src, aten.scatter_add.default) and few and x.layout.spreads(dim):
-        return _with_bounds(call, composed(call, lambda *args: _scattered(call, dim, *args)), 2, x.shape[dim])
-    if writes and any(name is None and x.layout.spreads(d) for d, name in enumerate(names)):
-        functional = getattr(aten, call.op.overloadpacket.__name__[:-1])
-        return lambda args, kwargs, values: args[0].copy_(functional(*args, **kwargs))
-    return _with_bounds(call, factored(call, [names] * len(call.specs), [names]), 2, x.shape[dim])
+    (reduction, include_self), form = _reduction(call, index), call.result
+    dim %= x.ndim
+    whole = [d for d in range(x.ndim) if d == dim or len({operand.shape[d] for operand in call.specs}) > 1]
+    if not any(operand.layout.splits_on(d) for operand in call.specs for d in whole):
+        names = labels(x.ndim, whole)
+        return _with_bounds(call, factored(call, [names] * len(call.specs), [names]), 2, x.shape[dim])
+
+    # An index that is expanded over a dim names whole rows.
+    repeats = [size == 1 or not stride for size, stride in zip(index.shape, index.form.strides)]
+    features = [d for d in range(x.ndim) if d != dim and repeats[d] and index.shape[d] == x.shape[d]]
+    addressed = tuple(d for d in range(x.ndim) if d not in features)
+    access = Access(addressed, addressed, index.shape, tuple((d, d) for d in addressed if d != dim))
+
+    def rows(index: Tensor) -> Rows:
+        for d in reversed(features):
+            index = index.select(d, 0)
+        return Rows(call, access, [index])
+
+    def scatter(given: dict[str, Any], in_place: bool) -> Tensor:
+        source = given.get("src", given.get("value"))
+        if isinstance(source, Tensor) and source.shape != index.shape:
+            source = source[tuple(map(slice, index.shape))]
+        return rows(given["index"]).write(given["self"], source, in_place, reduction, include_self)
+
+    if call.op is aten.gather.default:
+        return composed(call, lambda x, _, index, **options: rows(index).read(x), [form])
+    return writing(call, scatter)
 
 
-def _scattered(call: Call, dim: int, x: Tensor, _: int, index: Tensor, source: Tensor) -> Tensor:
-    """A few values go into a split dim, as in the backward of `max` or `topk`: each rank keeps those that are its."""
-    grid, layout = call.grid, to_intervals(spec(x).layout.complete, [dim])
-    piece, others = piece_of(x, layout, grid), [split for split in layout.splits if split.dim != dim]
-    index, source = (piece_of(t, layout.with_splits(others, tuple(t.shape)), grid) for t in (index, source))
-    if piece.numel():
-        (held,) = layout.runs(dim, grid.me)
-        index = (index - held.start).masked_fill_((index < held.start) | (index >= held.stop), len(held))
-        with_spare_row = torch.cat([piece, piece.narrow(dim, 0, 1)], dim)
-        piece = call.op(with_spare_row, dim, index, source).narrow(dim, 0, len(held))
-    return wrap_piece(piece, layout, grid)
+@override(torch.take_along_dim, Tensor.take_along_dim)
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **options: Any) -> Tensor:
+    """Torch expands the indices and then copies them, after which they name elements instead of rows."""
+    if dim is None or options or input.ndim != indices.ndim or indices.dtype != torch.int64 or not input.ndim:
+        return torch.take_along_dim(input, indices, dim, **options)
+    size, dim = input.shape[dim], dim % input.ndim
+    shape = torch.broadcast_shapes(*(_resized(tuple(t.shape), dim, 1) for t in (input, indices)))
+    indices = (indices + size * (indices < 0)).expand(_resized(shape, dim, indices.shape[dim]))
+    return input.expand(_resized(shape, dim, size)).gather(dim, indices)
+
+
+def _resized(shape: Shape, dim: int, size: int) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def _along(x: Spec, dim: int, index: Spec) -> Access:
+    return Access((dim,), (dim,), _resized(x.shape, dim, index.layout.numel))
 
 
 @rule(aten.index_select.default)
 def index_select(call: Call, x: Spec, dim: int, index: Spec) -> Runner | None:
-    if not x.ndim or index.ndim != 1 or 0 in call.result.shape:
+    if not x.ndim or index.ndim > 1 or index.dtype not in INDEX_TYPES:
         return None
-    runner = factored(call, [labels(x.ndim, [dim % x.ndim]), (dim % x.ndim,)], [labels(x.ndim)])
+    if 0 in call.result.shape or 0 in x.shape:
+        return untouched(call) if is_split(call) else None
+    dim %= x.ndim
+    if x.layout.splits_on(dim) or index.layout.splits:
+        return composed(call, lambda table, _, rows: Rows(call, _along(x, dim, index), [rows]).read(table))
+    runner = factored(call, [labels(x.ndim, [dim]), (dim,) * index.ndim], [labels(x.ndim)])
     return _with_bounds(call, runner, 2, x.shape[dim])
 
 
-@rule(aten.index_add.default, aten.index_copy.default, aten.index_fill.int_Scalar)
-def index_write(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> Runner | None:
-    if not x.ndim or index.layout.splits or any(operand.ndim != x.ndim for operand in call.specs[2:]):
+@rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce.default)
+@rule(aten.index_add_.default, aten.index_copy_.default, aten.index_reduce_.default)
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
+def by_row(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+    fills = "fill" in call.op.name()
+    if not x.ndim or index.ndim > 1 or not -x.ndim <= dim < x.ndim:
         return None
-    names = labels(x.ndim, [dim % x.ndim])
-    return factored(call, [names, (None,) * index.ndim, names][: len(call.specs)], [names])
+    (reduction, include_self), dim = _reduction(call, index), dim % x.ndim
+    access, source = _along(x, dim, index), None if fills else call.specs[2]
+    if source and source.shape != access.shape:
+        if x.ndim == 1 and not source.ndim:
+            return None
+        raise RuntimeError(f"{call.op}: for this self and index, source needs shape {access.shape}, not {source.shape}")
+    if 0 in access.shape or 0 in x.shape:
+        if 0 not in access.shape:
+            raise IndexError(f"{call.op}: cannot index a dimension of size 0")
+        return untouched(call) if is_split(call) else None
+    if not (x.layout.splits_on(dim) or index.layout.splits or (source and source.layout.splits_on(dim))):
+        names = labels(x.ndim, [dim])
+        inputs = [names, (None,) * index.ndim, names if source else ()][: len(call.specs)]
+        return _with_bounds(call, factored(call, inputs, [names]), 2, x.shape[dim], fills)
+
+    def write(given: dict[str, Any], in_place: bool) -> Tensor:
+        rows, source = Rows(call, access, [given["index"]], fills), given["value" if fills else "source"]
+        return rows.write(given["self"], source, in_place, reduction, include_self, given.get("alpha", 1))
+
+    return writing(call, write)
+
+
+@rule(aten.take.default)
+def take(call: Call, x: Spec, index: Spec) -> Runner | None:
+    return composed(call, lambda x, index: aten.index(x.reshape(-1), [index])) if is_split(call) else None
+
+
+@rule(aten.bincount.default)
+def bincount(call: Call, index: Spec, weights: Spec | None = None, minlength: int = 0) -> Runner | None:
+    if not is_split(call):
+        return None
+    fits = index.ndim == 1 and (weights is None or weights.shape == index.shape) and minlength >= 0
+    if not fits or index.dtype.is_floating_point or index.dtype.is_complex or index.dtype == torch.bool:
+        raise RuntimeError("bincount needs a 1-d tensor of integers, weights of its length, and minlength >= 0")
+    dtype = torch.int64 if weights is None else torch.float32 if weights.dtype == torch.float32 else torch.float64
+
+    def count(index: Tensor, weights: Tensor | None = None, *_: int) -> Tensor:
+        call.grid.require_member("bincount")
+        lowest, highest = map(int, index.aminmax())
+        if lowest < 0:
+            raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+        form = Form.contiguous((max(highest + 1, minlength),), dtype, call.grid.device)
+        rows = Rows(call, Access((0,), (0,), tuple(index.shape)), [index])
+        zeros = constant(form, 0, call.grid.whole(form.shape), call.grid)
+        return rows.write(zeros, 1 if weights is None else weights.to(dtype), False, "sum")
+
+    return direct(count)
+
+
+def _lookup(index: Spec, width: int) -> Access:
+    return Access((0,), tuple(range(index.ndim)), (*index.shape, width))
 
 
 @rule(aten.embedding)
-def embedding(call: Call, table: Spec, index: Spec, *options: Any) -> Runner:
+def embedding(call: Call, table: Spec, index: Spec, *options: Any) -> Runner | None:
+    if 0 in call.result.shape or 0 in table.shape:
+        return untouched(call) if is_split(call) else None
+    if table.layout.splits_on(0):
+        return composed(call, lambda x, rows, *_: Rows(call, _lookup(index, table.shape[1]), [rows]).read(x))
     runner = factored(call, [(None, index.ndim), labels(index.ndim)], [labels(index.ndim + 1)])
     return _with_bounds(call, runner, 1, table.shape[0])
 
 
 @rule(aten.embedding_dense_backward)
-def embedding_backward(call: Call, grad: Spec, index: Spec, rows: int, padding: int, by_count: bool) -> Runner | None:
-    return None if by_count else factored(call, [labels(grad.ndim), labels(index.ndim)], [(None, index.ndim)])
+def embedding_backward(call: Call, grad: Spec, index: Spec, length: int, padding: int, by_count: bool) -> Runner | None:
+    """The gradient of a table whose rows are split is split alike. That of a replicated one is a pending sum."""
+    form, access = call.result, _lookup(index, grad.shape[-1])
+    pending = factored(call, [labels(grad.ndim), labels(index.ndim)], [(None, index.ndim)])
+
+    def summed(grad: Tensor, index: Tensor, *_: Any) -> Tensor:
+        layout = history.forward_layout(form.shape, call.grid) or call.grid.whole(form.shape)
+        zeros = constant(form, 0, layout, call.grid)
+        if 0 in access.shape:
+            return zeros
+        total = Rows(call, access, [index]).write(zeros, grad, False, "mean" if by_count else "sum", not by_count)
+        return total.masked_fill(positions(total, 0) == padding, 0) if padding >= 0 else total
+
+    def run(args: Any, kwargs: Any, values: Any) -> Any:
+        layout = history.forward_layout(form.shape, call.grid)
+        split = (layout is not None and layout.splits_on(0)) or (by_count and is_split(call))
+        return (composed(call, summed) if split else pending)(args, kwargs, values)
+
+    return run
 
 
 @rule(aten.tril, aten.triu)
