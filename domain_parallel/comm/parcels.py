@@ -39,7 +39,7 @@ def start_swap(
 def swap(
     grid: Grid, axes: Axes, parcels: Sequence[torch.Tensor], lengths: Sequence[int] | None = None
 ) -> list[torch.Tensor]:
-    """One parcel to and from each part of `axes`. Unless the `lengths` of those to come are given, they travel first."""
+    """One parcel to and from each part of `axes`. Unless given, the `lengths` of those to come travel first."""
     peers = list(along(grid.shape, axes, grid.me))
     if lengths is None:
         table = gather_stack(grid, torch.tensor([len(parcel) for parcel in parcels], device=grid.device), axes)

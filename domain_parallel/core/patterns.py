@@ -82,7 +82,7 @@ def remembered(grid: Grid, indices: Sequence[Value], key: Hashable, build: Calla
     split = [value for value in indices if value.fresh().spec.layout.splits]
     replicas = [value.read(value.spec.layout) for value in indices if not value.spec.layout.splits]
     shelves = [_shelf(value.root or value) if value in split else None for value in indices]
-    key = key, *((shelf.serial, v.spec.form) if shelf else v.spec.shape for shelf, v in zip(shelves, indices))
+    key = key, *((shelf and shelf.serial, value.spec.form) for shelf, value in zip(shelves, indices))
     shelf = next(filter(None, shelves), None) or _shelves.setdefault(grid, _Shelf())
     stored = [value for value in split if value.recipe is None]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -36,6 +37,7 @@ class Value:
         "count_when_used",
         "mirror",
         "parent",
+        "patterns",
         "piece",
         "pinned",
         "recipe",
@@ -46,6 +48,8 @@ class Value:
         "version",
         "view",
     )
+
+    patterns: Any  # of a root that has served as an index: see `patterns`
 
     # Views only:
     parent: Value

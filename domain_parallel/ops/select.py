@@ -176,6 +176,16 @@ def take(call: Call, x: Spec, index: Spec) -> Runner | None:
     return composed(call, lambda x, index: aten.index(x.reshape(-1), [index])) if is_split(call) else None
 
 
+@rule(aten.put.default, aten.put_.default)
+def put(call: Call, x: Spec, index: Spec, source: Spec, accumulate: bool = False) -> Runner | None:
+    def write(given: dict[str, Any], in_place: bool) -> Tensor:
+        table, index, source = (given[name].reshape(-1) for name in ("self", "index", "source"))
+        result = aten.index_put(table, [index], source, accumulate).view(x.shape)
+        return given["self"].copy_(result) if in_place else result
+
+    return writing(call, write) if is_split(call) and index.layout.numel == source.layout.numel else None
+
+
 @rule(aten.bincount.default)
 def bincount(call: Call, index: Spec, weights: Spec | None = None, minlength: int = 0) -> Runner | None:
     if not is_split(call):
