@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -29,18 +29,22 @@ with_torch_function: Any = torch._C._EnableTorchFunction  # type: ignore[attr-de
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded on tensors without data."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def outside_tracing() -> contextlib.AbstractContextManager[Any]:
+    """For making tensors that a cache keeps."""
+    return _disable_current_modes() if is_tracing() else contextlib.nullcontext()
+
+
 # Tensors
 
 
-def make_wrapper(
-    cls: type[torch.Tensor],
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+# Takes the class, shape, strides, offset, memory format, dtype, layout and device.
+make_wrapper: Callable[..., torch.Tensor] = torch.Tensor._make_wrapper_subclass
 
 
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
@@ -139,6 +143,24 @@ def input_signature(op: Op) -> tuple[tuple[str, str], ...]:
     return tuple((argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out)
 
 
+def _overloads_like(op: Op) -> Iterator[Op]:
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return (other for other in overloads if input_signature(other) == input_signature(op))
+
+
+def functional_form(op: Op) -> Op | None:
+    return next((other for other in _overloads_like(op) if not written_arguments(other)), None)
+
+
+def out_form(op: Op) -> Op | None:
+    return next((other for other in _overloads_like(op) if len(out_arguments(other)) == 1), None)
+
+
+def kernel_of(op: Op) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op
+
+
 def ops_named(pattern: Callable[[Any], bool]) -> Iterator[Op]:
     """The overloads, but for the `out=` ones, of those functions of torch that pass the test."""
     for name, function in vars(torch).items():
@@ -182,6 +204,18 @@ def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
 
 def foreach_norm(tensors: Sequence[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> Any:
     return torch._foreach_norm(list(tensors), order, dtype)
+
+
+def overlooks_onednn(volume: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Torch leaves the last dim out when it decides whether a volume is large enough for its fast CPU kernel.
+
+    A piece would then take the other kernel, at many times the time and the memory that the whole takes.
+    """
+    if volume.ndim != 5 or not volume.is_cpu or volume.dtype != torch.float32 or is_tracing():
+        return False
+    is_overlooked = len(volume) == 1 and math.prod(volume.shape[:4]) <= 20480 < volume.numel()
+    enabled = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return is_overlooked and enabled and weight.shape[-2:] != (1, 1)
 
 
 # Autograd

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..layout.cut import Box, Layout, Runs
+from ..layout.cut import Box, Coordinate, Layout, Runs, Shape
 from ..layout.transfer import Overlap, Wants, plan_crossing, plan_transfer
 from .grid import Grid, this_rank
 from .wire import Exchange
@@ -21,7 +21,14 @@ def indices(runs: Runs, device: torch.device) -> torch.Tensor:
     return (shifts + torch.arange(len(shifts))).to(device)
 
 
+@functools.lru_cache(maxsize=4096)
+def _slices(box: Box) -> tuple[slice, ...] | None:
+    return None if any(len(runs) > 1 for runs in box) else tuple(slice(runs[0].start, runs[0].stop) for runs in box)
+
+
 def _subscript(box: Box, device: torch.device) -> tuple[Any, ...]:
+    if (slices := _slices(box)) is not None:
+        return slices
     if sum(len(runs) > 1 for runs in box) <= 1:
         return tuple(slice(runs[0].start, runs[0].stop) if len(runs) == 1 else indices(runs, device) for runs in box)
     return tuple(indices(runs, device).view(-1, *[1] * (len(box) - dim - 1)) for dim, runs in enumerate(box))
@@ -33,6 +40,10 @@ class Route:
     def __init__(self, grid: Grid, source: Layout, wants: Wants) -> None:
         self.grid: Grid | None = grid
         self.own, self.sends, self.receives = plan_transfer(source, wants, grid.me)
+
+    @functools.cached_property
+    def arriving(self) -> list[tuple[Coordinate, Shape]]:
+        return [(overlap.peer, overlap.shape) for overlap in self.receives]
 
     def start(self, piece: torch.Tensor) -> Delivery:
         return Delivery(self, piece)
@@ -66,7 +77,7 @@ class Delivery:
 
     def __init__(self, route: Route, piece: torch.Tensor) -> None:
         self._route, self._piece = route, piece
-        self._buffers = [(overlap.peer, piece.new_empty(overlap.shape)) for overlap in route.receives]
+        self._buffers = [(peer, piece.new_empty(shape)) for peer, shape in route.arriving]
         sends = [(overlap.peer, piece[_subscript(overlap.held, piece.device)]) for overlap in route.sends]
         self._exchange = Exchange(route.grid, sends, self._buffers)
 
@@ -91,7 +102,7 @@ class Delivery:
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(grid: Grid, source: Layout, target: Layout) -> tuple[Route, tuple[int, ...]]:
+def route_between(grid: Grid, source: Layout, target: Layout) -> tuple[Route, tuple[int, ...]]:
     return Route(grid, source, target.box), target.local_shape(grid.me)
 
 
@@ -99,7 +110,7 @@ def move(grid: Grid, piece: torch.Tensor, source: Layout, target: Layout) -> tor
     """This rank's piece under `target`. It may share memory with `piece`."""
     if source.splits == target.splits:
         return piece
-    route, shape = _route(grid, source, target)
+    route, shape = route_between(grid, source, target)
     return route.start(piece).assemble(shape)
 
 

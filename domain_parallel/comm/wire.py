@@ -49,6 +49,12 @@ class Wire:
         """Returns a handle for `wait`."""
         if round.launch:
             return [round.launch()]
+        if (round.sends or round.receives)[0][
+            1
+        ].is_cpu:  # gloo needs no batch, and torch's checks cost more than a send
+            group: Any = dist.group.WORLD
+            receives = [group.recv([as_bytes(buffer)], peer, 0) for peer, buffer in round.receives]
+            return receives + [group.send([as_bytes(tensor)], peer, 0) for peer, tensor in round.sends]
         ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer) for peer, buffer in round.receives]
         ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer) for peer, tensor in round.sends]
         return dist.batch_isend_irecv(ops)

@@ -13,7 +13,7 @@ from ..comm.grid import Grid, grid_of
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from .placements import chunk_layout
-from .spec import Form, Spec, spec_of
+from .spec import Form, Spec, dense_spec, spec_of
 from .value import Value
 
 
@@ -25,10 +25,10 @@ class Carrier(torch.Tensor):
 
 
 def wrap(value: Value) -> Any:
-    form = value.spec.form
-    tensor = compat.make_wrapper(Carrier._public, form.shape, form.strides, form.offset, form.dtype, form.device)
-    if form.conj or form.neg:
-        compat.set_lazy_bits(tensor, form.conj, form.neg)
+    shape, strides, offset, dtype, device, conj, neg = value.spec.form
+    tensor: Any = compat.make_wrapper(Carrier._public, shape, strides, offset, None, dtype, torch.strided, device)
+    if conj or neg:
+        compat.set_lazy_bits(tensor, conj, neg)
     tensor._value = value
     return tensor
 
@@ -37,7 +37,9 @@ def wrap_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | Non
     """A new tensor that owns `piece`."""
     if not layout.holds(grid.me):
         piece = piece.new_empty(layout.local_shape(grid.me))
-    return wrap(Value(spec_of(form or Form.contiguous(layout.shape, piece.dtype, piece.device), layout, grid), piece))
+    return wrap(
+        Value(spec_of(form, layout, grid) if form else dense_spec(layout, piece.dtype, piece.device, grid), piece)
+    )
 
 
 def other_mesh(grid: Grid, operand: Spec) -> LayoutError:

@@ -9,15 +9,20 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import compat
+from ..comm.grid import Grid
 from ..errors import LayoutError
 from . import history
 from .call import FAMILIES, RULES, UNPLANNED, Args, Call, Kwargs, Runner, substitute
 from .carrier import Carrier, grid_in, value_of, wrap
 from .gather import gathered
+from .value import Value
 
 MAX_PLANS = 8192
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 _plans: dict[Any, Runner] = {}
+_ops: dict[int, compat.Op] = {}  # keys hold an op's id, which is quicker to hash, so the op must stay alive
 
 
 def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -27,13 +32,13 @@ def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
         kind = type(arg)
         if kind is int:
             key.append(arg)
-        elif isinstance(arg, torch.Tensor):
-            tensors.append(arg)
-            key.append(...)
         elif kind is list or kind is tuple:
             key.append(_describe(arg, tensors))
         elif kind is float:  # a learning rate differs in every step, but the plan does not
             key.append(float if arg and math.isfinite(arg) else repr(arg))
+        elif kind is Carrier._public or isinstance(arg, torch.Tensor):
+            tensors.append(arg)
+            key.append(...)
         elif kind is torch.ScriptObject:  # a process group, say: a new object in every call
             key.append(kind)
         else:
@@ -41,25 +46,44 @@ def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
+def _values(op: compat.Op, tensors: list[Any]) -> tuple[list[Value], Grid]:
+    """The operands on the op's mesh."""
+    grid = grid_in(
+        tensors[:1] if isinstance(tensors[0], Carrier) and "self" in compat.written_arguments(op) else tensors
+    )
+    try:
+        return [value_of(tensor, grid) for tensor in tensors], grid
+    except LayoutError as error:
+        raise LayoutError(f"{op}: {error}") from None
+
+
 def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
+    """Every op pays for each line here, so the usual case, operands of one mesh, calls as little as it can."""
     with compat.no_torch_function():
         if op in UNPLANNED:
             return UNPLANNED[op](op, args, kwargs)
-        tensors: list[torch.Tensor] = []
-        scalars = _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None
-        first: Any = tensors[0]
-        sharded_first = isinstance(first, Carrier)
-        if len(tensors) == 1:  # most ops, and all views
-            values = [first._value.fresh()]
-            specs = [values[0].spec]
-            grid, tracked = specs[0].grid, first.requires_grad
-        else:
-            grid = grid_in(tensors[:1] if sharded_first and "self" in compat.written_arguments(op) else tensors)
-            try:
-                values = [value_of(tensor, grid) for tensor in tensors]
-            except LayoutError as error:
-                raise LayoutError(f"{op}: {error}") from None
-            specs, tracked = [value.spec for value in values], True in [tensor.requires_grad for tensor in tensors]
+        tensors: list[Any] = []
+        key = [id(op), _describe(args, tensors), _describe(kwargs.items(), tensors) if kwargs else None]
+        values: list[Value] = []
+        grid: Any = None
+        tracked = False
+        for tensor in tensors:
+            if type(tensor) is Carrier._public:
+                value = tensor._value if tensor._value.root is None else tensor._value.fresh()
+                grid = grid or value.spec.grid
+            elif grid and type(tensor) in _PLAIN:
+                value = Value.plain(tensor, grid)
+            else:
+                break
+            if value.spec.grid is not grid:
+                break
+            values.append(value)
+            key.append(value.spec)
+            tracked = tracked or tensor.requires_grad
+        if len(values) < len(tensors):
+            values, grid = _values(op, tensors)
+            key[3:] = isinstance(tensors[0], Carrier), *(value.spec for value in values)
+            tracked = any(tensor.requires_grad for tensor in tensors)
             if DTensor in map(type, tensors):
                 adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
                 args, kwargs = substitute(args, kwargs, adopted)
@@ -67,16 +91,15 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
             history.record(values)
         if in_derivative := history.in_derivative():
             history.check_unchanged(op, values)
-        context = in_derivative, torch.get_default_dtype()
-        key = (op, scalars, *specs, sharded_first, grid.habits.generation, *context)
-        runner = _plans.get(key)
+        runner = _plans.get(found := (*key, grid.habits.generation, in_derivative, torch.get_default_dtype()))
         if runner is None:
             if len(_plans) >= MAX_PLANS:
                 _plans.clear()
-            runner = _plan(Call(op, args, kwargs, specs, grid), args)
-            if not op.is_view and (op.namespace != "aten" or any(spec.dtype.is_complex for spec in specs)):
+            with compat.outside_tracing():
+                runner = _plan(Call(op, args, kwargs, [value.spec for value in values], grid), args)
+            if not op.is_view and (op.namespace != "aten" or any(value.spec.dtype.is_complex for value in values)):
                 runner = compat.with_lazy_bits(runner)
-            _plans[key] = runner
+            _plans[found], _ops[id(op)] = runner, op
         result = runner(args, kwargs, values)
         if tracked and isinstance(result, Carrier) and not result._value.spec.form.shape:
             history.note_scalar(result._value)

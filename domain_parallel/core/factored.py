@@ -20,6 +20,7 @@ from .gather import report
 from .pending import resolve_together
 from .recipe import MAX_DEPTH, Recipe
 from .runners import composed
+from .segments import segments_for
 from .spec import Form, Spec, spec_of
 from .value import Value, toggled
 
@@ -33,6 +34,7 @@ def factored(
     linear: Sequence[Sequence[int]] = (),
     kernel: Callable[..., Any] | None = None,
     otherwise: Callable[..., Any] | None = None,
+    elementwise: bool = False,
 ) -> Runner:
     """Plan an op from a label for each dim of each tensor operand and result.
 
@@ -40,6 +42,7 @@ def factored(
     linear: groups of operands in which the op is linear, so that their sums may stay pending.
     kernel: what runs on the pieces, if not the op itself.
     otherwise: the op in terms of others, for cuts that the labels do not allow. Without it such cuts are moved.
+    elementwise: whether the op may be run on a few rows at a time.
     """
     specs = call.specs
     present = [(form, labels) for form, labels in zip(call.results, outputs, strict=True) if form]
@@ -60,10 +63,10 @@ def factored(
         if writes or not _may_stay_pending(specs, linear, plan):
             return resolving(call.op)
         problem, plan = solve([spec.layout for spec in specs])
-    local = _Local(call, kernel or call.op, problem, plan)
+    local = _Local(call, kernel or compat.kernel_of(call.op), problem, plan, elementwise)
     if writes:
         return local.writer()
-    return local.deferring if _should_defer(specs, problem, plan) and len(call.results) == 1 else local.run
+    return local.deferring if _should_defer(specs, problem, plan) and len(call.results) == 1 else local.runner()
 
 
 def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: Arrangement) -> bool:
@@ -109,6 +112,7 @@ class _Local:
     kernel: Callable[..., Any]
     problem: Problem
     plan: Arrangement
+    elementwise: bool
 
     def __post_init__(self) -> None:
         call, layouts = self.call, iter(self.plan.outputs)
@@ -117,6 +121,7 @@ class _Local:
         self._refinements: dict[Layout, Arrangement] = {}
         self.loose = all(spec.loose for spec in call.specs)
         self.only = self.specs[0] if call.returns_one and not self.loose else None
+        self.segments = segments_for(call, self.plan) if self.elementwise else None
 
     def _refined(self, wanted: Layout) -> Arrangement:
         if wanted not in self._refinements:
@@ -133,6 +138,31 @@ class _Local:
         if self.plan.gathered is not None:
             report(self.call.op, self.call.specs[self.plan.gathered])
         return [value.read(layout) for value, layout in zip(values, self.plan.inputs, strict=True)]
+
+    def runner(self) -> Runner:
+        """The usual op has one result, and finds its operands' pieces as it needs them."""
+        call, kernel, only = self.call, self.kernel, self.only
+        if only is None or self.idle or self.plan.gathered is not None:
+            return self.run
+        if segments := self.segments:
+            return lambda args, kwargs, values: wrap(Value(only, segments.run(args, kwargs, values)))
+        places = [at for at, arg in enumerate(call.args) if isinstance(arg, Spec)]
+        ready = (
+            spec.layout == layout and not (spec.deferred or spec.form.conj or spec.form.neg)
+            for spec, layout in zip(call.specs, self.plan.inputs, strict=True)
+        )
+        if len(places) < len(call.specs) or not all(ready):
+            return self.run
+        dtype = only.dtype
+
+        def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+            pieces = list(args)
+            for at, value in zip(places, values):
+                pieces[at] = value.piece
+            result = kernel(*pieces, **kwargs)
+            return wrap(Value(only, result if result.dtype is dtype else result.to(dtype)))
+
+        return run
 
     def run(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
         pieces = self._read(values)
@@ -201,6 +231,10 @@ class _Local:
             if may_settle and value.settle(wanted):
                 return dispatch(self.call.op, args, kwargs)
             value.prepare_write(self.loose)
+            if self.segments and not self.idle and not any(map(value.shares_memory_with, values[1:])):
+                self.segments.run(args, kwargs, values)
+                value.written()
+                return args[0]
             pieces = self._read(values)
             if not self.idle:
                 local_args, local_kwargs = substitute(args, kwargs, iter(pieces))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 from collections import deque
@@ -76,12 +77,13 @@ class Factories(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        # These reach a tensor's memory past the dispatcher.
-        if func in self.SETTERS or getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+        if torch.compiler.is_dynamo_compiling() or not _is_of_interest(func):
+            return func(*args, **kwargs)
+        if func not in self.CONSTANTS and func not in self.RAMPS:  # it reaches a tensor's memory past the dispatcher
             keep = 1 if func in self.SETTERS else 0
             rest, kwargs = compat.pytree.tree_map_only(Carrier, _plain_if_loose, (args[keep:], kwargs))
             return func(*args[:keep], *rest, **kwargs)
-        if (func not in self.CONSTANTS and func not in self.RAMPS) or not self._applies():
+        if not self._applies():
             return func(*args, **kwargs)
         # Torch's own buffers, such as those of FSDP2, go to kernels that need storage.
         by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "domain_parallel.co"))
@@ -99,6 +101,12 @@ class Factories(TorchFunctionMode):
         form = Form.of(func(*args, **{**kwargs, "device": "meta"}), device)
         fill = kwargs.get("fill_value", args[-1] if args else None) if func is torch.full else self.CONSTANTS[func]
         return constant(form, fill, self.grid.whole(form.shape), self.grid, True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_of_interest(func: Any) -> bool:
+    is_collective = getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
+    return is_collective or func in (*Factories.CONSTANTS, *Factories.RAMPS, *Factories.SETTERS)
 
 
 class BackwardZeros(compat.TorchDispatchMode):

@@ -62,7 +62,7 @@ def _has_others(args: Any) -> bool:
     """Whether any argument is a tensor of another kind."""
     for arg in args:
         kind = type(arg)
-        if kind is int or kind is Carrier._public:
+        if kind is Carrier._public or kind is int or kind is float:
             continue
         if isinstance(arg, torch.Tensor) or ((kind is list or kind is tuple) and _has_others(arg)):
             return True
@@ -151,7 +151,7 @@ def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwarg
 
 
 def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    if history.in_derivative():
+    if compat.graph_task() >= 0 and history.in_derivative():
         with history.user_code():
             return call(func, args, kwargs)
     with compat.no_subclass_torch_function():

@@ -30,6 +30,10 @@ def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torc
     steps = [viewed(view, source)[0] for view in taken]
     gathers = any(step.before.is_spread and not step.after.is_spread for step in steps)
 
+    if call.returns_one and not gathers:
+        (only,) = taken
+        return lambda args, kwargs, values: alias(args[0], values[0].viewed(only))
+
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
         if gathers:
             report(call.op, source)

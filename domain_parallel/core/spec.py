@@ -14,6 +14,11 @@ from ..comm.grid import Grid
 from ..layout.cut import Layout, Shape
 
 
+@functools.lru_cache(maxsize=4096)
+def _contiguous_strides(shape: Shape) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 class Form(NamedTuple):
     """The metadata that the whole tensor would have on one device."""
 
@@ -32,8 +37,7 @@ class Form(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Shape, dtype: torch.dtype, device: torch.device) -> Form:
-        strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-        return Form(tuple(shape), strides, 0, dtype, device)
+        return Form(tuple(shape), _contiguous_strides(tuple(shape)), 0, dtype, device)
 
     def meta(self) -> torch.Tensor:
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -44,7 +48,7 @@ class Form(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        return self.strides == Form.contiguous(self.shape, self.dtype, self.device).strides
+        return self.strides == _contiguous_strides(self.shape)
 
     @property
     def stored(self) -> int:
@@ -100,6 +104,11 @@ _interned = functools.lru_cache(maxsize=8192)(Spec)
 
 def spec_of(form: Form, layout: Layout, grid: Grid, deferred: bool = False, loose: bool = False) -> Spec:
     return _interned(form, layout, grid, deferred, loose)
+
+
+@functools.lru_cache(maxsize=4096)
+def dense_spec(layout: Layout, dtype: torch.dtype, device: torch.device, grid: Grid) -> Spec:
+    return spec_of(Form.contiguous(layout.shape, dtype, device), layout, grid)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -184,6 +184,9 @@ class Value:
         shared = self.recipe is not None or piece.untyped_storage() is self.piece.untyped_storage()
         return piece.clone() if shared else piece
 
+    def shares_memory_with(self, other: Value) -> bool:
+        return other.recipe is None and self.piece.untyped_storage() is other.piece.untyped_storage()
+
     def settle(self, wanted: Layout | None = None) -> bool:
         """Give the root storage, split so that this view is cut like `wanted` where that sends nothing.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from ..comm.grid import Grid
 from ..comm.move import move
 from ..layout.cut import Layout
@@ -47,9 +48,11 @@ class Step:
         if 0 in self.shape:
             local = source.new_empty(self.shape, dtype=view.form.dtype)
         elif isinstance(geometry, Reshape):
-            local = source.reshape(self.shape)
-            if local.data_ptr() != source.data_ptr():
+            local = source.reshape(*self.shape) if self.shape else source.reshape(())
+            if not source.is_contiguous() and local.untyped_storage() is not source.untyped_storage():
                 source = local
+        elif isinstance(geometry, Lattice) and compat.is_tracing():
+            local = self._by_steps(source, geometry)
         elif isinstance(geometry, Lattice):
             if (strides := source.stride()) != self._last[0]:
                 self._last = (strides, *self._lattice(strides, geometry))
@@ -70,6 +73,16 @@ class Step:
             for dim, size, stride in zip(lattice.sources, lattice.shape, self.view.form.strides, strict=True)
         ]
         return strides, sum(start * stride for start, stride in zip(self.starts, old, strict=True))
+
+    def _by_steps(self, piece: torch.Tensor, lattice: Lattice) -> torch.Tensor:
+        """The same view without a word about strides, which a compiler chooses for itself."""
+        sizes = {dim: size for dim, size in zip(lattice.sources, self.shape, strict=True) if dim is not None}
+        for dim, (start, step) in enumerate(zip(self.starts, lattice.steps, strict=True)):
+            if sizes.get(dim, 1) != piece.shape[dim]:
+                piece = torch.ops.aten.slice(piece, dim, start, start + (sizes.get(dim, 1) - 1) * step + 1, step)
+        dropped = [dim for dim in range(piece.ndim) if dim not in sizes]
+        piece = piece.permute([*dropped, *sizes])[(0,) * len(dropped)]
+        return piece[tuple(None if dim is None else slice(None) for dim in lattice.sources)].expand(self.shape)
 
     def write_back(self, mirror: torch.Tensor, piece: torch.Tensor) -> None:
         if self.moves:

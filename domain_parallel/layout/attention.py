@@ -1,16 +1,18 @@
 """Which queries meet which keys, on which rank and at which step.
 
 Where the heads divide among the ranks, ranks trade tokens for heads and attend alone.
-Otherwise each keeps its queries, and the blocks of keys visit it in turn.
+Otherwise each keeps its queries, and the blocks of keys visit it in turn. Under a causal mask the tokens are
+first folded: a rank takes half of its share from the front and half from the back, so that all have work in every step.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .cut import Coordinate, Layout, along
+from .cut import Box, Coordinate, Layout, Runs, along, bounds_of, even_sizes
 from .recut import even_split, place, to_intervals, vacate
 
 HEADS, TOKENS, WIDTH = 1, 2, 3
@@ -49,10 +51,10 @@ class Tile(NamedTuple):
 class Ring:
     """`q` and `k` are the layouts in which the ranks attend; results go back to `q_home` and `k_home`.
 
-    With `ordered`, as a mask needs it, each rank's tokens are one interval.
+    With `ordered`, as a mask and dropout need it, each rank's tokens are one interval.
     """
 
-    def __init__(self, q: Layout, k: Layout, me: Coordinate, causal: bool, ordered: bool) -> None:
+    def __init__(self, q: Layout, k: Layout, me: Coordinate, causal: bool, ordered: bool, masked: bool) -> None:
         self.me, self.causal = me, causal
         self.q_home, k = _aligned(q, k, causal or ordered)
         self.q, self.k = self.q_home, k
@@ -60,11 +62,13 @@ class Ring:
         self.k_home = k.with_partial(set(_token_axes(self.q)) - set(axes))
         ranks = math.prod(q.mesh[axis] for axis in axes)
         can_trade = heads % ranks == 0 and axes == _token_axes(self.q) and not self.q.splits_on(HEADS)
-        # On two ranks the ring sends as little, in fewer messages; but a causal one leaves the first rank idle.
+        # On two ranks the ring sends as little, in fewer messages; but a causal one must fold its tokens too.
         if can_trade and ranks > (1 if causal else 2):
             splits = [*(s for s in self.q.splits if s.dim != TOKENS), even_split(q.mesh, axes, HEADS, heads)]
             self.q, self.k, axes = self.q.with_splits(splits), k.with_splits(splits), ()
         self.rows = self.q.with_splits(self.q.splits, q.shape[:WIDTH])  # of a number for each query
+        alike = self.q.splits_on(TOKENS) == self.k.splits_on(TOKENS)
+        self.folded = causal and not masked and alike and self.q.spreads(TOKENS)
         peers = list(along(q.mesh, axes, me))
         at = peers.index(me)
         pairs = ((peers[(at + step) % len(peers)], peers[at - step]) for step in range(len(peers)))
@@ -74,24 +78,47 @@ class Ring:
             for owner, reader in pairs
         ]
 
-    def _tokens(self, layout: Layout, coordinate: Coordinate) -> range:
+    def tokens(self, layout: Layout, coordinate: Coordinate) -> Runs:
+        """Those that a rank attends with. Unless they are `ordered`, only their number is right."""
         if not layout.holds(coordinate):
-            return range(0)
+            return ()
         start = sum(layout.span(split, coordinate).start for split in layout.splits_on(TOKENS))
-        return range(start, start + layout.local_shape(coordinate)[TOKENS])
+        stop, end = start + layout.local_shape(coordinate)[TOKENS], layout.shape[TOKENS]
+        if not self.folded:
+            return (range(start, stop),)
+        halves = range(start // 2, stop // 2), range(end - (stop + 1) // 2, end - (start + 1) // 2)
+        return tuple(filter(None, halves))
+
+    def folded_box(self, layout: Layout, coordinate: Coordinate) -> Box | None:
+        box = layout.box(coordinate)
+        return box and (*box[:TOKENS], self.tokens(layout, coordinate), *box[WIDTH:])
 
     def _reads(self, reader: Coordinate, owner: Coordinate) -> bool:
-        queries, keys = self._tokens(self.q, reader), self._tokens(self.k, owner)
-        return bool(queries and keys) and not (self.causal and keys.start >= queries.stop)
+        queries, keys = self.tokens(self.q, reader), self.tokens(self.k, owner)
+        return bool(queries and keys) and not (self.causal and keys[0].start >= queries[-1].stop)
 
-    def tiles(self, owner: Coordinate | None) -> Iterator[Tile]:
+    def tiles(self, owner: Coordinate | None, parts: int = 1) -> list[Tile]:
+        """With the keys in at least so many `parts`."""
         if owner is None:
-            return
-        queries, keys = self._tokens(self.q, self.me), self._tokens(self.k, owner)
+            return []
+        runs = self.tokens(self.k, owner)
+        if len(runs) == 1:
+            bounds = bounds_of(even_sizes(len(runs[0]), parts))
+            runs = tuple(filter(None, (runs[0][start:stop] for start, stop in itertools.pairwise(bounds))))
+        pairs = itertools.product(_placed(self.tokens(self.q, self.me)), _placed(runs))
+        return [tile for queries, keys in pairs for tile in self._between(*queries, *keys)]
+
+    def _between(self, row: int, queries: range, column: int, keys: range) -> Iterator[Tile]:
         # The keys that every query sees; the others form a triangle with the queries from the first of them on.
         seen = min(max(queries.start - keys.start, 0), len(keys)) if self.causal else len(keys)
+        first, end = keys.start + seen, row + len(queries)
         if seen:
-            yield Tile(slice(None), slice(seen), slice(keys.start, keys.start + seen), False)
-        if seen < len(keys):
-            first = keys.start + seen
-            yield Tile(slice(first - queries.start, None), slice(seen, None), slice(first, keys.stop), True)
+            yield Tile(slice(row, end), slice(column, column + seen), slice(keys.start, first), False)
+        if first < min(keys.stop, queries.stop):
+            local = slice(column + seen, column + len(keys))
+            yield Tile(slice(row + first - queries.start, end), local, slice(first, keys.stop), True)
+
+
+def _placed(runs: Runs) -> list[tuple[int, range]]:
+    """Each run with its position in the piece."""
+    return list(zip(bounds_of(map(len, runs)), runs))

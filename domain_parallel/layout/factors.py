@@ -121,7 +121,15 @@ class Problem(NamedTuple):
             reduced = sum(2 * out.numel for out in plan.outputs if out.partial)
             return plan.gathered is not None, self.cost(plan) + reduced, not habits.follows(plan.space)
 
-        return min(plans, key=rank)
+        best = min(plans, key=rank)
+        if not self.cost(best) or habits.follows(best.space):
+            return best
+        # The slices of a stencil meet in the middle, where its other terms and its result are cut.
+        space = best.space
+        alone = [s for s in space.splits if s.dim is not None and space.splits_on(s.dim) == [s]]
+        whole = [s for s in alone if s.dim is not None and s.period == space.shape[s.dim] and not s.sole]
+        centred = self.arrange(space.with_splits(habits.centred(s) if s in whole else s for s in space.splits))
+        return centred if best.gathered is None and rank(centred)[:2] <= rank(best)[:2] else best
 
     def keeping(self, index: int) -> Arrangement:
         """The arrangement in which one operand, which the op writes, stays as it is."""

@@ -11,7 +11,7 @@ from .cut import Axes, Layout, Split, along, bounds_of, even_sizes
 class Habits:
     """The cuts that the user chose, by extent. New tensors snap to them, so that cuts do not drift."""
 
-    EXTENTS, CUTS_PER_EXTENT = 512, 4
+    EXTENTS, CUTS_PER_EXTENT, WIDEST_RIM = 512, 4, 16
 
     def __init__(self) -> None:
         self._cuts: dict[tuple[Axes, int], list[tuple[int, ...]]] = {}
@@ -34,6 +34,16 @@ class Habits:
         nearest = min(known, key=lambda bounds: math.dist(bounds, split.bounds))
         near = all(abs(a - b) <= within for a, b in zip(nearest, split.bounds, strict=True))
         return split._replace(bounds=nearest) if near else split
+
+    def centred(self, split: Split) -> Split:
+        """The cut that the middle of a slightly longer tensor has under the user's cut, or else `split`."""
+        for extent in range(split.period, split.period + self.WIDEST_RIM + 1):
+            if (split.axes, extent) in self._cuts:
+                rim = (extent - split.period) // 2
+                outer = self.snap(widened(split, extent, rim))
+                inner = (min(max(bound - rim, 0), split.period) for bound in outer.bounds[1:-1])
+                return split._replace(bounds=(0, *inner, split.period))
+        return split
 
     def snapped(self, layout: Layout) -> Layout:
         alone = [s for s in layout.splits if s.dim is not None and len(layout.splits_on(s.dim)) == 1]

@@ -35,6 +35,16 @@ class Window(NamedTuple):
     def outputs_for(self, inputs: range) -> range:
         return self._fine(inputs) if self.transposed else self._coarse(inputs)
 
+    def taps(self, inputs: range, outputs: range, dilation: int) -> range:
+        """The entries of the kernel that can join one of `inputs` to one of `outputs`."""
+        fine, coarse = (outputs, inputs) if self.transposed else (inputs, outputs)
+        first = fine.start - coarse[-1] * self.stride + self.padding
+        last = fine[-1] - coarse.start * self.stride + self.padding
+        return range(max(-(-first // dilation), 0), min(last, self.reach - 1) // dilation + 1)
+
+    def of_taps(self, taps: range, dilation: int) -> Window:
+        return self._replace(reach=(len(taps) - 1) * dilation + 1, padding=self.padding - taps.start * dilation)
+
     def output_split(self, split: Split, extent: int) -> Split:
         """An output row goes to the holder of its window's centre, so strides keep the balance."""
         centre = (self.reach - 1) // 2 - self.padding

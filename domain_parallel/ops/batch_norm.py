@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ import torch.nn.functional as F
 
 from .. import compat
 from ..core.call import Call, Runner, rule
-from ..core.carrier import Carrier
+from ..core.carrier import Carrier, wrap_piece
 from ..core.function import override
 from ..core.runners import composed
 from ..core.spec import Spec
 from .common import accumulating, aten, is_split, piece_of
 from .norm import cut_like, sums
 from .reduce import moments
+from .standardise import Standardiser, centre_gradient, is_cut_by_points
 
 Tensor = torch.Tensor
 
@@ -35,6 +37,11 @@ for _function in (F.batch_norm, F.instance_norm, torch.batch_norm, torch.instanc
 def _geometry(x: Spec) -> tuple[tuple[int, ...], list[int], int]:
     """The dims that the statistics span, the shape that a value for each channel broadcasts in, and the count."""
     return (0, *range(2, x.ndim)), [-1, *[1] * (x.ndim - 2)], x.layout.numel // x.shape[1]
+
+
+def _planes(piece: Tensor) -> Tensor:
+    """A view, in four dims, of a piece that is contiguous or has its channels last."""
+    return piece.view(*piece.shape[:2], 1, math.prod(piece.shape[2:]))
 
 
 @rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
@@ -65,8 +72,27 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
         saved = (tensor.reshape(-1)[: None if training else 0].clone() for tensor in (mean, rstd))
         return out if bias is None else out + bias.view(shape), *saved
 
+    def by_kernel(x: Tensor, weight: Any, bias: Any, means: Any, variances: Any, _: bool, *scalars: float) -> Any:
+        (momentum, eps), out = scalars, norm.piece(x)
+        if norm.idle:
+            out, mean, rstd = out.clone(), out.new_zeros(out.shape[1]), out.new_ones(out.shape[1])
+        else:
+            out, mean, rstd = aten.native_batch_norm(out, None, None, None, None, True, 0.0, eps)
+        per_channel = (t if t is None else t.view(1, -1, 1, 1) for t in (mean, rstd, *map(norm.whole, (weight, bias))))
+        mean, spread = (t.view(-1) for t in norm.forward(_planes(out), *per_channel))
+        mean, rstd, variance = (
+            wrap_piece(t, call.grid.whole(t.shape), call.grid)
+            for t in (mean, spread.rsqrt(), (spread - eps).clamp_min_(0).mul_(count / max(count - 1, 1)))
+        )
+        blend(means, mean, momentum)
+        blend(variances, variance, momentum)
+        return wrap_piece(out, norm.layout, call.grid), mean, rstd
+
     statistics = call.result.contiguous((x.shape[1] if args[4] else 0,), accumulating(x.dtype), x.form.device)
-    return composed(call, steps, [call.result, statistics, statistics])
+    # Without an epsilon, a constant piece would have no standard form.
+    norm = Standardiser(x, dims)
+    function = by_kernel if args[4] and args[6] > 0 and count > 1 and is_cut_by_points(x) else steps
+    return composed(call, function, [call.result, statistics, statistics])
 
 
 @rule(aten.native_batch_norm_backward)
@@ -89,5 +115,26 @@ def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *a
             grad_x = inner * (rstd if weight is None else rstd * weight.view(shape))
         return grad_x, slope.reshape(-1) if wanted[1] else None, level.reshape(-1).clone() if wanted[2] else None
 
+    def by_kernel(grad: Tensor, x: Tensor, weight: Any, _: Any, __: Any, mean: Any, rstd: Any, *rest: Any) -> Any:
+        (_, eps, wanted), grad, x, grid = rest, norm.piece(grad), norm.piece(x), call.grid
+        mean, rstd, weight = map(norm.whole, (mean, rstd, weight))
+        if norm.idle:
+            own = mean.new_zeros(2, len(mean))
+        else:
+            saved = torch.ones_like(mean), None, None, mean, rstd
+            own = torch.stack(call.op(grad, x, *saved, True, eps, [False, True, True])[1:])
+        totals, gain = norm.start_sum(own), (rstd if weight is None else rstd * weight).view(shape)
+        grad_x = grad * gain if wanted[0] else None
+        sums = totals().unbind()
+        if grad_x is not None:
+            slope, level = (total.view(shape) * gain / count for total in sums)
+            centre_gradient(grad_x, x, mean.view(shape), rstd.view(shape), level, slope)
+            grad_x = wrap_piece(grad_x, norm.layout, grid)
+        pairs = zip(sums, wanted[1:], strict=True)
+        return grad_x, *(
+            wrap_piece(total, grid.whole(total.shape), grid) if needed else None for total, needed in pairs
+        )
+
+    norm = Standardiser(x, dims)
     affine = x.form.contiguous(x.shape[1:2], (weight or x).dtype, x.form.device)
-    return composed(call, steps, [call.results[0], affine, affine])
+    return composed(call, by_kernel if args[4] and is_cut_by_points(x) else steps, [call.results[0], affine, affine])

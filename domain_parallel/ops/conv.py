@@ -7,14 +7,16 @@ The backward pass does the same with blocks of the output's gradient.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from .. import compat
 from ..comm.grid import Grid
-from ..comm.move import Delivery, Route
+from ..comm.move import Route
 from ..core.call import Call, Runner, rule
 from ..core.carrier import wrap_piece
 from ..core.runners import composed
@@ -33,11 +35,9 @@ def _frame(layout: Layout, coordinate: Coordinate) -> Frame | None:
     return None if box is None else tuple(runs[0] for runs in box[2:])
 
 
-def _cropped(block: Tensor, frame: Frame, to: Frame) -> Tensor:
-    if frame == to:
-        return block
-    rows = (slice(b.start - a.start, b.stop - a.start) for a, b in zip(frame, to, strict=True))
-    return block[slice(None), slice(None), *rows]
+def _within(frame: Frame, rows: Frame) -> tuple[slice, ...]:
+    """The subscript of `rows` in a block that holds `frame`."""
+    return slice(None), slice(None), *(slice(b.start - a.start, b.stop - a.start) for a, b in zip(frame, rows))
 
 
 def _reframed(block: Tensor, frame: Frame, to: Frame) -> Tensor:
@@ -46,6 +46,20 @@ def _reframed(block: Tensor, frame: Frame, to: Frame) -> Tensor:
         return block
     widths = [n for a, b in zip(frame[::-1], to[::-1], strict=True) for n in (a.start - b.start, b.stop - a.stop)]
     return aten.constant_pad_nd(block, widths)
+
+
+def _convolve(block: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+    stride, padding, dilation, transposed, _, groups = options
+    if not transposed and compat.overlooks_onednn(block, weight):
+        return aten.mkldnn_convolution(block.contiguous(), weight.contiguous(), bias, padding, stride, dilation, groups)
+    return aten.convolution.default(block, weight, bias, *options)
+
+
+def _convolve_back(grad: Tensor, block: Tensor, weight: Tensor, options: tuple[Any, ...], *wanted: bool) -> Any:
+    transposed = options[3]
+    if not transposed and compat.overlooks_onednn(block, weight):
+        block, weight = block.to_mkldnn(), weight.contiguous()
+    return aten.convolution_backward.default(grad, block, weight, [grad.shape[1]], *options, wanted)
 
 
 class _Halo:
@@ -69,8 +83,14 @@ class _Halo:
             if (wanted := wants(grid.me))
         ]
 
-    def arrivals(self, delivery: Delivery) -> Iterator[tuple[Frame, Tensor]]:
-        return zip(self.frames, (block for _, block in delivery.blocks()), strict=True)
+
+class _Pair(NamedTuple):
+    """One call of a kernel, on a block of the input."""
+
+    taps: tuple[slice, ...]  # the subscript of the weight
+    options: tuple[Any, ...]
+    touched: Frame  # the rows of the output that it is for
+    frame: Frame  # and those that it gives
 
 
 @dataclass
@@ -104,65 +124,72 @@ class _Stencil:
 
         return x.with_splits(map(split_of, x.splits), shape)
 
-    def _touched(self, inputs: Frame, outputs: Frame) -> Frame:
-        return tuple(intersection(w.outputs_for(i), o) for w, i, o in zip(self.windows, inputs, outputs, strict=True))
-
-    def _local(self, inputs: Frame, outputs: Frame) -> tuple[tuple[Any, ...], Frame]:
-        """The kernel's arguments for a pair of blocks, and the rows that it then gives."""
-        padding, frame = zip(
-            *(w.local(i, o) for w, i, o in zip(self.windows, inputs, outputs, strict=True)), strict=True
-        )
-        return (self.stride, padding, self.dilation, self.transposed, [0] * len(inputs), self.groups), frame
+    def _pair(self, inputs: Frame | None, outputs: Frame | None, thin: bool = False) -> _Pair | None:
+        """None if the two blocks do not touch. A `thin` one meets only a few entries of the kernel."""
+        if inputs is None or outputs is None:
+            return None
+        windows, taps = self.windows, [range(size) for size in self.kernel]
+        if thin:
+            taps = [w.taps(i, o, d) for w, i, o, d in zip(windows, inputs, outputs, self.dilation, strict=True)]
+            windows = [w.of_taps(t, d) for w, t, d in zip(windows, taps, self.dilation, strict=True)]
+        touched = tuple(intersection(w.outputs_for(i), o) for w, i, o in zip(windows, inputs, outputs, strict=True))
+        if not all(taps) or not all(touched):
+            return None
+        padding, frame = zip(*(w.local(i, o) for w, i, o in zip(windows, inputs, touched, strict=True)), strict=True)
+        options = self.stride, padding, self.dilation, self.transposed, [0] * len(inputs), self.groups
+        return _Pair(_within(tuple(map(range, self.kernel)), tuple(taps)), options, touched, frame)
 
     def forward(self, x: Layout, y: Layout) -> Callable[..., Tensor]:
         halo = _Halo(self.grid, x, y, [window.inputs_for for window in self.windows])
-        mine, shape = _frame(y, self.grid.me), y.local_shape(self.grid.me)
+        mine, shape = _frame(y, self.grid.me) or (), y.local_shape(self.grid.me)
+        own, edges = self._pair(halo.own, mine or None), [self._pair(rows, mine, thin=True) for rows in halo.frames]
+        covers = own and all(intersection(a, b) == b for a, b in zip(own.frame, mine, strict=True))
 
         def run(piece: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            delivery, out = halo.route.start(piece), None
-            if mine and halo.own and all(touched := self._touched(halo.own, mine)):
-                options, frame = self._local(halo.own, touched)
-                covers = all(intersection(a, b) == b for a, b in zip(frame, mine, strict=True))
-                out = _reframed(aten.convolution(piece, weight, bias if covers else None, *options), frame, mine)
-                bias = None if covers else bias
-            out = piece.new_zeros(shape) if out is None else out
-            if mine and bias is not None:
+            delivery = halo.route.start(piece)
+            if own:
+                out = _reframed(_convolve(piece, weight, bias if covers else None, own.options), own.frame, mine)
+            else:
+                out = piece.new_zeros(shape)
+            if mine and bias is not None and not covers:
                 out += bias.view(-1, *[1] * len(mine))
-            for rows, block in halo.arrivals(delivery):
-                if mine and all(touched := self._touched(rows, mine)):
-                    options, frame = self._local(rows, touched)
-                    _cropped(out, mine, touched).add_(
-                        _cropped(aten.convolution(block, weight, None, *options), frame, touched)
-                    )
+            for edge, (_, block) in zip(edges, delivery.blocks(), strict=True):
+                if edge:
+                    more = _convolve(block, weight[edge.taps], None, edge.options)
+                    out[_within(mine, edge.touched)].add_(more[_within(edge.frame, edge.touched)])
             return out
 
         return run
 
-    def backward(self, x: Layout, y: Layout, wanted: Sequence[bool]) -> Callable[..., tuple[Any, Any]]:
+    def backward(self, x: Layout, y: Layout, wanted: Sequence[bool]) -> Callable[..., tuple[Any, ...]]:
         halo = _Halo(self.grid, y, x, [window.outputs_for for window in self.windows])
-        mine, mask = _frame(x, self.grid.me), [*wanted[:2], False]
+        mine = _frame(x, self.grid.me) or ()
+        own, held, edges = self._pair(mine or None, halo.own), halo.own or (), []
+        for rows in halo.frames:
+            inputs = tuple(intersection(w.inputs_for(o), i) for w, o, i in zip(self.windows, rows, mine, strict=True))
+            edges.append((self._pair(inputs, rows, thin=True), rows, _within(mine, inputs)))
+        with_bias = bool(wanted[2] and own and all(intersection(a, b) == b for a, b in zip(own.frame, held)))
 
-        def pair(grad: Tensor, rows: Frame, piece: Tensor, inputs: Frame, weight: Tensor) -> Any:
-            options, frame = self._local(inputs, self._touched(inputs, rows))
-            return aten.convolution_backward(_reframed(grad, rows, frame), piece, weight, None, *options, mask)[:2]
-
-        def run(grad: Tensor, piece: Tensor, weight: Tensor) -> tuple[Any, Any]:
+        def run(grad: Tensor, piece: Tensor, weight: Tensor) -> tuple[Any, ...]:
             delivery = halo.route.start(grad)
-            if mine and halo.own and all(self._touched(mine, halo.own)):
-                grad_x, grad_weight = pair(grad, halo.own, piece, mine, weight)
-            else:
-                grad_x, grad_weight = torch.zeros_like(piece), torch.zeros_like(weight)
-            for rows, block in halo.arrivals(delivery):
-                assert mine
-                inputs = tuple(
-                    intersection(w.inputs_for(o), i) for w, o, i in zip(self.windows, rows, mine, strict=True)
+            if own:
+                grads = _convolve_back(
+                    _reframed(grad, held, own.frame), piece, weight, own.options, *wanted[:2], with_bias
                 )
-                more_x, more_weight = pair(block, rows, _cropped(piece, mine, inputs), inputs, weight)
-                if mask[0]:
-                    _cropped(grad_x, mine, inputs).add_(more_x)
-                if mask[1]:
-                    grad_weight += more_weight
-            return grad_x, grad_weight
+            else:
+                grads = torch.zeros_like(piece), torch.zeros_like(weight), None
+            grad_x, grad_weight, grad_bias = grads
+            if wanted[2] and not with_bias:
+                grad_bias = grad.sum([0, *range(2, grad.ndim)]) if grad.numel() else grad.new_zeros(y.shape[1])
+            for (edge, rows, inputs), (_, block) in zip(edges, delivery.blocks(), strict=True):
+                if edge and any(wanted[:2]):
+                    block = _reframed(block, rows, edge.frame)
+                    more = _convolve_back(block, piece[inputs], weight[edge.taps], edge.options, *wanted[:2], False)
+                    if wanted[0]:
+                        grad_x[inputs].add_(more[0])
+                    if wanted[1]:
+                        grad_weight[edge.taps].add_(more[1])
+            return grad_x, grad_weight, grad_bias
 
         return run
 
@@ -183,14 +210,14 @@ def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool
         y = grad  # the halo exchange reaches any cut along the same dims
     backward = stencil.backward(x, y, wanted)
 
+    pending_layout = functools.cache(lambda shape: grid.whole(shape).with_partial(x.split_axes))
+
     def pending(piece: Tensor) -> Tensor:
-        return wrap_piece(piece, grid.whole(piece.shape).with_partial(x.split_axes), grid)
+        return wrap_piece(piece, pending_layout(piece.shape), grid)
 
     def run(grad: Tensor, tensor: Tensor, weight: Tensor, *_: Any) -> Any:
         grad, weight = piece_of(grad, y, grid), piece_of(weight, grid.whole(weight.shape), grid)
-        grad_x, grad_weight = backward(grad, piece_of(tensor, x, grid), weight)
-        if wanted[2]:
-            grad_bias = grad.sum([0, *range(2, grad.ndim)]) if grad.numel() else grad.new_zeros(y.shape[1])
+        grad_x, grad_weight, grad_bias = backward(grad, piece_of(tensor, x, grid), weight)
         return (
             wrap_piece(grad_x, x, grid) if wanted[0] else None,
             pending(grad_weight) if wanted[1] else None,

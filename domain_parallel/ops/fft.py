@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ..core.call import Call, Runner, rule
-from ..core.carrier import spec
+from ..core.carrier import Carrier, spec
 from ..core.factored import factored
+from ..core.function import override
 from ..core.spec import Spec
 from ..layout.recut import even_split, vacate
 from .common import aten, labels, positions, relaid, wrapped
@@ -85,6 +86,27 @@ def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Ten
             x = _pencils(x, left[0])
         left = [dim for dim in left if dim not in ready]
     return x
+
+
+def _real_in_two_steps(function: Any, usual: Any) -> None:
+    """Torch's derivative of a real transform goes through the two-sided spectrum in all dims: twice the traffic."""
+
+    @override(function)
+    def run(input: Tensor, s: Any = None, dim: Any = usual, norm: Any = None, **out: Any) -> Tensor:
+        simple = isinstance(input, Carrier) and input.requires_grad and torch.is_grad_enabled() and not out
+        if not simple or isinstance(s, int) or isinstance(dim, int):
+            return function(input, s, dim, norm, **out)
+        given = range(-len(s or input.shape), 0) if dim is None else dim
+        dims = wrapped(given, input.ndim)
+        is_valid = all(-input.ndim <= d < input.ndim for d in given) and len({*dims}) == len(s or given) == len(given)
+        if not is_valid or not any(map(input._value.peek().layout.spreads, dims[:-1])):
+            return function(input, s, dim, norm)
+        *sizes, last = [input.shape[d] if n == -1 else n for d, n in zip(dims, s or [-1] * len(dims), strict=True)]
+        return torch.fft.fftn(torch.fft.rfft(input, last, dims[-1], norm), sizes, dims[:-1], norm)
+
+
+_real_in_two_steps(torch.fft.rfft2, (-2, -1))
+_real_in_two_steps(torch.fft.rfftn, None)
 
 
 def _transform(call: Call, dims: Sequence[int], steps: Any) -> Runner:

@@ -1,4 +1,4 @@
-"""Max pooling, adaptive too. It goes dim by dim, the last first, which breaks ties as torch does."""
+"""Max pooling. The adaptive kind goes dim by dim, the last first, which breaks ties as torch does."""
 
 from __future__ import annotations
 
@@ -23,16 +23,26 @@ Tensor = torch.Tensor
 NAMES = [name.format(n) for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d") for n in (2, 3)]
 
 
+def _options(named: dict[str, Any], count: int) -> list[tuple[int, ...]]:
+    named = {**named, "stride": named["stride"] or named["kernel_size"]}
+    return list(zip(*(per_dim(named[key], count) for key in ("kernel_size", "stride", "padding", "dilation"))))
+
+
+def _renumbered(places: Tensor, old: list[range], new: list[range]) -> Tensor:
+    """Flat indices into a box of rows, as flat indices into another."""
+    if old[1:] == new[1:]:
+        return places + (old[0].start - new[0].start) * math.prod(map(len, new[1:]))
+    inner = places % len(old[-1]) + (old[-1].start - new[-1].start)
+    return _renumbered(places // len(old[-1]), old[:-1], new[:-1]).mul_(len(new[-1])).add_(inner)
+
+
 def _windows(named: dict[str, Any], at: int, count: int, inputs: int, outputs: int) -> Tensor:
     """For each output row, the input rows in its window. A short window repeats its ends."""
     rows = torch.arange(outputs)[:, None]
     if "kernel_size" not in named:
         first, last = rows * inputs // outputs, ((rows + 1) * inputs - 1) // outputs
         return (first + torch.arange(int((last - first).max()) + 1)).minimum(last)
-    named = {**named, "stride": named["stride"] or named["kernel_size"]}
-    size, stride, padding, step = (
-        per_dim(named[k], count)[at] for k in ("kernel_size", "stride", "padding", "dilation")
-    )
+    size, stride, padding, step = _options(named, count)[at]
     taps = rows * stride - padding + torch.arange(size) * step
     return taps.clamp(taps % step, inputs - 1 - (inputs - 1 - taps) % step)
 
@@ -40,7 +50,8 @@ def _windows(named: dict[str, Any], at: int, count: int, inputs: int, outputs: i
 class _Pool:
     def __init__(self, call: Call, x: Spec, shape: Shape) -> None:
         self.grid, self.spatial = call.grid, spatial_dims(call, x)
-        named, count = compat.bind(call.op, call.args), len(self.spatial)
+        self.op, self.named = call.op, compat.bind(call.op, call.args)
+        named, count = self.named, len(self.spatial)
         self.windows = {d: _windows(named, at, count, x.shape[d], shape[d]) for at, d in enumerate(self.spatial)}
         # A window that spans several ranks would bring all their rows to one.
         wide = [
@@ -55,6 +66,12 @@ class _Pool:
             Route(self.grid, self.x, self._inputs),
             Route(self.grid, self.y, self._outputs),
         )
+        self.inputs, self.outputs = self._inputs(self.grid.me), self._outputs(self.grid.me)
+        self.straddled = []  # the dims along which a window that touches this rank's rows reaches past them
+        for dim in self.spatial if self.outputs else ():
+            (held,), (rows,) = self.x.runs(dim, self.grid.me), self.outputs[dim]  # type: ignore[index]
+            taps = self.windows[dim][rows.start : rows.stop]
+            self.straddled += [dim] * bool(((taps < held.start) | (taps >= held.stop)).any())
 
     def _inputs(self, coordinate: Coordinate) -> Box | None:
         if (box := self.y.box(coordinate)) is None:
@@ -73,9 +90,26 @@ class _Pool:
     def _fetched(self, route: Route, box: Box | None, piece: Tensor) -> Tensor:
         return route.start(piece).assemble((0,) if box is None else box_shape(box))
 
-    def forward(self, x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        box, mine = self._inputs(self.grid.me), self.y.box(self.grid.me)
+    def _by_kernel(self, block: Tensor, box: Box, mine: Box, options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        """Rows of zeros, which none of this rank's windows reads, put the block in step with the stride."""
+        frame, crop, widths = [], [], []
+        for dim, (size, stride, padding, step) in zip(self.spatial, _options(self.named, len(self.spatial))):
+            (held,), (rows,) = box[dim], mine[dim]
+            start = max(rows.start * stride - padding, 0) // stride * stride
+            stop = min(rows[-1] * stride - padding + (size - 1) * step + 1, self.x.shape[dim])
+            frame.append(range(start, stop))
+            crop.append(slice(rows.start - start // stride, rows.stop - start // stride))
+            widths[:0] = held.start - start, stop - held.stop
+        block = aten.constant_pad_nd(block, widths) if any(widths) else block
+        best, local = (result[..., *crop] for result in self.op(block, *options))
+        return best, _renumbered(local, frame, [range(self.x.shape[dim]) for dim in self.spatial])
+
+    def forward(self, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        box, mine = self.inputs, self.y.box(self.grid.me)
         best = self._fetched(self.fetch_inputs, box, piece_of(x, self.x, self.grid))
+        if box and mine and "kernel_size" in self.named:
+            best, where = self._by_kernel(best, box, mine, options)
+            return wrap_piece(best, self.y, self.grid), wrap_piece(where, self.y, self.grid)
         where = torch.zeros((), dtype=torch.int64, device=best.device).expand(best.shape)
         for dim in reversed(self.spatial) if box and mine else ():
             assert box and mine
@@ -90,18 +124,17 @@ class _Pool:
         return wrap_piece(best, self.y, self.grid), wrap_piece(where, self.y, self.grid)
 
     def backward(self, grad: Tensor, *args: Any) -> Tensor:
-        box, mine = self._outputs(self.grid.me), self.x.box(self.grid.me)
+        box, mine = self.outputs, self.x.box(self.grid.me)
         grad, where = (self._fetched(self.fetch_outputs, box, piece_of(t, self.y, self.grid)) for t in (grad, args[-1]))
         out = grad.new_zeros(self.x.local_shape(self.grid.me))
         if box and mine:
-            local, outside = torch.zeros_like(where), torch.zeros_like(where, dtype=torch.bool)
-            for dim in self.spatial:
-                (held,) = mine[dim]
-                row = where // math.prod(self.x.shape[dim + 1 :]) % self.x.shape[dim] - held.start
-                outside |= (row < 0) | (row >= len(held))
-                local.mul_(len(held)).add_(row)
-            local, grad = (tensor.masked_fill(outside, 0).flatten(self.spatial[0]) for tensor in (local, grad))
-            out.flatten(self.spatial[0]).scatter_add_(-1, local, grad)
+            whole, held = [range(self.x.shape[dim]) for dim in self.spatial], [mine[dim][0] for dim in self.spatial]
+            local = _renumbered(where, whole, held)
+            for dim in self.straddled:
+                row = where // math.prod(self.x.shape[dim + 1 :]) % self.x.shape[dim]
+                outside = (row < mine[dim][0].start) | (row >= mine[dim][0].stop)
+                local, grad = local.masked_fill(outside, 0), grad.masked_fill(outside, 0)
+            out.flatten(self.spatial[0]).scatter_add_(-1, local.flatten(self.spatial[0]), grad.flatten(self.spatial[0]))
         return wrap_piece(out, self.x, self.grid)
 
 

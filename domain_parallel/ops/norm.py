@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 
 from ..core.call import Call, Runner, rule, substitute
-from ..core.carrier import Carrier, spec
+from ..core.carrier import Carrier, spec, wrap_piece
 from ..core.factored import factored
 from ..core.function import override
+from ..core.runners import composed
 from ..core.spec import Spec
-from .common import accumulating, aten, labels, relaid
+from ..layout.cut import Layout
+from .common import accumulating, aten, labels, piece_of, relaid
 from .reduce import moments
+from .standardise import Standardiser, centre_gradient, is_cut_by_points
 
 Tensor = torch.Tensor
 
@@ -96,6 +99,14 @@ def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) 
     return factored(call, inputs, outputs, kernel=kernel, otherwise=steps)
 
 
+def _crosses_points(x: Spec) -> bool:
+    return is_cut_by_points(x) and any(map(x.layout.spreads, range(2, x.ndim)))
+
+
+def _by_sample(x: Spec, groups: int) -> Layout:
+    return x.grid.whole((x.shape[0], groups)).with_splits(x.layout.splits_on(0))
+
+
 @rule(aten.native_group_norm)
 def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
     def steps(
@@ -108,6 +119,24 @@ def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
         out = out if bias is None else out.add_(bias.view(groups, -1, 1))
         return out.reshape(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
 
+    def by_kernel(
+        x: Tensor, weight: Any, bias: Any, batch: int, channels: int, points: int, groups: int, eps: float
+    ) -> Any:
+        out = norm.piece(x).contiguous()
+        weight, bias = (t if t is None else t.view(groups, -1, 1) for t in map(norm.whole, (weight, bias)))
+        batch, points = len(out), math.prod(out.shape[2:])
+        if norm.idle:
+            out, mean, rstd = out.clone(), out.new_zeros(batch, groups), out.new_ones(batch, groups)
+        else:
+            out, mean, rstd = call.op(out, None, None, batch, channels, points, groups, eps)
+        own = (statistic.view(batch, groups, 1, 1) for statistic in (mean, rstd))
+        mean, spread = norm.forward(_grouped(out, groups), *own, weight, bias)
+        saved = (wrap_piece(t.view(batch, groups), by_sample, call.grid) for t in (mean, spread.rsqrt()))
+        return wrap_piece(out, norm.layout, call.grid), *saved
+
+    if _crosses_points(x) and args[-1] > 0:  # without an epsilon, a constant piece would have no standard form
+        norm, by_sample = Standardiser(x, range(2, x.ndim)), _by_sample(x, args[-2])
+        return composed(call, by_kernel)
     names = labels(x.ndim, range(1, x.ndim))
     return _by_batch(call, [names, *[(None,)] * (len(call.specs) - 1)], [names, (0, None), (0, None)], 3, steps)
 
@@ -128,6 +157,32 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
             grad_x = grad_x.add_((share * level).sum(2, keepdim=True)).addcmul_(grad, scale).reshape(x.shape)
         return grad_x, slope.sum(0).reshape(-1) if wanted[1] else None, level.sum(0).reshape(-1) if wanted[2] else None
 
+    def by_kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
+        grad, x = (norm.piece(tensor).contiguous() for tensor in (grad, x))
+        mean, rstd = (piece_of(tensor, by_sample, grid).to(norm.dtype) for tensor in (mean, rstd))
+        gain, batch, grad_x = norm.whole(weight), len(x), None
+        if norm.idle:
+            sums = x.new_zeros(2, batch, groups, channels // groups, 1)
+        else:  # as one sample, so that the kernel's sums keep the samples apart
+            planes = [tensor.view(1, batch * channels, -1) for tensor in (grad, x)]
+            saved = *(tensor.reshape(1, -1) for tensor in (mean, rstd)), x.new_ones(batch * channels)
+            found = call.op(*planes, *saved, *planes[0].shape, batch * groups, [False, True, True])
+            sums = torch.stack(found[1:]).view(2, batch, groups, -1, 1)
+        if wanted[0]:
+            mean, rstd = (tensor.view(batch, groups, 1, 1) for tensor in (mean, rstd))
+            gain = rstd if gain is None else rstd * gain.view(groups, -1, 1)
+            totals = norm.start_sum((sums * gain).sum(3, keepdim=True).mul_(groups / (channels * points)))
+            grad_x = _grouped(grad, groups) * gain
+            slope, level = totals().unbind()
+            centre_gradient(grad_x, _grouped(x, groups), mean, rstd, level, slope)
+            grad_x = wrap_piece(grad_x.view(x.shape), norm.layout, grid)
+        shares = zip(sums.sum(1).view(2, channels).unbind(), wanted[1:], strict=True)
+        return grad_x, *(wrap_piece(share, pending, grid) if needed else None for share, needed in shares)
+
+    if _crosses_points(x):
+        grid, norm, by_sample = call.grid, Standardiser(x, range(2, x.ndim)), _by_sample(x, groups)
+        pending = grid.whole((channels,)).with_partial(x.layout.split_axes)
+        return composed(call, by_kernel)
     names = labels(x.ndim, range(1, x.ndim))
     inputs = [names, names, (0, None), (0, None), *[(None,)] * (len(call.specs) - 4)]
     return _by_batch(call, inputs, [names, (None,), (None,)], 5, steps)

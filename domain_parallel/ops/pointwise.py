@@ -70,7 +70,8 @@ def _linear_in(call: Call) -> list[tuple[int, ...]]:
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> Runner:
     shape = call.result.shape
     outputs = [broadcast(form.shape, shape) if form else () for form in call.results]
-    return factored(call, [broadcast(spec.shape, shape) for spec in call.specs], outputs, linear=_linear_in(call))
+    inputs = [broadcast(spec.shape, shape) for spec in call.specs]
+    return factored(call, inputs, outputs, linear=_linear_in(call), elementwise=True)
 
 
 @rule(aten.linalg_cross)
@@ -87,15 +88,9 @@ def glu(call: Call, *args: Any) -> Runner:
     return factored(call, [names] * len(call.specs), [names])
 
 
-def _functional_form(op: compat.Op) -> compat.Op | None:
-    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    same = (o for o in overloads if compat.input_signature(o) == compat.input_signature(op))
-    return next((o for o in same if not compat.written_arguments(o)), None)
-
-
-@family(lambda op: bool(compat.out_arguments(op)) and _functional_form(op) is not None)
+@family(lambda op: bool(compat.out_arguments(op)) and compat.functional_form(op) is not None)
 def into_out(call: Call, *args: Any, **kwargs: Any) -> Runner:
-    functional, names = _functional_form(call.op), compat.out_arguments(call.op)
+    functional, names = compat.functional_form(call.op), compat.out_arguments(call.op)
     assert functional is not None
 
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:

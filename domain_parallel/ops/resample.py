@@ -107,12 +107,33 @@ def _matrix(linear: _Map, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor,
     return matrix
 
 
-class _Band:
-    """The map along one split dim. A rank works on its own rows of the longer side; the shorter side travels."""
+Entries = tuple[Tensor, Tensor, Tensor]
 
-    def __init__(self, grid: Grid, linear: _Map, dim: int, source: Layout, target: Layout, dtype: torch.dtype) -> None:
-        rows, columns, values = _matrix(linear, dim - len(source.shape) + len(linear.inputs), dtype)
-        self.dim, self.grows = dim, target.shape[dim] >= source.shape[dim]
+
+def _differing_rows(a: Entries, b: Entries, width: int) -> Tensor:
+    places, at = torch.cat([a[0] * width + a[1], b[0] * width + b[1]]).unique(return_inverse=True)
+    difference = a[2].new_zeros(len(places)).index_add_(0, at, torch.cat([a[2], -b[2]]))
+    return (places[difference != 0] // width).unique()
+
+
+class _Band:
+    """The map along one split dim, and along the whole dims in `others`.
+
+    A rank works on its own rows of the longer side; the shorter side travels. Where the kernel, run on the piece
+    alone, gets most rows right, only the others are computed from the map's entries.
+    """
+
+    def __init__(
+        self, grid: Grid, linear: _Map, dim: int, others: tuple[int, ...], source: Layout, target: Layout, dtype: Any
+    ) -> None:
+        self.at = dim - len(source.shape) + len(linear.inputs)
+        rows, columns, values = _matrix(linear, self.at, dtype)
+        self.linear, self.others, self.dim, self.grows = (
+            linear,
+            list(others),
+            dim,
+            target.shape[dim] >= source.shape[dim],
+        )
         long, short = (target, source) if self.grows else (source, target)
         along_long, along_short = (rows, columns) if self.grows else (columns, rows)
 
@@ -123,30 +144,84 @@ class _Band:
             return mine, range(int(reached.min()), int(reached.max()) + 1) if len(mine) else range(0)
 
         def wants(coordinate: Coordinate) -> Box | None:
-            box = long.box(coordinate)
-            return None if box is None else (*box[:dim], (entries(box[dim][0])[1],), *box[dim + 1 :])
+            if not long.holds(coordinate):
+                return None
+            reached = (entries(long.runs(dim, coordinate)[0])[1],)
+            return tuple(reached if d == dim else short.runs(d, coordinate) for d in range(len(short.shape)))
 
         self.route, self.shape = Route(grid, short, wants), target.local_shape(grid.me)
         held = long.runs(dim, grid.me)[0] if long.holds(grid.me) else range(0)
         mine, reached = entries(held)
-        self.block = [len(reached) if d == dim else size for d, size in enumerate(long.local_shape(grid.me))]
-        pair = along_long[mine] - held.start, along_short[mine] - reached.start
-        parts = (*(pair if self.grows else pair[::-1]), values[mine].view(-1, *[1] * (len(self.shape) - dim - 1)))
+        self.block = [len(reached) if d == dim else size for d, size in enumerate(short.local_shape(grid.me))]
+        rows, columns, values = rows[mine], columns[mine], values[mine]
+        self.local: _Map | None = None
+        if reached and source.holds(grid.me) and target.holds(grid.me):
+            inputs, outputs = source.runs(dim, grid.me)[0], target.runs(dim, grid.me)[0]
+            if (wrong := self._try_kernel((rows, columns, values), inputs, outputs)) is not None:
+                needed = torch.isin(rows, wrong)
+                rows, columns, values = rows[needed], columns[needed], values[needed]
+                own = wrong[(wrong >= outputs.start) & (wrong < outputs.stop)]
+                self.wrong = (own - outputs.start).to(grid.device)
+        computed, rows = rows.unique(return_inverse=True)
+        self.computed = (computed - (held if self.grows else reached).start).to(grid.device)
+        columns = columns - (reached if self.grows else held).start
+        parts = rows, columns, values.view(-1, *[1] * (len(self.shape) - dim - 1))
         # In chunks, so that no temporary outgrows the piece.
-        self.chunks = (
-            list(zip(*(part.to(grid.device).split(len(held)) for part in parts), strict=True)) if reached else []
-        )
+        self.chunks = list(zip(*(part.to(grid.device).split(len(held)) for part in parts))) if len(rows) else []
+
+    def _try_kernel(self, entries: Entries, inputs: range, outputs: range) -> Tensor | None:
+        """The rows that the kernel would get wrong, if they are few. It is then `self.local`."""
+        whole = [sizes[self.at] for sizes in self.linear.sizes]
+        if len(inputs) * whole[1] != len(outputs) * whole[0]:
+            return None
+        pairs = zip(self.linear.sizes, (inputs, outputs), strict=True)
+        sizes = [(*size[: self.at], len(rows), *size[self.at + 1 :]) for size, rows in pairs]
+        local = self.linear._replace(inputs=sizes[self.linear.backward], outputs=sizes[not self.linear.backward])
+        try:
+            rows, columns, values = _matrix(local, self.at, entries[2].dtype)
+        except RuntimeError:  # pooling has another idea of the result's size
+            return None
+        wrong = _differing_rows(entries, (rows + outputs.start, columns + inputs.start, values), whole[0])
+        if 2 * len(wrong) > len(outputs):
+            return None
+        self.local = local
+        return wrong
+
+    def _rows(self, block: Tensor) -> Tensor:
+        """The rows `self.computed`."""
+        early = self.others and self.local is None and self.grows  # the other dims' kernel goes where rows are fewest
+        block = self.linear(block, self.others) if early else block
+        out = block.new_zeros([len(self.computed) if d == self.dim else size for d, size in enumerate(block.shape)])
+        for rows, columns, values in self.chunks:
+            out.index_add_(self.dim, rows, block.index_select(self.dim, columns).mul_(values))
+        return self.linear(out, self.others) if self.others and not early else out
 
     def __call__(self, piece: Tensor) -> Tensor:
-        if self.grows:
-            piece = self.route.start(piece).assemble(tuple(self.block))
-        out = piece.new_zeros(self.shape if self.grows else self.block)
-        for rows, columns, values in self.chunks:
-            out.index_add_(self.dim, rows, piece.index_select(self.dim, columns).mul_(values))
-        return out if self.grows else self.route.return_sums(out, self.shape)
+        delivery = self.route.start(piece) if self.grows else None
+        out = self.local(piece, [*self.others, self.at]) if self.local else None
+        if out is not None and len(self.wrong):
+            out.index_fill_(self.dim, self.wrong, 0)
+        if delivery is None:
+            if out is not None and not (self.chunks or self.route.sends or self.route.receives):
+                return out
+            block = piece.new_zeros(self.block)
+            if self.chunks:
+                block.index_copy_(self.dim, self.computed, self._rows(piece))
+            sums = self.route.return_sums(block, self.shape)
+            return sums if out is None else out.add_(sums)
+        if not self.chunks:
+            delivery.blocks()
+            return piece.new_zeros(self.shape) if out is None else out
+        rows = self._rows(delivery.assemble(tuple(self.block)))
+        if out is None and rows.shape == self.shape:
+            return rows
+        return (piece.new_zeros(self.shape) if out is None else out).index_copy_(self.dim, self.computed, rows)
 
 
-_band = functools.lru_cache(maxsize=512)(_Band)
+@functools.lru_cache(maxsize=512)
+def _band(*args: Any) -> _Band:
+    with compat.outside_tracing():
+        return _Band(*args)
 
 
 @rule(*(getattr(aten, name + end).default for name in NAMES if hasattr(aten, name) for end in ("", "_backward")))
@@ -167,18 +242,14 @@ def resample(call: Call, x: Spec, *args: Any) -> Runner | None:
         linear = _Map(
             name.removesuffix("_backward"), backward, ends[backward], ends[not backward], _options(named, count)
         )
-        layout = start.with_splits(
-            start.splits, tuple(n if d in crossed else shape[d] for d, n in enumerate(start.shape))
-        )
-        piece = piece_of(x, start, grid).to(dtype)
-        if not start.holds(grid.me):
-            piece = piece.new_empty(layout.local_shape(grid.me))
-        elif len(crossed) < count:
-            piece = linear(piece, [at for at, dim in enumerate(spatial) if dim not in crossed])
+        piece, layout = piece_of(x, start, grid).to(dtype), start
+        others = tuple(at for at, dim in enumerate(spatial) if dim not in crossed)
         forward = history.forward_layout(shape, grid) if backward else None
         for dim in crossed:
             target = scaled(layout, dim, shape[dim], grid.habits, forward)
-            piece, layout = _band(grid, linear, dim, layout, target, dtype)(piece), target
+            sizes = tuple(n if d in crossed else shape[d] for d, n in enumerate(target.shape))
+            target = target.with_splits(target.splits, sizes)
+            piece, layout, others = _band(grid, linear, dim, others, layout, target, dtype)(piece), target, ()
         return wrap_piece(piece / divisor if divisor else piece, layout, grid)
 
     return composed(call, steps, [like_kernel(call.result, x)])

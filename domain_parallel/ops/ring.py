@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from .. import compat
 from ..comm.grid import Grid
-from ..comm.move import indices, move
+from ..comm.move import Route, indices, move
 from ..comm.wire import Exchange
 from ..core.carrier import wrap_piece
 from ..core.spec import Spec
@@ -41,6 +42,31 @@ def _share(new: Tensor, old: Tensor) -> Tensor:
     return (new - old).sigmoid_().nan_to_num_(0)[..., None]
 
 
+def _by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Unset memory in the order that the kernels' results have, so that those are sent without a copy."""
+    batch, heads, tokens, width = shape
+    return like.new_empty(batch, tokens, heads, width).transpose(HEADS, TOKENS)
+
+
+class _Sum:
+    """Of results for some tokens each. It takes no memory before the first, and may keep that one."""
+
+    def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
+        self.shape, self.like = like.shape, like.new_empty(0, dtype=dtype)
+        self._total: Tensor | None = None
+
+    def add(self, part: Tensor, tokens: slice = slice(None)) -> None:
+        if self._total is None and part.shape == self.shape:
+            self._total = part.to(self.like.dtype)
+        else:
+            self.total()[:, :, tokens].add_(part)
+
+    def total(self) -> Tensor:
+        if self._total is None:
+            self._total = _by_token(self.like, self.shape).zero_()
+        return self._total
+
+
 def _tile_of(mask: Tensor, tile: Tile) -> Tensor:
     mask = mask[(None,) * (4 - mask.ndim)]
     return mask if mask.shape[-1] == 1 else mask[..., tile.global_keys]
@@ -54,7 +80,10 @@ class RingAttention:
     ) -> None:
         """With `scores`, those are built in blocks instead of calling the fused kernels."""
         self.grid, self.wide, self.default_scale = grid, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
-        self.ring, self.scores = Ring(q.layout, k.layout, grid.me, causal, ordered=bool(mask or scores)), scores
+        ring = Ring(q.layout, k.layout, grid.me, causal, ordered=bool(mask or scores), masked=bool(mask))
+        self.ring, self.scores = ring, scores
+        folded = (ring.q, ring.k, ring.rows) if ring.folded else ()
+        self.folds = {layout: Route(grid, layout, functools.partial(ring.folded_box, layout)) for layout in folded}
         self.mask: Layout | None = None  # pending over the cuts that it is broadcast along, as its gradient is
         if mask is not None:
             self.mask = project_result(self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum")
@@ -62,6 +91,8 @@ class RingAttention:
     def _read(self, tensors: Sequence[Tensor], *layouts: Layout) -> Iterator[Tensor]:
         for tensor, layout in zip(tensors, layouts, strict=False):
             piece = piece_of(tensor, layout, self.grid)
+            if layout in self.folds:
+                piece = self.folds[layout].start(piece).assemble(piece.shape)
             yield piece if piece.stride(-1) == 1 else piece.contiguous()
 
     def _read_mask(self, mask: Tensor | None, q: Tensor) -> Tensor | None:
@@ -71,23 +102,29 @@ class RingAttention:
         return piece.expand(-1, -1, q.shape[TOKENS], self.ring.k.shape[TOKENS]) if q.numel() else None
 
     def _result(self, piece: Tensor, layout: Layout, home: Layout) -> Tensor:
+        if layout in self.folds:
+            piece = self.folds[layout].return_sums(piece, piece.shape)
         return wrap_piece(move(self.grid, piece, layout, home), home, self.grid)
 
     def _pass_on(
         self, sent: Sequence[Tensor], to: Coordinate | None, source: Coordinate | None, owner: Coordinate | None
     ) -> tuple[Exchange, list[Tensor]]:
         """Start to send a pair of blocks, and to receive from `source` a pair shaped like the keys of `owner`."""
-        arriving = [(source, t.new_empty(self.ring.k.local_shape(owner))) for t in sent if source and owner]
-        return Exchange(self.grid, [(to, t) for t in sent if to], arriving), [buffer for _, buffer in arriving]
+        shape = self.ring.k.local_shape(owner) if source and owner else None
+        arriving = [_by_token(t, shape) for t in sent if shape]
+        sends = [(to, t.transpose(HEADS, TOKENS)) for t in sent if to]
+        return Exchange(self.grid, sends, [(source, t.transpose(HEADS, TOKENS)) for t in arriving if source]), arriving
 
-    def _blocks(self, k: Tensor, v: Tensor) -> Iterator[Sequence[Tensor]]:
+    def _blocks(self, k: Tensor, v: Tensor) -> Iterator[list[Tensor]]:
         """The keys and values of each step. The next ones travel while the caller works."""
-        own = block = [k, v] if len(self.ring.steps) == 1 else [k.contiguous(), v.contiguous()]
-        for owner, reader in self.ring.steps[1:]:
+        block, steps = [k, v], self.ring.steps[1:]
+        own = [t.transpose(HEADS, TOKENS).contiguous().transpose(HEADS, TOKENS) for t in block if steps]
+        for owner, reader in steps:
             exchange, arriving = self._pass_on(own, reader, owner, owner)
             yield block
             exchange.wait()
             block = arriving
+        del own
         yield block
 
     def _options(self, tile: Tile, mask: Tensor | None, scale: float | None) -> tuple[Tensor | None, bool, float]:
@@ -97,7 +134,8 @@ class RingAttention:
     def _counters(self, tile: Tile) -> tuple[Tensor, Tensor]:
         """Their sum is the global index of each of a tile's scores."""
         q, keys, device = self.ring.q, self.ring.k.shape[TOKENS], self.grid.device
-        batch, heads, queries = (indices(q.runs(dim, self.grid.me), device) for dim in range(WIDTH))
+        runs = q.runs(0, self.grid.me), q.runs(HEADS, self.grid.me), self.ring.tokens(q, self.grid.me)
+        batch, heads, queries = (indices(along_dim, device) for along_dim in runs)
         rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
         return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
 
@@ -123,47 +161,67 @@ class RingAttention:
                 else:
                     out = torch.zeros_like(q, dtype=self.wide) if out is None else out
                     out[rows].lerp_(part.to(self.wide), _share(lead, leads[rows]).to(self.wide))
+                del part
                 if leads is not lse:
                     leads[rows] = torch.logaddexp(leads[rows], lead)
                 lse[rows] = torch.logaddexp(lse[rows], weight)
         out = torch.zeros_like(q) if out is None else out.to(q.dtype)
         lse.masked_fill_(lse == -math.inf, 0)
-        return self._result(out, ring.q, ring.q_home), wrap_piece(lse, ring.rows, self.grid)
+        return self._result(out, ring.q, ring.q_home), self._result(lse, ring.rows, ring.rows)
 
     def backward(self, *tensors: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
+        ring, dtype = self.ring, tensors[1].dtype
+        sums, grad_mask = self._gradients(tensors, attn_mask, scale)
+        homes = (ring.q, ring.q_home), (ring.k, ring.k_home), (ring.k, ring.k_home)
+        grads = [self._result(sums.pop(0).total().to(dtype), *layouts) for layouts in homes]
+        if self.mask and grad_mask is not None:
+            grads.append(wrap_piece(grad_mask.to(dtype), self.mask, self.grid))
+        return grads
+
+    def _gradients(
+        self, tensors: Sequence[Any], attn_mask: Tensor | None, scale: float | None
+    ) -> tuple[list[_Sum], Tensor | None]:
         ring = self.ring
         grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)
-        mask, returning = self._read_mask(attn_mask, q), None
-        grad_q, *totals = (torch.zeros_like(tensor, dtype=self.wide) for tensor in (q, k, v))
-
-        grad_mask = None
+        mask, returning, grad_mask = self._read_mask(attn_mask, q), None, None
+        grad_q, *totals = (_Sum(tensor, self.wide) for tensor in (q, k, v))
         if self.mask and self.scores and self.scores.learns_mask:
             grad_mask = q.new_zeros(self.mask.local_shape(self.grid.me), dtype=self.wide)
+
+        def work(tile: Tile, block: Sequence[Tensor], shares: Sequence[_Sum]) -> None:
+            rows, keys = (slice(None), slice(None), tile.queries), (slice(None), slice(None), tile.keys)
+            operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
+            options = self._options(tile, mask, scale)
+            if self.scores:
+                into = None if grad_mask is None else _tile_of(grad_mask, tile)
+                parts = self.scores.backward(self._counters(tile), *operands, *options, into)
+            else:
+                parts = compat.fused_attention_backward(*operands, *options)
+            for total, part, tokens in zip((grad_q, *shares), parts, (tile.queries, tile.keys, tile.keys), strict=True):
+                total.add(part, tokens)
 
         def collect() -> None:
             if returning is not None:
                 returning[0].wait()
                 for total, share in zip(totals, returning[1], strict=False):
-                    total += share
+                    total.add(share)
 
-        for step, ((owner, reader), block) in enumerate(zip(ring.steps, self._blocks(k, v), strict=True)):
-            shares = [torch.zeros_like(tensor, dtype=self.wide) for tensor in block] if step and owner else totals
+        # The rank's own keys are worked on while the first block comes, and while the last one's gradient leaves.
+        own, blocks = ring.tiles(ring.steps[0][0], parts=min(len(ring.steps), 2)), self._blocks(k, v)
+        next(blocks)
+        for tile in own[: len(own) // 2]:
+            work(tile, (k, v), totals)
+        for owner, reader in ring.steps[1:]:
+            block = next(blocks)
+            shares = [_Sum(tensor, self.wide) for tensor in block]
             for tile in ring.tiles(owner):
-                rows, keys = (slice(None), slice(None), tile.queries), (slice(None), slice(None), tile.keys)
-                operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
-                options = self._options(tile, mask, scale)
-                if self.scores:
-                    into = None if grad_mask is None else _tile_of(grad_mask, tile)
-                    parts = self.scores.backward(self._counters(tile), *operands, *options, into)
-                else:
-                    parts = compat.fused_attention_backward(*operands, *options)
-                for total, part in zip((grad_q[rows], shares[0][keys], shares[1][keys]), parts, strict=True):
-                    total += part
+                work(tile, block, shares)
+            block.clear()
             collect()
-            if step:  # the block's gradient goes home while the next block is worked on
-                returning = self._pass_on(shares, owner, reader, self.grid.me)
+            sent = [share.total() for share in shares] or [totals[0].like] * 2
+            returning = self._pass_on(sent, owner, reader, self.grid.me)
+            del shares, sent
+        for tile in own[len(own) // 2 :]:
+            work(tile, (k, v), totals)
         collect()
-        grads = [self._result(total.to(k.dtype), ring.k, ring.k_home) for total in totals]
-        if self.mask and grad_mask is not None:
-            grads.append(wrap_piece(grad_mask.to(q.dtype), self.mask, self.grid))
-        return self._result(grad_q.to(q.dtype), ring.q, ring.q_home), *grads
+        return [grad_q, *totals], grad_mask

@@ -1,0 +1,67 @@
+"""Group and batch norm across split dims, on torch's own kernels.
+
+Forward, a rank standardises its piece by the piece's own statistics. One message gives those of the whole, and an
+affine map in place corrects the result. Backward, one message completes two sums.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..comm.collective import gather_stack, start_reduce
+from ..core.spec import Spec
+from ..layout.cut import along
+from .common import accumulating, piece_of
+
+Tensor = torch.Tensor
+
+
+def is_cut_by_points(x: Spec) -> bool:
+    """Whether the channels, which are dim 1, are whole on every rank."""
+    return not x.grid.outside and bool(x.layout.splits) and all(s.dim not in (None, 1) for s in x.layout.splits)
+
+
+class Standardiser:
+    def __init__(self, x: Spec, dims: Sequence[int]) -> None:
+        """The statistics span `dims`, and perhaps some channels."""
+        self.grid, self.layout, self.dtype, self.idle = x.grid, x.layout.complete, accumulating(x.dtype), x.idle
+        crossed = [split for split in self.layout.splits if split.dim in dims]
+        self.axes = tuple(axis for split in crossed if split.parts > 1 for axis in split.axes)
+        shares = [
+            math.prod(len(self.layout.span(split, peer)) / split.period for split in crossed)
+            for peer in along(self.grid.shape, self.axes, self.grid.me)
+        ]
+        self._shares = torch.tensor(shares, dtype=self.dtype, device=x.form.device).view(-1, 1, 1, 1, 1)
+
+    def piece(self, tensor: Tensor) -> Tensor:
+        return piece_of(tensor, self.layout, self.grid).to(self.dtype)
+
+    def whole(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else piece_of(tensor, self.grid.whole(tensor.shape), self.grid).to(self.dtype)
+
+    def forward(
+        self, out: Tensor, own_mean: Tensor, own_rstd: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Corrects `out`, and gives the mean and the variance plus epsilon. All have four dims, and broadcast."""
+        mean, spread = own_mean, own_rstd.pow(-2)
+        if self.axes and mean.numel():
+            means, spreads = gather_stack(self.grid, torch.stack([mean, spread]), self.axes).unbind(1)
+            mean = (means * self._shares).sum(0)
+            spread = (means - mean).square_().add_(spreads).mul_(self._shares).sum(0)
+        if not self.idle:
+            gain = spread.rsqrt() if weight is None else spread.rsqrt() * weight
+            shift = (own_mean - mean) * gain
+            out.mul_(gain / own_rstd).add_(shift if bias is None else shift + bias)
+        return mean, spread
+
+    def start_sum(self, sums: Tensor) -> Callable[[], Tensor]:
+        return start_reduce(self.grid, sums, self.axes) if self.axes else lambda: sums
+
+
+def centre_gradient(grad_x: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, level: Tensor, slope: Tensor) -> None:
+    """Take `level`, and `slope` times the standardised `x`, from `grad_x`."""
+    slope = slope * rstd
+    grad_x.addcmul_(x, slope, value=-1).add_(slope * mean - level)
