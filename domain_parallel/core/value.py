@@ -196,6 +196,8 @@ class Value:
         spec, habits = root.spec, root.spec.grid.habits
         layout = spec.layout
         if wanted is not None and not root.pinned:
+            if spec.deferred and spec.dtype.is_complex and any(split.sole for split in wanted.splits):
+                layout = habits.like_spectrum(layout)
             for value in self._chain():
                 wanted = value.view.geometry.pull(wanted, value.view.source.shape, grown)
             layout = layout.refined_by(habits.snapped(wanted).splits)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from .cut import Axes, Layout, Split, along, bounds_of, even_sizes
+from .cut import Axes, Layout, Shape, Split, along, bounds_of, even_sizes
 
 
 class Habits:
@@ -15,6 +15,7 @@ class Habits:
 
     def __init__(self) -> None:
         self._cuts: dict[tuple[Axes, int], list[tuple[int, ...]]] = {}
+        self._spectra: dict[tuple[int, Shape], list[Split]] = {}
         self.generation = 0  # plans that were made under other habits are void
 
     def remember(self, layout: Layout) -> None:
@@ -27,6 +28,18 @@ class Habits:
                 self.generation += 1
             if len(self._cuts) > self.EXTENTS:
                 del self._cuts[next(iter(self._cuts))]
+
+    def remember_spectrum(self, before: Layout, after: Layout, dim: int) -> None:
+        """A Fourier transform along `dim` has moved cuts. A spectrum that is built from zeros will want the same."""
+        moved = [split for split in after.splits if split not in before.splits and split.dim is not None]
+        first = min([dim, *(split.dim or 0 for split in moved)])
+        self._spectra[len(after.shape), after.shape[first:]] = moved
+        if len(self._spectra) > self.EXTENTS:
+            del self._spectra[next(iter(self._spectra))]
+
+    def like_spectrum(self, layout: Layout) -> Layout:
+        keys = ((len(layout.shape), layout.shape[first:]) for first in range(len(layout.shape)))
+        return layout.refined_by(next((self._spectra[key] for key in keys if key in self._spectra), ()))
 
     def snap(self, split: Split, within: float = math.inf) -> Split:
         """The user's nearest cut of the same extent, or `split` if none lies `within` some rows."""

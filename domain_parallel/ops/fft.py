@@ -83,7 +83,8 @@ def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Ten
             ready = left[:1]
             x = _long_transform(x, left[0], forward) / x.shape[left[0]] ** (scaling / 2)
         else:
-            x = _pencils(x, left[0])
+            before, x = spec(x).layout, _pencils(x, left[0])
+            spec(x).grid.habits.remember_spectrum(before, spec(x).layout, left[0])
         left = [dim for dim in left if dim not in ready]
     return x
 
