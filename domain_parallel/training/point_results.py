@@ -104,7 +104,7 @@ def scatter(figure: "Figure", place: tuple[int, ...], positions: np.ndarray, val
 
 
 def draw_values(positions: np.ndarray, panels: dict[str, np.ndarray], title: str, figure: "Figure") -> None:
-    figure.set_size_inches(3.5 * len(panels), 4.4)
+    figure.set_size_inches(3.5 * len(panels), 4.8)
     *_, truth, _, error = panels.values()
     known, largest = truth[~np.isnan(truth)], np.nanmax(np.abs(error), initial=0) or 1
     shared = {"vmin": known.min(), "vmax": known.max()} if known.size else {}

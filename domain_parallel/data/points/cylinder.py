@@ -12,12 +12,13 @@ import numpy as np
 from ..arrays import Array, Region
 
 GOLDEN = (5**0.5 - 1) / 2
+COUNTS = (1.0, 0.77, 1.23)  # few, so that samples of a batch are computed together
 
 
 def cylinder_arrays(sample: int, points: int) -> dict[str, Array]:
-    """A cylinder of random place and size, with a random count near `points`. They crowd toward its wall."""
+    """A cylinder of random place and size, with about `points` points, which crowd toward its wall."""
     draw = np.random.default_rng(sample).uniform
-    count, centre = max(1, round(points * draw(0.75, 1.25))), complex(*draw(0.35, 0.65, 2))
+    count, centre = max(1, round(points * COUNTS[sample % len(COUNTS)])), complex(*draw(0.35, 0.65, 2))
     radius, inflow, turn = draw(0.08, 0.2), np.exp(1j * draw(-0.6, 0.6)), draw()
 
     def fields(rows: slice) -> dict[str, np.ndarray]:
@@ -29,6 +30,7 @@ def cylinder_arrays(sample: int, points: int) -> dict[str, Array]:
         return {
             "positions": np.stack([(centre + z).real, (centre + z).imag], -1),
             "distance": np.abs(z) - radius,
+            "normal": np.stack([ray.real, ray.imag], -1),
             "pressure": 1 - np.abs(velocity) ** 2,
             "velocity": np.stack([velocity.real, velocity.imag], -1),
         }

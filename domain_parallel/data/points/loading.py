@@ -82,7 +82,7 @@ def load_clouds(data: DictConfig, task: DictConfig, split: bool = True) -> tuple
     path, sources = open_sources(data.path, data, positions)
     inputs, targets = list(data.inputs), list(data.targets)
     if not data.path:
-        inputs, targets = inputs or ["distance", "inflow"], targets or ["pressure"]
+        inputs, targets = inputs or ["distance", "normal", "inflow"], targets or ["pressure"]
     train = clouds_in(path, sources, schema := sources[0].choose(positions, inputs, targets))
     if data.test_path:
         return train, clouds_in(*open_sources(data.test_path, data, positions), schema)
