@@ -7,19 +7,33 @@ from . import ops as ops  # registers the rules
 from . import optimizers as _optimizers
 from .core.tensor import ShardTensor
 from .custom import register_rule
-from .errors import GatherWarning, LayoutError, strict
+from .errors import DivergenceError, GatherWarning, LayoutError, strict
+from .layout.balance import balanced_sizes
 from .neighborhood import neighborhood_attention
 from .parallel import parallelize, sync_module_over_mesh
 from .points import Partition, knn, partition, radius_search
 from .product import matmul
 from .sharding import init_mesh, scatter_tensor, shard
+from .tools.check import check
+from .tools.choice import choose_mesh
+from .tools.debug import debug
+from .tools.debug import follow_environment as _follow_environment
+from .tools.explain import explain
+from .tools.hardware import Hardware
 from .trees import reduce_together, shard_alike
 
 __all__ = [
+    "DivergenceError",
     "GatherWarning",
+    "Hardware",
     "LayoutError",
     "Partition",
     "ShardTensor",
+    "balanced_sizes",
+    "check",
+    "choose_mesh",
+    "debug",
+    "explain",
     "init_mesh",
     "knn",
     "matmul",
@@ -37,6 +51,7 @@ __all__ = [
 ]
 
 _optimizers.install()
+_follow_environment()
 
 
 def __getattr__(name: str) -> object:

@@ -27,6 +27,8 @@ no_torch_function = torch._C.DisableTorchFunction
 no_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function: Any = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 
+no_dispatch = torch._C._DisableTorchDispatch
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
@@ -45,6 +47,19 @@ def outside_tracing() -> contextlib.AbstractContextManager[Any]:
 
 # Takes the class, shape, strides, offset, memory format, dtype, layout and device.
 make_wrapper: Callable[..., torch.Tensor] = torch.Tensor._make_wrapper_subclass
+
+
+def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike the method of this name, it gives the result Python dispatch."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
+def resize_hollow(wrapper: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Give a wrapper a new storage without memory."""
+    like = torch.empty(tuple(shape), device="meta")
+    new = make_wrapper(type(wrapper), shape, like.stride(), 0, dtype=wrapper.dtype, device=wrapper.device)
+    with no_dispatch():
+        return wrapper.set_(new.untyped_storage(), 0, shape, like.stride())
 
 
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
@@ -81,12 +96,32 @@ def root_of(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._get_root_mesh()
 
 
+class _GrouplessMesh(DeviceMesh):
+    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        axis = (self.mesh_dim_names or ()).index(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim or 0
+        return (self.get_coordinate() or ())[axis]
+
+    def get_group(self, mesh_dim: int | str | None = None) -> Any:
+        raise NotImplementedError("the mesh of a dry run has no process groups")
+
+    def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
+        names, own = (names,) if isinstance(names, str) else names, self.mesh_dim_names or ()
+        if names == own:
+            return self
+        ranks = self.mesh[tuple(slice(None) if name in names else self.get_local_rank(name) for name in own)]
+        return _GrouplessMesh(
+            "cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=self._rank, _root_mesh=self
+        )
+
+
 def mesh_without_groups(rank: int, shape: Sequence[int], names: tuple[str, ...]) -> DeviceMesh:
     """A CPU mesh as `rank` would see it. It needs no process group."""
     ranks = torch.arange(math.prod(shape)).view(*shape)
-    mesh = DeviceMesh("cpu", ranks, mesh_dim_names=names, _init_backend=False)
-    mesh._rank, mesh._coordinate_on_dim = rank, tuple((ranks == rank).nonzero()[0].tolist())
-    return mesh
+    return _GrouplessMesh("cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=rank)
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def is_staging(frame: types.FrameType) -> bool:

@@ -95,7 +95,7 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
         batch = Split((grid.data_axis,), 0, bounds_of(chunk_sizes(len(tensor), grid.shape[grid.data_axis])))
         layout = layout.with_splits((*layout.splits, batch))
     if not isinstance(tensor, ShardTensor | DTensor):
-        wire.current.handed(grid, layout, tensor)
+        wire.current.handed(grid, layout.whole, tensor)
     grid.habits.remember(layout)
     result = boundary.moved(tensor, layout, grid)
     return result if result.device == grid.device else result.to(grid.device)

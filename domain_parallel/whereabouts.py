@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -32,13 +33,16 @@ class Whereabouts(NamedTuple):
         return f"{self.op} at {self.place}" + (f": {self.source}" if self.source else "")
 
 
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] not in _LIBRARIES or module.startswith(_USERS)
+
+
 def whereabouts(frame: FrameType | None = None) -> Whereabouts:
     """The op is the outermost aten op below the user's frame, or else the function that the user called."""
     frame, op, called = frame or sys._getframe(1), "", ""
-    while frame.f_back:
+    while frame.f_back and not _is_users(frame):
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if module.partition(".")[0] not in _LIBRARIES or module.startswith(_USERS):
-            break
         if name == _DOORS[0] and "func" in frame.f_locals:
             op = str(frame.f_locals["func"]).removesuffix(".default")
         elif name == _DOORS[1] and "func" in frame.f_locals:
@@ -47,3 +51,13 @@ def whereabouts(frame: FrameType | None = None) -> Whereabouts:
             called = name.removeprefix("run_")
         frame = frame.f_back
     return Whereabouts(op or called, frame.f_code.co_filename, frame.f_lineno)
+
+
+def failing_line(error: BaseException) -> str:
+    """The last line of the user's code that an exception came through."""
+    lines = [
+        Whereabouts("", frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if _is_users(frame)
+    ]
+    return f"at {lines[-1].place}: {lines[-1].source}" if lines else "outside the model's own code"

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from ..errors import DivergenceError
 from . import meeting, signals, watch
 from .signals import Stopped
 from .watch import Outcome
@@ -38,6 +39,10 @@ class UserError(Exception):
 def is_launched() -> bool:
     """Whether this process is one of the ranks that torchrun, or `launch`, started."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_joined() -> bool:
+    return dist.is_initialized()
 
 
 def rank() -> int:
@@ -153,14 +158,14 @@ def _outcome_of(function: Callable[..., None], args: tuple[Any, ...]) -> Outcome
             function(*args)
     except Stopped as stop:
         return Outcome(stop.status, stop.note)
-    except UserError as error:
+    except (UserError, DivergenceError) as error:
         return Outcome(1, f"error: {error}")
     except BaseException:
         return Outcome(1, f"error: rank {rank()} failed:\n{traceback.format_exc().rstrip()}")
     return watch.FINISHED
 
 
-def launch(ranks: int, function: Callable[..., None], *args: Any) -> int:
+def launch(ranks: int, function: Callable[..., None], *args: Any, method: str = "spawn") -> int:
     """Runs `function` on new processes of this machine, with the environment that torchrun would give them."""
     if ranks == 1:
         return run_rank(function, *args)
@@ -177,7 +182,9 @@ def launch(ranks: int, function: Callable[..., None], *args: Any) -> int:
     }
     with _shared_cores(ranks), signals.handled(None, (signal.SIGINT,)):  # or each would trace its imports on Ctrl-C
         arguments = (os.getpid(), environment, function, args)
-        processes = torch.multiprocessing.start_processes(_child, arguments, ranks, join=False).processes
+        processes = torch.multiprocessing.start_processes(
+            _child, arguments, ranks, join=False, start_method=method
+        ).processes
     try:
         with signals.postponed() as request:
             return _supervise(processes, request)

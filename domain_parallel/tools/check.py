@@ -1,0 +1,342 @@
+"""Where a model's run on pieces first differs from its run on whole tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import pickle
+import sys
+import tempfile
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import errors
+from ..comm import collective, job
+from ..comm.grid import grid_of, playing, world_size
+from ..core.boundary import to_plain
+from ..errors import DivergenceError, Gather, LayoutError
+from ..layout.balance import balanced_sizes
+from ..layout.cut import Layout
+from ..parallel import parallelize
+from ..sharding import init_mesh
+from ..whereabouts import failing_line
+from .debug import debug
+from .explanation import cut_text, gathers_text
+from .subject import Dims, Inputs, as_module, copy_of, laid_out, layout_of
+from .tracing import Event, Trace
+
+# Against a tensor's largest value. Models often take some steps in float32 whatever their input.
+TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
+HALF_TOLERANCE = 5e-2
+
+
+@dataclass(repr=False)
+class Verdict:
+    """True if the two runs agree."""
+
+    title: str
+    module: str | None = None  # the first that differs, as in `named_modules`: the model itself is ""
+    finding: str = ""
+    gathers: list[Gather] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.module is None
+
+    def __repr__(self) -> str:
+        return "\n".join([self.title, self.finding, *self.remarks])
+
+
+def _error(found: Tensor | None, expected: Tensor | None, floor: float) -> float:
+    """The largest difference, over the largest value or `floor`."""
+    if found is None or expected is None:
+        present = expected if found is None else found
+        return 0 if present is None else _error(torch.zeros_like(present), present, floor)
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return math.inf
+    found = found.to(expected.device)
+    same = (found == expected) | (found.isnan() & expected.isnan())
+    if same.all():
+        return 0
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return math.inf
+    difference = (found - expected).abs()[~same].nan_to_num(math.inf, math.inf).max().item()
+    return difference / max(_peak(expected), floor, sys.float_info.min)
+
+
+def _peak(tensor: Tensor | None) -> float:
+    return 0 if tensor is None or not tensor.numel() else tensor.abs().nan_to_num(0, 0).max().item()
+
+
+class _Comparison:
+    def __init__(self, model: nn.Module, inputs: Inputs, mesh: DeviceMesh, split: Any, tolerance: float | None) -> None:
+        self.inputs, self.mesh, self.split, self.tolerance = inputs, mesh, split, tolerance
+        self.remarks: list[str] = []
+        self.gathers: list[tuple[str, Gather]] = []
+        self.worst, self.count, self.double = 0.0, 0, True
+        self._layouts: list[Layout | None] = []
+
+        def whole(tensor: Tensor) -> Tensor:
+            """The first rank's values, on all."""
+            self._layouts.append(layout_of(tensor))
+            plain = to_plain(tensor.detach()).to(grid_of(mesh).device, copy=True)
+            collective.broadcast(grid_of(mesh), [plain])
+            return plain
+
+        self.model = copy_of(model, whole)
+        self.tensors = [whole(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs.tensors]
+        collective.synchronise_generators(grid_of(mesh))
+        with torch.no_grad():  # a gate that starts at zero would hide every fault behind it
+            for parameter in self.model.parameters():
+                if parameter.is_floating_point() and not parameter.any():
+                    parameter.normal_(0, 0.1)
+
+    def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        wide = {torch.float32: torch.float64, torch.complex64: torch.complex128} if self.double else {}
+        return tensor.detach().to(device, wide.get(tensor.dtype, tensor.dtype), copy=True)
+
+    def _begin(self, mesh: DeviceMesh | None, cut: Callable[[int, Tensor], Tensor]) -> tuple[Trace, Any, Any]:
+        device, layouts = grid_of(mesh or self.mesh).device, iter(self._layouts)
+
+        def convert(tensor: Tensor) -> Tensor:
+            return laid_out(self._copy(tensor, device), next(layouts) if mesh is self.mesh else None, self.mesh)
+
+        model = copy_of(self.model, convert)
+        model = parallelize(model, mesh, split=self.split if mesh is self.mesh else None) if mesh else model
+        tensors = [cut(at, self._copy(tensor, device)).detach() for at, tensor in enumerate(self.tensors)]
+        # The copy lets a model write into its input.
+        tensors = [t.requires_grad_().clone() if t.is_floating_point() or t.is_complex() else t for t in tensors]
+        torch.manual_seed(0)
+        return Trace(model), *self.inputs.call_with(tensors)
+
+    def _whole(self, mesh: DeviceMesh | None = None) -> Trace:
+        def cut(at: int, tensor: Tensor) -> Tensor:
+            is_cut = mesh is not None and (at in self.inputs.dims or self.inputs.layouts[at])
+            return laid_out(tensor, grid_of(mesh).whole(tensor.shape), mesh) if mesh and is_cut else tensor
+
+        trace, args, kwargs = self._begin(mesh, cut)
+        state = _random_state()
+        trace.backward(trace.forward(args, kwargs))
+        self.draws = not all(map(torch.equal, state, _random_state()))
+        trace.values = {event: to_plain(value) for event, value in trace.values.items()}
+        trace.gradients = {event: g if g is None else to_plain(g) for event, g in trace.gradients.items()}
+        return trace
+
+    def reference(self) -> Trace:
+        try:
+            trace = self._whole()
+        except (RuntimeError, TypeError, NotImplementedError, AssertionError):
+            self.double = False  # an error that has another cause comes again
+            trace = self._whole()
+            self.remarks.append("The model does not run in float64, so small faults may pass for rounding.")
+        if self.draws:
+            self.remarks.append("The model draws random numbers, so the whole run is on a mesh of one rank.")
+            with playing(0, (1,), ("domain",)) as alone, errors.listening(lambda gather: None):
+                trace = self._whole(alone)
+        return trace
+
+    def _first(self, events: Iterable[Event], found: Any, expected: Any, blamed: dict[Event, str], of: str) -> Any:
+        """Every rank looks at all tensors, since that takes messages. Returns the first finding of any rank."""
+        findings = []
+        floor = max((_peak(g) for event, g in expected.items() if event.kind == "parameter"), default=0) / 100
+        for at, event in enumerate(events):
+            ours, theirs = found.get(event), expected.get(event)
+            layout = None if ours is None else layout_of(ours)
+            ours = ours if ours is None else to_plain(ours)
+            is_inner = event.module and event.kind in ("input", "output")
+            if is_inner and (ours is None or theirs is None or (layout is None and ours.shape != theirs.shape)):
+                continue  # the model works on this rank's piece here
+            if ours is None and theirs is None:
+                continue
+            dtype = (ours if theirs is None else theirs).dtype.to_real()
+            limit = TOLERANCES.get(dtype, HALF_TOLERANCE) if self.tolerance is None else self.tolerance
+            error = _error(ours, theirs, floor if event.kind == "parameter" else 0)
+            self.worst, self.count = max(self.worst, error), self.count + 1
+            if error > limit:
+                findings.append((at, blamed[event], _finding(event, blamed[event], of, ours, theirs, layout, error)))
+        return min((found for some in job.collect(findings[:1]) for found in some), default=None)
+
+    def run(self) -> tuple[str, str] | None:
+        """The module to blame, and why."""
+        expected = self.reference()
+        trace, args, kwargs = self._begin(self.mesh, functools.partial(self.inputs.cut, mesh=self.mesh))
+        self.cuts = [layout for arg in (*args, *kwargs.values()) if (layout := layout_of(arg))]
+        self.running = trace.running
+
+        def listen() -> contextlib.AbstractContextManager[None]:
+            return errors.listening(lambda g: self.gathers.append((trace.running[-1][0] if trace.running else "", g)))
+
+        with listen():
+            outputs = trace.forward(args, kwargs)
+        found = self._first(expected.values, trace.values, expected.values, expected.order, "")
+        if found is None:
+            with listen():
+                trace.backward(outputs)
+            events = [event for event in reversed(expected.order) if event in expected.gradients]
+            found = self._first(events, trace.gradients, expected.gradients, expected.users, "the gradient of ")
+        return found and found[1:]
+
+
+def _random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _finding(event: Event, blamed: str, of: str, ours: Any, theirs: Any, layout: Layout | None, error: float) -> str:
+    what = f"{event.kind} {event.name}" if event.name != "0" else event.kind
+    what = what if event.kind in ("parameter", "buffer") else f"its {what}"
+    if event.module != blamed and event.kind in ("input", "output"):
+        what = f"what it {'passes to' if event.kind == 'input' else 'gets from'} {event.module}"
+    what = of + what + f" (call {event.call})" * (event.call > 1)
+    if ours is None or theirs is None:
+        return f"{what} is missing in the {'sharded' if ours is None else 'whole'} run."
+    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+        return f"{what} is {ours.dtype} {tuple(ours.shape)}, but whole it is {theirs.dtype} {tuple(theirs.shape)}."
+    difference = (ours.to(theirs.device).cdouble() - theirs.cdouble()).abs().nan_to_num(math.inf)
+    index = tuple(int(at) for at in torch.unravel_index(difference.argmax(), difference.shape))
+    how = f" by {error:.2g} of its largest value" if math.isfinite(error) else ""
+    return f"{what} differs{how}, most at {index} ({layout or f'a plain tensor, on rank {job.rank()}'})."
+
+
+def _on_these_ranks(model: nn.Module, name: str, inputs: Inputs, split: Any, tolerance: float | None) -> Verdict:
+    mesh = inputs.mesh or init_mesh(inputs.domain, inputs.data)
+    if math.prod(mesh.shape) != world_size():
+        raise LayoutError("check needs inputs on a mesh of all ranks. Give it whole tensors, and domain=.")
+    devices = [torch.cuda.current_device()] if mesh.device_type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        comparison = _Comparison(model, inputs, mesh, split, tolerance)
+        failure = None
+        try:
+            with debug():
+                try:
+                    found = comparison.run()
+                except DivergenceError:
+                    raise
+                except Exception as error:
+                    if not hasattr(comparison, "running"):  # the whole model fails, or the cut is wrong
+                        raise
+                    failure = (
+                        0,
+                        f"on rank {job.rank()}, it raises {type(error).__name__}: {error}\n    {failing_line(error)}",
+                    )
+        except DivergenceError as error:
+            failure = failure or (1, str(error))
+    running = getattr(comparison, "running", [])
+    failures = job.collect(failure and (failure[0], running[-1][0] if running else "", failure[1]))
+    found = min(filter(None, failures), key=lambda failure: failure[0])[1:] if any(failures) else found
+    cuts = "; ".join(f"{'x'.join(map(str, c.shape))}, {cut_text(c)}" for c in getattr(comparison, "cuts", ()))
+    verdict = Verdict(
+        f"{name}, whole and on {world_size()} ranks" + f" ({cuts})" * bool(cuts),
+        finding=f"All agree: {comparison.count} outputs and gradients, to {comparison.worst:.1g} of their largest values.",
+        gathers=[gather for _, gather in comparison.gathers],
+        remarks=[*comparison.remarks, gathers_text(comparison.gathers)],
+    )
+    if not found:
+        return verdict
+    label = f"{found[0]} ({type(model.get_submodule(found[0])).__name__})" if found[0] else f"{name} itself"
+    return replace(verdict, module=found[0], finding=f"The first difference is in {label}: {found[1]}")
+
+
+def _in_new_rank(work: Callable[[], Verdict] | bytes, file: Path) -> None:
+    torch.set_num_threads(1)  # a forked process must not use its parent's pool of threads
+    try:
+        outcome: Any = (pickle.loads(work) if isinstance(work, bytes) else work)()
+    except Exception as error:
+        error.add_note(f"Raised in a rank that check started, {failing_line(error)}")
+        outcome = error
+    if job.rank() == 0:
+        file.write_bytes(_pickled(outcome))
+
+
+def _pickled(value: Any) -> bytes:
+    import cloudpickle  # takes along the classes of a notebook or a script
+
+    return cloudpickle.dumps(value)
+
+
+@contextlib.contextmanager
+def _without_main() -> Iterator[None]:
+    """Or each new process would run the user's script again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _on_new_ranks(ranks: int, work: Callable[[], Verdict]) -> Verdict:
+    """A fork is quick, and takes along the ops and rules that the user has registered. It is not always safe."""
+    may_fork = sys.platform == "linux" and not job.is_joined() and not torch.accelerator.is_available()
+    with tempfile.TemporaryDirectory() as folder:
+        file, task = Path(folder) / "verdict", work if may_fork else _pickled(work)
+        with contextlib.nullcontext() if may_fork else _without_main():
+            status = job.launch(ranks, _in_new_rank, task, file, method="fork" if may_fork else "spawn")
+        if status == job.INTERRUPTED:
+            raise KeyboardInterrupt
+        if status or not file.exists():
+            raise RuntimeError(f"the ranks that check started ended with status {status}. Their output says why.")
+        outcome = pickle.loads(file.read_bytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def check(
+    model: Callable[..., Any],
+    *inputs: Any,
+    domain: Dims | None = None,
+    data: int = 1,
+    dim: Dims | Mapping[int, Dims] | None = None,
+    sizes: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    split: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+    quiet: bool = False,
+) -> Verdict:
+    """Runs copies of `model` whole and on pieces, and prints the first module whose output or gradient differs.
+
+    In a job of several ranks, all must call it. Elsewhere it starts ranks of its own, two by default. The result is
+    true if all agree, so a test can be `assert check(model, x)`.
+
+    domain, data, dim, sizes, kwargs, split: as for `explain`, but the default cut is uneven.
+    tolerance: for the largest difference over a tensor's largest value. By default 1e-5 in float64, 1e-3 in float32.
+    """
+    module, given = as_module(model), Inputs(inputs, kwargs, domain, data, dim, sizes)
+    if world_size() == 1 and any(map(layout_of, given.tensors)):  # on a mesh of one rank, as in a notebook
+        cuts = {at: layout.splits for at, t in enumerate(given.tensors) if (layout := layout_of(t))}
+        dims = {at: [s.dim for s in splits if s.dim is not None] for at, splits in cuts.items()}
+        inputs, kwargs = given.call_with([to_plain(tensor).detach() for tensor in given.tensors])  # type: ignore[assignment]
+        dim = {at: dims[at] for at in dims if dims[at]} or None if dim is None else dim
+        given = Inputs(inputs, kwargs, domain, data, dim, sizes)
+    if given.ranks < 2:
+        raise LayoutError(f"check needs at least two ranks, but got domain={domain}, data={data}.")
+    if any(tensor.is_meta for tensor in (*given.tensors, *module.parameters())):
+        raise LayoutError("check needs values, but got meta tensors. Give it a small real input, or use explain.")
+    if sizes is None and given.dims:
+        given.sizes = _uneven(given)
+    name = getattr(model, "__name__", type(model).__name__)
+    work = functools.partial(_on_these_ranks, module, name, given, split, tolerance)
+    verdict = work() if world_size() > 1 else _on_new_ranks(given.ranks, work)
+    if not quiet and job.rank() == 0:
+        print(verdict)
+    return verdict
+
+
+def _uneven(inputs: Inputs) -> list[tuple[int, ...]] | None:
+    """Equal pieces hide faults, such as a mean of the ranks' means."""
+    cuts = {
+        tuple(inputs.tensors[at].shape[d] for d in (dims if isinstance(dims, Sequence) else [dims]))
+        for at, dims in inputs.dims.items()
+    }
+    if len(cuts) > 1:
+        return None
+    (extents,) = cuts
+    parts = inputs.domain if len(extents) == len(inputs.domain) else [math.prod(inputs.domain)] * len(extents)
+    return [balanced_sizes(n, [2 + at % 3 for at in range(count)]) for n, count in zip(extents, parts, strict=True)]

@@ -1,0 +1,176 @@
+"""Which mesh and which cuts serve a model best on a given number of ranks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..comm import job
+from ..errors import LayoutError
+from ..layout.balance import balanced_sizes
+from ..layout.cut import Split, bounds_of, even_sizes
+from ..sharding import mesh_axes
+from .explain import Optimizer, adamw, fullest, mean_square, stage_of
+from .explanation import aligned, size_text, time_text
+from .hardware import Hardware
+from .rehearsal import Play, Stage, rehearse
+from .subject import Dims, Inputs, as_module, domain_of, usual_dims
+
+COMPACT, REFINED = 3, 3  # for each data axis, so many meshes that cut several dims; so many of all get aligned cuts
+
+
+class Option(NamedTuple):
+    """`init_mesh(domain, data)` and `shard(x, mesh, dim, sizes)`, with what a step then takes on the fullest rank."""
+
+    data: int
+    pieces: tuple[int, ...]  # for each dim that may be cut
+    dims: tuple[int, ...]
+    extents: tuple[int, ...]
+    align: int = 1
+    seconds: float = math.inf
+    peak_bytes: int = 0
+    bytes: int = 0
+    stride: int = 1  # by which the model coarsens the grid
+    error: str = ""
+
+    @property
+    def _cut(self) -> list[int]:
+        return [at for at, count in enumerate(self.pieces) if count > 1] or [0]
+
+    @property
+    def domain(self) -> tuple[int, ...]:
+        return tuple(self.pieces[at] for at in self._cut)
+
+    @property
+    def dim(self) -> tuple[int, ...]:
+        return tuple(self.dims[at] for at in self._cut)
+
+    @property
+    def sizes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(balanced_sizes(self.extents[at], self.pieces[at], self.align) for at in self._cut)
+
+
+# For an option: the mesh's axes, and what to play on it.
+Stager = Callable[[Option], tuple[dict[str, int], Stage]]
+
+
+class Ranking(list[Option]):
+    """The options that fit, the quickest first. `unfit` has the others."""
+
+    def __init__(self, options: Sequence[Option], hardware: Hardware) -> None:
+        ordered = sorted(options, key=lambda option: option.seconds)
+        super().__init__(option for option in ordered if not option.error and option.peak_bytes <= hardware.memory)
+        self.unfit, self.hardware = [option for option in ordered if option not in self], hardware
+
+    def __str__(self) -> str:
+        rows = [["data", "pieces", "align", "predicted step", "peak memory", "sent", ""]]
+        for option in (*self, *self.unfit):
+            figures = [time_text(option.seconds), size_text(option.peak_bytes), size_text(option.bytes)]
+            note = "fails" if option.error else "" if option in self else "does not fit"
+            mesh = [str(option.data), " x ".join(map(str, option.pieces)), str(option.align)]
+            rows.append([*mesh, *([""] * 3 if option.error else figures), note])
+        return aligned(rows, left=2) + ("" if self else f"\nNone fits in {size_text(self.hardware.memory)}.")
+
+
+def _factors(count: int, limits: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    if not limits:
+        yield from [()] * (count == 1)
+        return
+    for first in (n for n in range(min(count, limits[0]), 0, -1) if count % n == 0):
+        yield from ((first, *rest) for rest in _factors(count // first, limits[1:]))
+
+
+def _candidates(ranks: int, datas: Sequence[int], dims: tuple[int, ...], extents: tuple[int, ...]) -> Iterator[Option]:
+    for data in datas:
+        shapes = list(_factors(ranks // data, extents))
+        slabs = [shape for shape in shapes if max(shape) == math.prod(shape)]
+        blocks = sorted(set(shapes) - set(slabs), key=lambda s: (sum((n - 1) / e for n, e in zip(s, extents)), s))
+        yield from (Option(data, shape, dims, extents) for shape in (*slabs, *blocks[:COMPACT]))
+
+
+def _stride(play: Play, option: Option) -> int:
+    """The coarsest version of a cut that the step makes tells a patch size or a total stride."""
+    strides = [1]
+    for first in (split for split in (play.inputs[0].splits if play.inputs else ()) if split.dim in option.dim):
+        alike = (s for splits in play.cuts for s in splits if s.axes == first.axes and s.dim is not None and not s.sole)
+        strides += (round(first.period / split.period) for split in alike)
+    return max(strides)
+
+
+def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware) -> Option:
+    sizes = [even_sizes(batch, option.data), *option.sizes]
+    splits = tuple(Split((axis,), axis, bounds_of(cut)) for axis, cut in enumerate(sizes))
+    try:
+        axes, stage = stager(option)
+        play = rehearse(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1 << 40})), hardware)
+    except LayoutError as error:
+        return option._replace(error=str(error))
+    return option._replace(
+        seconds=play.seconds, peak_bytes=play.peak_bytes, bytes=play.bytes, stride=_stride(play, option)
+    )
+
+
+def rank_options(
+    stager: Stager,
+    shape: Sequence[int],
+    dims: Sequence[int],
+    ranks: int,
+    data: int | None,
+    hardware: Hardware,
+    together: bool = False,
+) -> Ranking:
+    """With `together`, all ranks of the job call this, and share the work."""
+    batch, extents = 1 if 0 in dims else shape[0], tuple(shape[dim] for dim in dims)
+    datas = [n for n in ([data] if data else range(1, min(batch, ranks) + 1)) if ranks % n == 0]
+    if not (options := list(_candidates(ranks, datas, tuple(dims), extents))):
+        raise LayoutError(
+            f"no mesh of {ranks} ranks{f' with data={data}' * bool(data)} divides a batch of {batch} on {extents}."
+        )
+
+    def tried(options: list[Option]) -> list[Option]:
+        share = options[job.rank() :: job.size()] if together else options
+        done = [_tried(option, stager, batch, hardware) for option in share]
+        return list(itertools.chain(*job.collect(done))) if together else done
+
+    first = Ranking(options := tried(options), hardware)
+    if all(option.error for option in options):
+        raise LayoutError(options[0].error)
+    leaders = (first or sorted((o for o in options if not o.error), key=lambda option: option.peak_bytes))[:REFINED]
+    refined = [o._replace(align=o.stride) for o in leaders if o._replace(align=o.stride).sizes != o.sizes]
+    return Ranking([*options, *tried(refined)], hardware)
+
+
+def choose_mesh(
+    model: Callable[..., Any],
+    *inputs: Any,
+    ranks: int,
+    hardware: Hardware | None = None,
+    data: int | None = None,
+    dim: Dims | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    loss: Callable[[Any], Tensor] = mean_square,
+    optimizer: Optimizer | None = adamw,
+    quiet: bool = False,
+) -> Ranking:
+    """Explains the model on the meshes of `ranks` ranks, prints them, and returns those that fit, the quickest first.
+
+    data: fixes the data axis. By default all that the batch allows are tried.
+    dim: the dims of the largest input that may be cut. By default those of its grid.
+    """
+    module, (ranks, _) = as_module(model), domain_of([ranks, data or 1])
+    shape = Inputs(inputs, kwargs, 1, 1, dim, None).largest.shape
+    dims = usual_dims(shape, max(1, len(shape) - 2)) if dim is None else [dim] if isinstance(dim, int) else dim
+
+    def stager(option: Option) -> tuple[dict[str, int], Stage]:
+        given = Inputs(inputs, kwargs, option.domain, option.data, option.dim, option.sizes)
+        return mesh_axes(option.domain, option.data), stage_of(module, given, loss, optimizer, None)
+
+    ranking = rank_options(stager, shape, [d % len(shape) for d in dims], ranks, data, hardware or Hardware())
+    if not quiet and job.rank() == 0:
+        print(ranking)
+    return ranking

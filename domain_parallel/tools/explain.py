@@ -1,0 +1,164 @@
+"""What a training step would hold and send, on any mesh, found in one process without data."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import compat
+from ..comm import job
+from ..comm.grid import grid_of
+from ..core.spec import Form, copy_form
+from ..errors import LayoutError
+from ..layout.cut import Split
+from ..parallel import parallelize
+from . import hollow
+from .explanation import Explanation
+from .hardware import Hardware
+from .rehearsal import Play, Stage, rehearse
+from .subject import Dims, Inputs, as_module, copy_of, laid_out, layout_of
+
+ALL_UP_TO = 8  # ranks are all played. Of more, the fullest ones and the first
+
+Optimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+def mean_square(output: Any) -> Tensor:
+    """The loss that stands in for the user's: the mean square of each output, added up."""
+    leaves = [leaf for leaf in compat.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+    terms = [(t.abs() if t.is_complex() else t).square().mean() for t in leaves if t.requires_grad]
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+
+def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, fused=all(parameter.is_floating_point() for parameter in parameters))
+
+
+def stand_in(tensor: Tensor, known: bool = False) -> Tensor:
+    """Inside a rehearsal, a hollow tensor like this one, which may be a meta tensor. A small `known` one is copied."""
+    with compat.no_torch_function():
+        form = copy_form(Form.of(tensor, hollow.CPU))
+    if known and type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= hollow.REAL_ELEMENTS:
+        return tensor.detach().to("cpu", copy=True)
+    return hollow.hollow(form).new_empty_strided(form.shape, form.strides)
+
+
+def hollow_copy(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
+    """Inside a rehearsal. Small buffers keep their values, since they may be indices or masks."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        if (layout := layout_of(tensor)) and layout.mesh != tuple(mesh.shape):
+            raise LayoutError(f"a parameter is split over a mesh of shape {layout.mesh}. Pass split= instead.")
+        return laid_out(stand_in(tensor, not isinstance(tensor, nn.Parameter)), layout, mesh)
+
+    return copy_of(model, convert)
+
+
+def take_first_step(optimizer: torch.optim.Optimizer) -> None:
+    """Its state is made in the first step, and counts in all later ones."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def stage_of(
+    model: nn.Module, inputs: Inputs, loss: Callable[[Any], Tensor], optimizer: Optimizer | None, split: Any
+) -> Stage:
+    def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
+        if inputs.mesh is not None:  # the cuts that the user has made before steer those of new tensors
+            grid_of(mesh).habits = copy.deepcopy(habits)
+        tensors = []
+        for at, tensor in enumerate(inputs.tensors):
+            whole = stand_in(tensor, known=at not in inputs.dims and not tensor.is_floating_point())
+            tensors.append(inputs.cut(at, whole, mesh).detach().requires_grad_(tensor.requires_grad))
+        args, kwargs = inputs.call_with(tensors)
+        twin = parallelize(hollow_copy(model, mesh), mesh, split=split)
+        trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
+        updater = optimizer(trained) if optimizer and trained else None
+        if updater:
+            take_first_step(updater)
+
+        def step() -> None:
+            if (value := loss(twin(*args, **kwargs))).requires_grad:
+                value.backward()
+            if updater:
+                updater.step()
+
+        return twin, step
+
+    habits: Any = inputs.mesh is not None and grid_of(inputs.mesh).habits
+    return stage
+
+
+def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]]) -> int:
+    """The rank that holds most of all tensors so cut. Of equals, the one with most neighbours."""
+    coordinates = np.indices(shape).reshape(len(shape), -1)
+    loads = np.zeros(coordinates.shape[1])
+    for splits, nbytes in cuts.items():
+        parts = (np.ravel_multi_index(tuple(coordinates[list(s.axes)]), [shape[a] for a in s.axes]) for s in splits)
+        loads += nbytes * math.prod(np.array(s.sizes)[at] / s.period for s, at in zip(splits, parts, strict=True))
+    inner = ((coordinates > 0) & (coordinates < np.array(shape)[:, None] - 1)).sum(0)
+    return int(np.lexsort((-inner, -loads.round()))[0])
+
+
+def explain_stage(
+    stage: Stage, axes: dict[str, int], name: str, hardware: Hardware, ranks: Iterable[int] | None = None
+) -> Explanation:
+    count = math.prod(axes.values())
+    play: Callable[[int], Play] = functools.cache(lambda rank: rehearse(stage, axes, rank, hardware))
+    if ranks is None:
+        ranks = range(count) if count <= ALL_UP_TO else [0, fullest(list(axes.values()), play(0).cuts)]
+    if not (chosen := list(ranks)) or not all(rank in range(count) for rank in chosen):
+        raise LayoutError(f"explain: ranks={chosen} must be some of the mesh's, from 0 to {count - 1}.")
+    return Explanation(name, axes, hardware, {rank: play(rank) for rank in sorted(set(chosen))})
+
+
+def explain(
+    model: Callable[..., Any],
+    *inputs: Any,
+    domain: Dims | None = None,
+    data: int = 1,
+    dim: Dims | Mapping[int, Dims] | None = None,
+    sizes: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    split: Mapping[str, Any] | None = None,
+    loss: Callable[[Any], Tensor] = mean_square,
+    optimizer: Optimizer | None = adamw,
+    hardware: Hardware | None = None,
+    ranks: Iterable[int] | None = None,
+    page: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Explanation:
+    """Plays a training step of `model(*inputs)` on a mesh that need not exist, and prints what it holds and sends.
+
+    Only shapes are used: the model and the inputs may be on the meta device, and are left as they are. Nothing is sent.
+
+    domain, data: the mesh, as `init_mesh` takes it. By default that of the ShardTensors among the inputs, or two ranks.
+    dim, sizes: the cut of the largest input and of those like it, as `shard` takes it. `dim` may also be a dict that
+        gives the dims for each input tensor, by position.
+    kwargs, split: further arguments of the model, and of `parallelize`.
+    loss: makes a scalar of the model's output.
+    optimizer: makes one from a list of parameters; None leaves it out.
+    ranks: those to play. By default all of up to 8, and of more the first and the fullest.
+    page: an HTML file to write, with a picture of the cuts.
+    """
+    module, given = as_module(model), Inputs(inputs, kwargs, domain, data, dim, sizes)
+    stage, name = stage_of(module, given, loss, optimizer, split), getattr(model, "__name__", type(model).__name__)
+    explanation = explain_stage(stage, given.axes, name, hardware or Hardware(), ranks)
+    if page is not None and job.rank() == 0:
+        explanation.write_page(page)
+    if not quiet and job.rank() == 0:
+        print(explanation)
+    return explanation
