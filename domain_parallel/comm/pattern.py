@@ -93,7 +93,7 @@ class Pattern:
         spans = [[int(end) for end in index.aminmax()] if len(index) else [0, 0] for index in indices]
         # A bad index is wrapped too, so that its rank keeps in step until all know of it.
         indices = [
-            index.long() if 0 <= low <= high < size else index.long() % size
+            index.long().contiguous() if 0 <= low <= high < size else index.long() % size
             for index, (low, high), size in zip(indices, spans, table.shape)
         ]
         owners = list(along(grid.shape, [axis for split in table.splits for axis in split.axes], grid.me))

@@ -193,7 +193,7 @@ def grid_sample(call: Call, field: Spec, points: Spec, mode: int, *options: Any)
     if mode == CUBIC and field.ndim > 4:
         raise RuntimeError("grid_sample: bicubic interpolation only supports 4D input")
     if 0 in call.result.shape:
-        return None
+        return direct(lambda field, *_: field.new_empty(call.result.shape))
     if _is_cut(field):
         return composed(call, functools.partial(_sample, call))
     values, *operands = _labels(field.ndim)
@@ -203,7 +203,7 @@ def grid_sample(call: Call, field: Spec, points: Spec, mode: int, *options: Any)
 @rule(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
 def grid_sample_backward(call: Call, grad: Spec, field: Spec, *args: Any) -> Runner | None:
     if 0 in grad.shape:
-        return None
+        return direct(lambda _, field, points, *options: (torch.zeros_like(field), torch.zeros_like(points)))
     if _is_cut(field):
         return direct(functools.partial(_gradients, call))
     return factored(call, _labels(field.ndim), _labels(field.ndim)[1:])

@@ -25,6 +25,7 @@ def cloud(function: str, name: str, points: torch.Tensor) -> torch.Tensor:
             f"{function}: {name} must be real, of shape (points, coordinates) or (batch, points, coordinates), "
             f"but are {points.dtype} of shape {tuple(points.shape)}."
         )
-    if not bool(points.detach().isfinite().all()):
+    outside = isinstance(points, Carrier) and points._value.spec.grid.outside
+    if not outside and not bool(points.detach().isfinite().all()):
         raise ValueError(f"{function}: some coordinates of {name} are NaN or infinite. Drop those points first.")
     return points

@@ -163,6 +163,7 @@ class _Clouds:
         piece = piece.to(self.device)
         return piece if self.grid is None else wrap_piece(piece, layout, self.grid)
 
+    @compat.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
     def table(self, k: int, radius: float) -> tuple[Tensor, Tensor]:
         layout = self.asking.with_splits(self.asking.splits, (*self.asking.shape[:2], k))
         indices, distances = (torch.empty(layout.local_shape(self.me), dtype=t) for t in (torch.int64, self.dtype))
@@ -173,6 +174,7 @@ class _Clouds:
                     distances[sample].index_copy_(0, torch.from_numpy(rows), torch.from_numpy(far).to(self.dtype))
         return self._result(indices, layout), self._result(distances, layout)
 
+    @compat.below_autograd()
     def pairs(self, radius: float) -> tuple[Tensor, Tensor]:
         found = [(torch.empty(2 + self.batched, 0, dtype=torch.int64), torch.empty(0, dtype=self.dtype))]
         counts = torch.zeros(self.asking.shape[0], dtype=torch.int64)

@@ -114,6 +114,11 @@ def partition(points: Tensor, mesh: DeviceMesh | None = None, *, weights: Tensor
     if grid is None:
         order = curve_keys(points, points.amin(0), points.amax(0)).argsort(stable=True)
         return Partition(order, order.argsort(), dim)
+    return Partition(*_orders(points, weights, grid), dim)
+
+
+@compat.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
+def _orders(points: Tensor, weights: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor]:
     grid.require_member("partition")
     if not grid.domain_axes:
         raise LayoutError(f"partition: {grid} has no domain axis to cut the points over.")
@@ -121,7 +126,7 @@ def partition(points: Tensor, mesh: DeviceMesh | None = None, *, weights: Tensor
     points = moved(points, before.with_splits(before.splits, tuple(points.shape)), grid)
     low, high = _piece(torch.stack([points.amin(0), points.amax(0)]), grid.whole((2, points.shape[1])), grid)
     keys = curve_keys(_piece(points, spec(points).layout, grid), low, high)
-    even = before.with_splits([even_split(grid.shape, grid.domain_axes, 0, count)])
+    even = before.with_splits([even_split(grid.shape, grid.domain_axes, 0, len(points))])
     order = moved(_argsort(keys, before, grid), even, grid)
     if weights is not None:
         order = moved(order, _by_weight(_piece(weights[order], even, grid), even, grid), grid)
@@ -130,7 +135,7 @@ def partition(points: Tensor, mesh: DeviceMesh | None = None, *, weights: Tensor
     inverse = wrap_piece(torch.empty_like(keys), before, grid)
     # Through a copy of the order, which takes this one-off exchange pattern with it.
     inverse.index_copy_(0, order.clone(), wrap_piece(_own_indices(after, grid), after, grid))
-    return Partition(order, inverse, dim)
+    return order, inverse
 
 
 def _interval(tensor: Tensor, grid: Grid, axes: tuple[int, ...]) -> Layout:
@@ -141,9 +146,9 @@ def _interval(tensor: Tensor, grid: Grid, axes: tuple[int, ...]) -> Layout:
     return grid.whole((len(tensor),)).with_splits(fitting or [even_split(grid.shape, axes, 0, len(tensor))])
 
 
+@compat.below_autograd()
 def _piece(tensor: Tensor, layout: Layout, grid: Grid) -> Tensor:
-    with compat.below_autograd():
-        return value_of(tensor, grid).read(layout)
+    return value_of(tensor, grid).read(layout)
 
 
 def _own_indices(layout: Layout, grid: Grid) -> Tensor:
@@ -151,6 +156,7 @@ def _own_indices(layout: Layout, grid: Grid) -> Tensor:
     return torch.arange(span.start, span.stop, device=grid.device)
 
 
+@compat.below_autograd()
 def _argsort(keys: Tensor, layout: Layout, grid: Grid, firsts: Tensor | None = None) -> Any:
     """A stable sample sort of keys that are cut by `layout`. Only keys and indices travel, once.
 
