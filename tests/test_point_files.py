@@ -146,6 +146,8 @@ def test_a_grid_as_points(tmp_path):
         assert cloud.cut(4) == [0, 8, 16, 20, 24]
         expected = [values[1, 4].tolist(), [4 / 6] * 4, [0, 0.25, 0.5, 0.75]]
         assert cloud.read(slice(16, 20)).input[0].tolist() == expected
+    with pytest.raises(UserError, match="as a grid: .*typo.pt does not exist"):
+        load(tmp_path / "grid.pt", f"data.test_path={tmp_path / 'typo.pt'}")
 
 
 def test_inspect_finds_points(tmp_path, capsys):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import math
+import struct
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,11 +46,11 @@ def open_points(path: Path, limit: Limit) -> dict[str, Array]:
 
 
 def open_npz(path: Path, limit: Limit) -> dict[str, Array]:
-    def read(member: str, start: int, shape: tuple[int, ...], fortran: bool, dtype: np.dtype, region: Region) -> Any:
-        order = slice(None, None, -1 if fortran else 1)
-        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-            spans = [range(*part.indices(n)) for part, n in zip(region, shape)]
-            block = read_block(file, start, shape[order], spans[order], dtype)
+    def read(member: zipfile.ZipInfo, start: int, header: tuple[Any, ...], region: Region) -> np.ndarray:
+        shape, fortran, dtype = header
+        order, spans = slice(None, None, -1 if fortran else 1), [range(n)[part] for part, n in zip(region, shape)]
+        with opened_member(path, member) as file:
+            block = read_block(file, file.tell() + start, shape[order], spans[order], dtype)
         return block.T if fortran else block
 
     arrays = {}
@@ -67,8 +68,21 @@ def open_npz(path: Path, limit: Limit) -> dict[str, Array]:
                 continue
             if head.tell() + math.prod(shape) * dtype.itemsize > member.file_size:
                 raise ValueError(f"{name} is shorter than its shape {shape} needs")
-            arrays[name] = Array(shape, functools.partial(read, member.filename, head.tell(), shape, fortran, dtype))
+            arrays[name] = Array(shape, functools.partial(read, member, head.tell(), (shape, fortran, dtype)))
     return arrays
+
+
+@contextlib.contextmanager
+def opened_member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    """A stream at the member's first byte. For one that is not compressed it is the file itself, which can seek."""
+    with open(path, "rb") as file:
+        if member.compress_type == zipfile.ZIP_STORED:
+            file.seek(member.header_offset + 26)  # the lengths of the two fields that end a member's header
+            file.seek(sum(struct.unpack("<HH", file.read(4))), io.SEEK_CUR)
+            yield file
+        else:
+            with zipfile.ZipFile(file) as archive, archive.open(member) as inflated:
+                yield inflated
 
 
 def read_block(file: IO[bytes], start: int, shape: tuple[int, ...], spans: list[range], dtype: np.dtype) -> np.ndarray:
@@ -79,6 +93,8 @@ def read_block(file: IO[bytes], start: int, shape: tuple[int, ...], spans: list[
     if tuple(sizes[1:]) != shape[1:]:
         return np.stack([read_block(file, start + i * stride, shape[1:], spans[1:], dtype) for i in spans[0]])
     start += spans[0].start * stride if spans else 0
+    if not isinstance(file, zipfile.ZipExtFile):  # whose `seek` inflates many megabytes at once
+        file.seek(start)
     while (ahead := start - file.tell()) and file.read(min(ahead, SKIPPED_AT_ONCE)):
         pass
     return np.frombuffer(file.read(math.prod(sizes) * dtype.itemsize), dtype).reshape(sizes)

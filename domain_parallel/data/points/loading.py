@@ -69,13 +69,24 @@ def load_clouds(data: DictConfig, task: DictConfig, split: bool = True) -> tuple
     positions = stated_positions(data)
     if positions == [GRID]:
         return _of_grid(data, task)
-    if data.path and not positions and not holds_points(data):
+    if positions or not data.path or holds_points(data):
+        return _of_files(data, positions, split)
+    try:
+        train, test = _of_grid(data, task)
+        if train.samples[0].points >= FEWEST_GRID_POINTS:
+            return train, test
+    except UserError as as_grid:
         try:
-            train, test = _of_grid(data, task)
-            if train.samples[0].points >= FEWEST_GRID_POINTS:
-                return train, test
-        except UserError:
-            pass  # what a point file lacks is told below, with the key that insists on a grid
+            return _of_files(data, positions, split)
+        except UserError as error:
+            reason = str(as_grid).splitlines()[0]
+            raise UserError(
+                f"{error}" + f"\nNor can it be read as a grid: {reason}" * (reason != str(error))
+            ) from error
+    return _of_files(data, positions, split)
+
+
+def _of_files(data: DictConfig, positions: list[str], split: bool) -> tuple[Clouds, Clouds]:
     for key, default in {"axes": None, "join": None, "coarsen": 1, "periodic": [], "latitude_weights": False}.items():
         if data[key] != default:
             raise UserError(f"data.{key} is for fields on a grid. Leave it out, or set data.positions={GRID}.")

@@ -132,7 +132,8 @@ class PointSource:
             columns[name] = column = Column(array, axes)
             if ("n" in axes and first != count) or ("p" not in axes and math.prod(column.shape) > MOST_CONSTANTS):
                 cells = CELL_CENTERS in self.arrays and self.arrays[CELL_CENTERS].shape[0] == first
-                remedy = f"For values of cells, set data.positions={CELL_CENTERS}." if cells else "Check the data keys."
+                remedy = "Check data.inputs and data.targets, or for fields on a grid set data.positions=grid."
+                remedy = f"For values of cells, set data.positions={CELL_CENTERS}." if cells else remedy
                 samples = f"{count} samples of " * (count is not None)
                 raise self.error(
                     f"{name} {array} does not fit the {samples}{points} points of {positions[0]}. {remedy}"
