@@ -5,6 +5,7 @@ import sys
 
 from . import ops as ops  # registers the rules
 from . import optimizers as _optimizers
+from .compiling import hookup as _hookup
 from .core.tensor import ShardTensor
 from .custom import register_rule
 from .errors import DivergenceError, GatherWarning, LayoutError, strict
@@ -51,6 +52,7 @@ __all__ = [
 ]
 
 _optimizers.install()
+_hookup.install()
 _follow_environment()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.machinery
 import math
 import sys
 import types
@@ -298,6 +299,103 @@ def wrap_engine(wrapper: Callable[..., Any]) -> None:
     """Send every `backward` and `grad` call through `wrapper(engine, roots, gradients, ...)`."""
     engine = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = functools.partial(wrapper, engine)
+
+
+# Compiling
+
+
+def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Call back now, or right after the module's import, which may take seconds that most programs need not spend."""
+
+    class Finder:
+        @staticmethod
+        def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
+            spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
+            if spec is not None:
+                execute = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: (execute(module), callback())
+            return spec
+
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, Finder)
+
+
+def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Callable[..., Any]]) -> None:
+    """Dynamo traces tensors of this kind as plain ones, and runs a graph that takes any as `captured(graph, backend)`."""
+    from torch._dynamo import output_graph
+    from torch._dynamo.variables import builder
+
+    graphs: Any = output_graph.OutputGraph
+    subclass_of, call_backend = getattr(builder, "infer_subclass_type", None), graphs.call_user_compiler
+    if subclass_of is None:  # a release that works otherwise: dynamo then leaves ops on these tensors to eager mode
+        return
+
+    def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if any(isinstance(tensor, kind) for tensor in (*inputs, *graph.parameters(), *graph.buffers())):
+            return captured(graph, self.compiler_fn).__call__
+        return call_backend(self, graph, inputs)
+
+    for with_numpy in (False, True):
+        builder.VariableBuilder._type_dispatch_impl(with_numpy)[kind] = builder.VariableBuilder.wrap_tensor
+    builder.infer_subclass_type = lambda value: None if type(value) is kind else subclass_of(value)  # type: ignore[assignment]
+    graphs.call_user_compiler = call_user_compiler
+
+
+def hide_from_dynamo(paths: Sequence[Any], but: Sequence[Callable[..., Any]]) -> None:
+    """A call into these files and folders ends a graph. The functions in `but` are traced where traced code calls them."""
+    from torch._dynamo import trace_rules, variables
+
+    trace_rules.SKIP_DIRS.extend(path.as_posix() + "/" * path.is_dir() for path in paths)
+    trace_rules._recompile_re()
+    trace_rules.manual_torch_name_rule_map.update(
+        (f"{function.__module__}.{function.__name__}", variables.UserFunctionVariable) for function in but
+    )
+    trace_rules.get_torch_obj_rule_map.cache_clear()
+
+
+def ignore_mode_in_dynamo(kind: type) -> None:
+    """Under any function mode, dynamo steps into torch's Python methods, some of which it cannot trace."""
+    from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
+
+    def in_mode(self: Any) -> bool:
+        return any(type(getattr(mode, "value", None)) is not kind for mode in self.mode_stack)
+
+    SymbolicTorchFunctionState.in_torch_function_mode = in_mode  # type: ignore[method-assign]
+
+
+def stands_for_float(placeholder: torch.fx.Node) -> bool:
+    example = placeholder.meta.get("example_value")
+    return isinstance(example, torch.Tensor) and getattr(example, "item_memo", None) is not None and example.is_cpu
+
+
+def is_inductor(backend: Any) -> bool:
+    return getattr(backend, "_compiler_name", None) == "inductor"
+
+
+def trace_ops(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    """The ops that `function` runs on plain tensors like `examples`, without running any."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    with mode, torch.autograd.set_multithreading_enabled(False):
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
+        return make_fx(function, _error_on_data_dependent_ops=False)(*fakes)
+
+
+def data_dependent_errors() -> tuple[type[Exception], ...]:
+    """What reading the values of a traced tensor raises."""
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """The state that a traced graph runs in: its casts and its derivative are part of it already."""
+    with no_torch_function(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 # Attention kernels. Each returns the log-sum-exp of a row's scores, with shape (batch, heads, queries).

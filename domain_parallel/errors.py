@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .whereabouts import Whereabouts, whereabouts
 
+ON_PURPOSE = "gathers on purpose"
 DEBUG_HINT = "Set DOMAIN_PARALLEL_DEBUG=1 (for a training run, run.debug=true) to see each rank's op and line."
 
 
@@ -61,7 +62,7 @@ def listening(listener: Callable[[Gather], None]) -> Iterator[None]:
         _listeners.pop()
 
 
-def note_gather(op: object, layout: object, nbytes: int, reason: str = "gathers on purpose") -> bool:
+def note_gather(op: object, layout: object, nbytes: int, reason: str = ON_PURPOSE) -> bool:
     """Returns whether anyone listens."""
     if _listeners:
         _listeners[-1](Gather(str(op), str(layout), nbytes, reason, whereabouts()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import functools
+import weakref
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -28,9 +29,21 @@ from .sharding import domain_cut
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
-MARK = "_domain_parallel"  # an attribute of a prepared module: whether its mesh has a data axis
+MARK = "_domain_parallel"  # an attribute of a prepared module
 
 _modes: list[Factories | None] = []  # one for each parallelized forward that is running
+_prepared: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+
+
+class _Mark:
+    """Lists a module as prepared, and with it each copy that is made of it."""
+
+    def __init__(self, module: nn.Module, has_data_axis: bool) -> None:
+        self.module, self.has_data_axis = weakref.ref(module), has_data_axis
+        _prepared[module] = None
+
+    def __reduce__(self) -> Any:
+        return _Mark, (self.module(), self.has_data_axis)
 
 
 def _note_replicas(module: nn.Module, grid: Grid) -> None:
@@ -40,7 +53,7 @@ def _note_replicas(module: nn.Module, grid: Grid) -> None:
         for parameter in module.parameters() if replicas_of else ():
             replicas_of.pop(parameter, None)
         return
-    has_data_axis, in_ddp, in_fsdp = vars(module)[MARK], compat.inside_ddp(), compat.is_fsdp(module)
+    has_data_axis, in_ddp, in_fsdp = vars(module)[MARK].has_data_axis, compat.inside_ddp(), compat.is_fsdp(module)
 
     def is_left(parameter: torch.Tensor) -> bool:
         if isinstance(parameter, Carrier):
@@ -54,7 +67,17 @@ def _note_replicas(module: nn.Module, grid: Grid) -> None:
         replicas_of.update((parameter, replicas) for parameter in left)
 
 
+def note_replicas_of(tensors: Sequence[torch.Tensor], grid: Grid) -> None:
+    """For a compiled graph that takes these tensors, and that runs in the place of their modules' hooks."""
+    given = set(map(id, tensors))
+    for module in list(_prepared) if compat.root_of(grid.mesh) is not grid.mesh or replicas_of else ():
+        if not given.isdisjoint(map(id, module.parameters())):
+            _note_replicas(module, grid)
+
+
 def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
     if compat.inside_ddp():  # also those that only a recomputation will use
         for parameter in module.parameters():
             bucketed.pop(parameter, None)
@@ -66,8 +89,11 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
 
 
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
-    if _modes and (mode := _modes.pop()):
+    if not torch.compiler.is_dynamo_compiling() and _modes and (mode := _modes.pop()):
         mode.__exit__(None, None, None)
+
+
+HOOKS = _before_forward, _after_forward
 
 
 def _check_same_model(grid: Grid, state: dict[str, torch.Tensor]) -> None:
@@ -155,7 +181,7 @@ def parallelize(
     if MARK not in vars(module):
         module.register_forward_pre_hook(_before_forward, with_kwargs=True)
         module.register_forward_hook(_after_forward, always_call=True)
-    vars(module)[MARK] = grid.data_axis is not None
+    vars(module)[MARK] = _Mark(module, grid.data_axis is not None)
     if shard_parameters:
         fsdp.shard_parameters(module, grid, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
     for tensor in _plain_state(module).values():

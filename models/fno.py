@@ -32,7 +32,7 @@ class TruncatedDFT:
         # cos and -sin in alternate columns, so that the one product that sees the whole field is real.
         quarter_turns = torch.arange(2 * modes, device=last.device, dtype=last.dtype) % 2 * (math.pi / 2)
         self.waves = torch.cos(last * ks[-1][modes - 1 :].repeat_interleave(2) + quarter_turns)
-        self.points = math.prod(n * length for n, length in zip(like.shape[1:-1], lengths))
+        self.points = math.prod([n * length for n, length in zip(like.shape[1:-1], lengths)])
 
     def forward(self, x: Tensor) -> Tensor:
         z = torch.view_as_complex((x.transpose(-1, -2) @ self.waves).unflatten(-1, (-1, 2)))

@@ -68,11 +68,19 @@ def _start_direct(grid: Grid, tensor: torch.Tensor, axes: Axes) -> Callable[[], 
     return finish
 
 
-def _start(grid: Grid, axis: int, kind: str, sent: torch.Tensor | None, result: torch.Tensor, *args: Any) -> Flight:
-    """torch.distributed's collective `kind`, which takes `args`, over one mesh axis."""
+def _start(grid: Grid, axis: int, kind: str, sent: torch.Tensor | None, result: torch.Tensor, root: int = 0) -> Flight:
+    """torch.distributed's collective `kind` over one mesh axis. It keeps no tensor, so it can be launched again."""
 
-    def launch() -> Any:
-        return getattr(dist, kind)(*args, group=grid.mesh.get_group(axis), async_op=True)
+    def launch(round: Round) -> Any:
+        options: dict[str, Any] = {"group": grid.mesh.get_group(axis), "async_op": True}
+        ((_, result),) = round.receives
+        if kind == "broadcast":
+            return dist.broadcast(as_bytes(result), root, **options)
+        ((_, sent),) = round.sends
+        if kind == "all_reduce":
+            return dist.all_reduce(result if result is sent else result.copy_(sent), **options)
+        rows = as_bytes(result).view(len(result), sent.nbytes).unbind()
+        return dist.all_gather([rows[at] for at in grid.order(axis)], as_bytes(sent), **options)
 
     return Flight(Round(kind, [] if sent is None else [(ALL, sent)], [(ALL, result)], grid.lines[axis], launch))
 
@@ -84,8 +92,7 @@ def gather_stack(grid: Grid, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
     stack = tensor.contiguous()
     for axis in reversed(axes):
         share, stack = stack, stack.new_empty(grid.shape[axis], *stack.shape)
-        rows = as_bytes(stack).view(len(stack), share.nbytes).unbind()
-        _start(grid, axis, "all_gather", share, stack, [rows[at] for at in grid.order(axis)], as_bytes(share)).wait()
+        _start(grid, axis, "all_gather", share, stack).wait()
     return stack.view(-1, *tensor.shape)
 
 
@@ -106,7 +113,7 @@ def start_reduce(grid: Grid, tensor: torch.Tensor, axes: Axes, reduction: str = 
     real = torch.view_as_real(total) if dtype.is_complex else total
 
     def start(axis: int) -> Flight:
-        return _start(grid, axis, "all_reduce", real, real, real)
+        return _start(grid, axis, "all_reduce", real, real)
 
     first = start(axes[0])
 
@@ -128,7 +135,7 @@ def broadcast(grid: Grid, tensors: Sequence[torch.Tensor], source: Coordinate | 
         buffer = tensor.detach().to(grid.device).contiguous()
         for axis in range(len(grid.shape)):
             root = (*grid.me[:axis], source[axis], *grid.me[axis + 1 :])
-            _start(grid, axis, "broadcast", None, buffer, as_bytes(buffer), grid.ranks[root]).wait()
+            _start(grid, axis, "broadcast", None, buffer, grid.ranks[root]).wait()
         if buffer.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(buffer)
 

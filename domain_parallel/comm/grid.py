@@ -49,7 +49,8 @@ class Grid:
     @functools.cached_property
     def places(self) -> dict[int, Coordinate]:
         """Each rank's coordinate. A slice such as `mesh["domain"]` is another mesh on each rank, and stands for all."""
-        root = compat.root_of(self.mesh).mesh.flatten().tolist()
+        with compat.outside_tracing():
+            root = compat.root_of(self.mesh).mesh.flatten().tolist()
         position = {rank: at for at, rank in enumerate(root)}
         first = min(position[rank] for rank in self.ranks.values())
         places: dict[int, Coordinate] = {}

@@ -30,7 +30,7 @@ class Round(NamedTuple):
     sends: Sequence[tuple[int, torch.Tensor]]
     receives: Sequence[tuple[int, torch.Tensor]]
     group: Sequence[int] = ()  # all ranks of a collective
-    launch: Callable[[], Any] | None = None  # starts the collective, and gives torch's handle
+    launch: Callable[[Round], Any] | None = None  # starts the collective on a round's tensors; gives torch's handle
 
     @property
     def peers(self) -> list[int]:
@@ -39,6 +39,8 @@ class Round(NamedTuple):
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The memory of a contiguous tensor, which every backend can carry whatever its dtype."""
+    if compat.is_tracing():  # a compiler chooses its own strides
+        return tensor.reshape(-1).clone().view(torch.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -48,7 +50,7 @@ class Wire:
     def start(self, round: Round) -> Any:
         """Returns a handle for `wait`."""
         if round.launch:
-            return [round.launch()]
+            return [round.launch(round)]
         if (round.sends or round.receives)[0][
             1
         ].is_cpu:  # gloo needs no batch, and torch's checks cost more than a send

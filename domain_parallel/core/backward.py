@@ -27,7 +27,7 @@ Gradients = tuple[Any, ...]
 
 EXPOSED, COMPLETES = "domain_parallel.exposed", "domain_parallel.completes"  # keys in a node's metadata
 TAKES_DTENSORS = "domain_parallel.takes_dtensors"
-_OURS = ("domain_parallel.core", "domain_parallel.ops", "domain_parallel.product")
+_OURS = ("domain_parallel.core", "domain_parallel.ops", "domain_parallel.product", "domain_parallel.compiling")
 _REPEATING = ("ExpandBackward0", "RepeatBackward0")
 
 _passes: list[Buckets | None] = []  # a stack: reentrant checkpointing nests backward passes

@@ -65,6 +65,17 @@ def resolve_losses(grid: Grid) -> None:
         value.scalar()
 
 
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """A traced pass must not touch the losses of the real one, nor leave its own behind."""
+    global _losses
+    before, _losses = (_losses, Pass.ranks), {}
+    try:
+        yield
+    finally:
+        _losses, Pass.ranks = before
+
+
 def operands_of(node: Any) -> list[Spec]:
     """The ShardTensor operands of the op that made `node`; none for a plain op."""
     number = compat.node_number(node)

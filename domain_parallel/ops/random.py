@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from ..comm.move import indices
 from ..core.call import Call, Runner, rule
 from ..core.carrier import spec, wrap_piece
@@ -37,9 +38,10 @@ def unit(counters: torch.Tensor, key: int) -> torch.Tensor:
     return _shifted(words, 12).double().add_(0.5).mul_(2.0**-52)
 
 
-def draw_key(generator: torch.Generator | None = None) -> int:
-    """Every rank takes one key from the generator for each op, even if it holds nothing."""
-    return int(torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else "cpu"))
+def draw_key(generator: torch.Generator | None = None) -> Any:
+    """Every rank takes one key from the generator for each op, even if it holds nothing. A traced key is a tensor."""
+    key = torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else "cpu")
+    return key if compat.is_tracing() else int(key)
 
 
 def _draw(like: torch.Tensor, dtype: torch.dtype, generator: torch.Generator | None, shaper: Shaper) -> torch.Tensor:
