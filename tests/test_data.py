@@ -231,7 +231,7 @@ def _statistics_and_reads(mesh):
     batch = read_batch(examples, [4, 2, 0], slabs, statistics)
     expected = statistics.input.normalise(clean[[4, 2, 0]])
     assert_allclose(batch.input.full_tensor(), np.nan_to_num(expected), atol=1e-6)
-    assert_array_equal(batch.known.full_tensor(), ~np.isnan(expected))
+    assert_array_equal(batch.weight.full_tensor(), ~np.isnan(expected))
     return set(shapes)
 
 

@@ -119,7 +119,8 @@ def draw_spectra(spectra: Sequence[Spectrum], field: Field, figure: "Figure") ->
         axes.set_xlabel(f"waves along {field.dims[field.where('x')[spectrum.axis]]}")
     if any((spectrum.power > 0).any() for spectrum in spectra):
         axes.set_yscale("log", nonpositive="mask")
-    figure.axes[0].set_ylabel("variance" + f" [({field.array.units})²]" * bool(field.array.units))
+    units = field.array.units
+    figure.axes[0].set_ylabel("variance" + (f" [{units}²]" if units.isalpha() else f" [({units})²]" * bool(units)))
     axes.legend(loc="upper right", frameon=False)
 
 
@@ -130,7 +131,7 @@ def draw_regions(regions: Sequence[Region], names: Sequence[str], grid: Sequence
         if all(part.stop > part.start for part in region):
             spans = [(part.start, part.stop) for part in region[:2]]
             holders.setdefault(tuple([(0, 1), *spans][-2:]), []).append(rank)
-    axes = figure.subplots()
+    axes, names = figure.subplots(), [f"{name} (index)" for name in names]
     for i, (((top, bottom), (left, right)), ranks) in enumerate(holders.items()):
         axes.fill_between([left, right], top, bottom, facecolor=f"C{i}", alpha=0.35, edgecolor="black")
         if len(holders) <= MOST_LABELLED:

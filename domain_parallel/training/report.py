@@ -28,7 +28,7 @@ th, td { padding: .15rem .8rem; text-align: right; border-bottom: 1px solid #e8e
 def png(section: Section) -> bytes:
     from matplotlib import rc_context  # only the one rank that draws pays for the import
     from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter
+    from matplotlib.ticker import LogFormatter
 
     assert section.draw
     content = io.BytesIO()
@@ -39,7 +39,7 @@ def png(section: Section) -> bytes:
         section.draw(figure)
         for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
             axis.set_major_formatter("{x:g}")  # the usual labels are mathematical text
-            axis.set_minor_formatter(NullFormatter())
+            axis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
         figure.savefig(content, format="png", dpi=100)
     return content.getvalue()
 
