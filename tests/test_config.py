@@ -1,8 +1,10 @@
 """A user's own configuration files, and sweeps."""
 
 import json
+from functools import partial
 
 import pytest
+from jobs import train
 from omegaconf import OmegaConf
 
 from domain_parallel import cli
@@ -131,7 +133,7 @@ def test_a_sweep_gives_each_run_its_mesh_and_folder_and_outlives_a_failure(capsy
 
 def test_a_sweep_within_one_job_trains_each_run(ranks, tmp_path):
     small = ["data.pde.grid=[6,5]", "data.pde.samples=3", "model.width=4", "model.depth=1", "train.steps=1"]
-    ranks.run(cli.train_each, [*small, "--multirun", "mesh.domain=4,[2,2]", f"run.dir={tmp_path}"])
+    ranks.run(partial(train, command=cli.train_each), *small, "-m", "mesh.domain=4,[2,2]", f"run.dir={tmp_path}")
     assert [OmegaConf.load(tmp_path / name / "config.yaml").mesh.domain for name in "01"] == [4, [2, 2]]
     first, second = (json.loads((tmp_path / name / "summary.json").read_text())["test_rmse"] for name in "01")
     assert first == pytest.approx(second, rel=1e-4)

@@ -6,7 +6,7 @@ import importlib.util
 import pytest
 import torch
 from harness import Input, check
-from test_training import _train, losses
+from jobs import losses, train
 
 IMAGE = Input((2, 3, 32, 24), (2, 3))
 SMALL = {"in_channels": 3, "out_channels": 2}
@@ -111,6 +111,6 @@ def test_trains_through_the_command(ranks, tmp_path, name):
     require(name.partition(".")[0])
     for folder, mesh in {"line": "mesh.domain=4", "grid": "mesh.domain=[2,2]"}.items():
         small = ["data.pde.grid=[20,16]", "data.pde.samples=10", "train.steps=3", f"run.dir={tmp_path / folder}"]
-        output = ranks.run(_train, *COMMANDS[name], mesh, *small)[0]
+        output = ranks.run(train, *COMMANDS[name], mesh, *small)[0]
         assert "test RMSE" in output, output
     assert losses(tmp_path / "line") == pytest.approx(losses(tmp_path / "grid"), rel=1e-4)

@@ -15,6 +15,7 @@ from domain_parallel.training.recompute import recompute_blocks
 
 RUN = [*TINY, "train.steps=5"]
 PLAIN = ["model.dropout=0", "model.norm=false"]  # so that an example's loss does not depend on its micro-batch
+SAVING = ["train.shard_parameters=true", "train.activation_checkpointing=true"]
 MODELS = {
     "fno": ["model=fno", "model.width=6", "model.depth=2", "model.modes=2"],
     "dit": ["model=dit", "model.width=8", "model.depth=2", "model.heads=2", "model.patch=2"],
@@ -47,6 +48,8 @@ def split(ranks, folder, *keys):
         (["train.ema=0.5", "optimizer.clip=0.01"], ["train.shard_parameters=true"]),
         (["optimizer.clip=null"], []),
         (PLAIN, ["train.accumulate=2"]),
+        (["task=forecast", "task.history=6", "task.steps=2"], SAVING),
+        (["task=diffusion", "task.members=2", "task.sampler_steps=2"], SAVING),
         (PLAIN, ["train.accumulate=4", "train.shard_parameters=true", "train.activation_checkpointing=true"]),
     ],
     ids=" ".join,
@@ -73,6 +76,7 @@ def test_clipping_limits_the_gradients_norm(one_process):
 @pytest.mark.parametrize("model", MODELS)
 def test_bf16_with_all_other_keys_is_close_to_one_process(ranks, one_process, tmp_path, model):
     keys = [*MODELS[model], *RUN[1:], "train.ema=0.5", "train.precision=bf16"]
+    keys += ["data.pde.samples=6", "train.batch_size=4"]  # one shape of batch to plan for
     saving = ["train.shard_parameters=true", "train.activation_checkpointing=true", "train.accumulate=2"]
     assert_same_run(split(ranks, tmp_path, *keys, *saving), one_process(*keys), 1e-2)
 
