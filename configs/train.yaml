@@ -20,8 +20,10 @@ train:
   shard_parameters: false  # cut weights and optimizer state over the ranks too
   activation_checkpointing: false  # compute each block again in the backward pass
   ema: null  # the decay of an average of the weights, such as 0.999, which is then scored and exported
+  profile: false  # whether each rank writes a trace of three steps, as <run.dir>/profile/rank<N>.json
 
 run:
   dir: null  # runs/<model>-<task>-<date>-<time>; a folder that holds a run is resumed
   timeout: 300  # seconds of silence from a rank that end the job
+  debug: false  # whether the ranks compare each op before they run it, which is slow
   tensorboard: false  # whether to log to <dir>/tensorboard too

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from .comm import job
 from .training.arguments import MULTIRUN, parse_arguments, sweep
-from .training.config import load_config, on_points, ranks_wanted
+from .training.config import as_path, load_config, on_points, ranks_wanted
 from .training.request import read_request
 
 TRAIN_HELP = """\
@@ -46,6 +46,26 @@ keys:
 examples:
   domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc
   domain-parallel predict run.dir=runs/t2m data.path=today.nc start=last steps=24 output=tomorrow.zarr mesh.domain=4
+"""
+EXPLAIN_HELP = """\
+usage: domain-parallel explain [the keys of train] [grid=[721,1440]] [channels=73] [page=explain.html]
+
+Plays one training step on any mesh, in this process and without data, and shows what it holds and sends.
+Of data.path only the shapes are read. With mesh.domain=auto it first ranks the meshes of mesh.ranks ranks.
+
+examples:
+  domain-parallel explain model=dit 'grid=[721,1440]' channels=73 train.batch_size=1 'mesh.domain=[32,32]'
+  domain-parallel explain model=unet data.path=t2m.nc task=forecast mesh.domain=auto mesh.ranks=16 mesh.memory_gb=40
+"""
+CHECK_HELP = """\
+usage: domain-parallel check [the keys of train] [grid=[48,48]] [channels=1]
+
+Runs the model whole and on pieces, on small random inputs, and names the first module that differs.
+The exit status is 0 if all agree. Without a mesh it takes two ranks.
+
+examples:
+  domain-parallel check model=unet 'mesh.domain=[2,2]'
+  domain-parallel check model._target_=my_models.Net channels=3
 """
 INSPECT_HELP = """\
 usage: domain-parallel inspect FILE [key=value ...]
@@ -151,6 +171,59 @@ def predict_command(words: list[str]) -> int:
     return job.launch(ranks_wanted(read_request(words).own), predict, words)
 
 
+def with_shortcuts(words: list[str]) -> list[str]:
+    """`grid` and `channels` describe a sample where there is no file."""
+    short = [word for word in words if word.partition("=")[0] in ("grid", "channels")]
+    words = [f"data.pde.{word}" if word in short else word for word in words]
+    if short and load_config(words).data.path:
+        raise job.UserError(f"{short[0]} stands in for a file. Leave it out, or data.path.")
+    return words
+
+
+def explain_command(words: list[str]) -> int:
+    if "--help" in words:
+        print(EXPLAIN_HELP, end="")
+        return 0
+    from .training.planning import explain_run
+
+    pages = [word for word in words if word.startswith("page=")]
+    page = as_path("page", pages[-1].removeprefix("page=")) if pages else "explain.html"
+    config = load_config(with_shortcuts([word for word in words if word not in pages]))
+    preface, explanation = explain_run(config, ranks_wanted(config))
+    print(f"{preface}{explanation}")
+    if page is not None:
+        try:
+            explanation.write_page(Path(page).expanduser())
+        except OSError as error:
+            raise job.UserError(f"cannot write the page {page}: {error.strerror}. Give another with page=.") from error
+        print(f"Page: {page}")
+    return 0
+
+
+def check(words: list[str]) -> None:
+    """All of it, or one rank's part under torchrun."""
+    from .training.planning import check_run
+
+    with job.together():
+        config = load_config(with_shortcuts(words))
+    if config.mesh.domain in (None, "auto"):
+        config.mesh.data = 1 if config.mesh.data == "auto" else config.mesh.data
+        ranks = job.size() if job.is_launched() else config.mesh.ranks or 2 * config.mesh.data
+        config.mesh.domain = max(1, ranks // config.mesh.data)
+    if not check_run(config, not any(word.startswith(("grid=", "data.pde.grid=")) for word in words)):
+        raise job.UserError("the model does not give the same on pieces as whole.")
+
+
+def check_command(words: list[str]) -> int:
+    if "--help" in words:
+        print(CHECK_HELP, end="")
+    elif job.is_launched():
+        return job.run_rank(check, words)
+    else:
+        check(words)
+    return 0
+
+
 def inspect_command(words: list[str]) -> int:
     from .data.inspection import inspect
     from .data.points.inspection import inspect_points
@@ -183,6 +256,8 @@ def inspect_command(words: list[str]) -> int:
 COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "train": (train_command, "train a model"),
     "predict": (predict_command, "write a trained model's predictions for a data file"),
+    "explain": (explain_command, "show what a run would hold and send, on any mesh"),
+    "check": (check_command, "compare a model on pieces with the model whole"),
     "inspect": (inspect_command, "show how a data file will be read"),
 }
 

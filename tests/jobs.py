@@ -110,7 +110,10 @@ def losses(folder):
 
 
 def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
+    """Without the one figure that is timed."""
+    found = json.loads((folder / "summary.json").read_text())
+    assert 0 <= found.pop("waiting_share") < 1
+    return found
 
 
 def assert_same_run(folder, reference, tolerance=1e-4):

@@ -12,5 +12,6 @@ limit_gb: 4  # the most memory that one chunk, one example's slab, or the arrays
 
 pde:  # the embedded data set
   grid: [48, 64]
+  channels: null  # of each field, or of the inputs and of the targets, such as 73 or [4,2]
   samples: 100
   points: 1000  # for a model of points: about this many in a sample

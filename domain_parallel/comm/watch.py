@@ -5,10 +5,15 @@ import os
 import sys
 import threading
 import time
+from types import FrameType
 from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
+
+from ..errors import DEBUG_HINT
+from ..whereabouts import whereabouts
+from .agreement import listing
 
 PERIOD = 0.5  # seconds between roll calls
 
@@ -25,6 +30,7 @@ class Outcome(NamedTuple):
 
 
 RUNNING, FINISHED = Outcome(-1), Outcome(0)
+STUCK = -2  # a status: the rank has waited for one message for longer than the time-out
 
 
 def end(status: int) -> NoReturn:
@@ -63,6 +69,8 @@ class RollCall:
         self._thread = threading.Thread(target=self._watch, name="roll call", daemon=True)
         self._speaks = self._rank < 2 or os.environ.get("LOCAL_RANK") == "0"  # of a lost rank, which may be rank 0
         self._awaited, self._silence = 0, 0.0
+        self._main, self._stuck_for = threading.get_ident(), 0.0
+        self._waits_in: tuple[FrameType, int] | None = None
         self._thread.start()
         threading.Thread(target=self._time, name="roll call's timer", daemon=True).start()
 
@@ -77,18 +85,35 @@ class RollCall:
         if verdict != FINISHED:
             end(verdict.status)
 
+    def _state(self) -> Outcome:
+        """A rank is stuck if its main thread is still in the same call that communicates."""
+        frame = sys._current_frames().get(self._main)
+        module = frame.f_globals.get("__name__", "") if frame else ""
+        waits = module == "domain_parallel.comm.wire" or module.startswith("torch.distributed.")
+        now = (frame, frame.f_lasti) if frame and waits and self._outcome == RUNNING else None
+        self._stuck_for = self._stuck_for + self._period if now and now == self._waits_in else 0
+        self._waits_in = now
+        return Outcome(STUCK, f"waits in {whereabouts(frame)}") if self._stuck_for > timeout else self._outcome
+
     def _call(self) -> Outcome:
         peers, verdict, failed = range(1, self._size), RUNNING, False
         while verdict == RUNNING:
             self._ended.wait(self._period)
             try:
-                outcomes = [self._outcome, *(self._receive(peer) for peer in peers)]
+                outcomes = [self._state(), *(self._receive(peer) for peer in peers)]
                 failures = [outcome for outcome in outcomes if outcome.status > 0]
                 # A failure waits one more round, which shows whether it only followed from another rank's death.
                 if failed:
                     verdict = failures[0]
                 elif set(outcomes) == {FINISHED}:
                     verdict = FINISHED
+                elif {outcome.status for outcome in outcomes} <= {STUCK, FINISHED.status}:
+                    places = listing({rank: outcome.report or "has finished" for rank, outcome in enumerate(outcomes)})
+                    verdict = Outcome(
+                        1,
+                        f"error: timed out: all ranks have waited for each other for {timeout:g} s (run.timeout).\n"
+                        f"{places}\nThey do not seem to run the same ops. {DEBUG_HINT}",
+                    )
                 failed = bool(failures)
             except Lost as error:
                 verdict = Outcome(1, f"error: {error}")
@@ -103,7 +128,7 @@ class RollCall:
         try:
             while verdict == RUNNING:
                 self._ended.wait(self._period)
-                self._send(self._outcome, 0)
+                self._send(self._state(), 0)
                 verdict = self._receive(0)
         except Lost as error:
             time.sleep(2 * PERIOD)  # whoever knows more speaks first

@@ -36,7 +36,7 @@ def _whole(value: Value) -> torch.Tensor:
     return tensor.new_empty_strided(form.shape, form.strides).copy_(tensor)
 
 
-def _layout_like(shape: Shape, sources: list[Layout]) -> Layout:
+def layout_like(shape: Shape, sources: list[Layout]) -> Layout:
     """Cut a result like the operands, on the dims that kept their extent."""
     layout = Layout(sources[0].mesh, shape)
     for source in sources:
@@ -57,7 +57,7 @@ def _nothing(call: Call, sources: list[Layout]) -> Any:
         call.grid.require_member(f"{call.op}, whose result depends on the data,")
         raise
     empty = torch.empty(0, device=call.grid.device)
-    return call.pack([f and wrap_piece(empty.to(f.dtype), _layout_like(f.shape, sources), call.grid, f) for f in forms])
+    return call.pack([f and wrap_piece(empty.to(f.dtype), layout_like(f.shape, sources), call.grid, f) for f in forms])
 
 
 def _collective(call: Call) -> Runner:
@@ -90,7 +90,7 @@ def gathered(call: Call) -> Runner:
         if loose or not isinstance(result, torch.Tensor) or result.layout != torch.strided:
             return result
         result = result.clone() if result.is_conj() or result.is_neg() else result
-        layout = _layout_like(tuple(result.shape), sources)
+        layout = layout_like(tuple(result.shape), sources)
         piece = move(grid, result, layout.whole, layout)
         return wrap_piece(piece.clone() if layout.splits else piece, layout, grid, Form.of(result))
 

@@ -29,7 +29,8 @@ def load_examples(data: DictConfig, task: DictConfig) -> tuple[Examples, Example
 
 def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
     if not name:
-        return Source(Path("the embedded data set"), pde_arrays(data.pde.samples, data.pde.grid), data.axes)
+        embedded = pde_arrays(data.pde.samples, data.pde.grid, data.pde.get("channels"))
+        return Source(Path("the embedded data set"), embedded, data.axes)
     path = Path(name).expanduser()
     files = {file: open_arrays(file, limit) for file in find_files(path)}
     arrays: dict[str, Array] = {}

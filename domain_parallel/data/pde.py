@@ -30,8 +30,26 @@ def solve(sample: int, time: float, points: Sequence[np.ndarray]) -> np.ndarray:
     return u.real
 
 
-def pde_arrays(samples: int, grid: Sequence[int]) -> dict[str, Array]:
-    """The trajectories `u`, their first frames `x` and their last frames `y`."""
+def _with_channels(flat: Array, samples: int, count: int) -> Array:
+    def read(region: Region) -> np.ndarray:
+        own = range(samples)[region[0]]
+        starts = (channel * samples for channel in range(count)[region[-1]])
+        return np.stack(
+            [flat.read((slice(at + own.start, at + own.stop, own.step), *region[1:-1])) for at in starts], -1
+        )
+
+    return Array((samples, *flat.shape[1:], count), read, (*(flat.dims or ()), "channel"), f"{flat.axes}c")
+
+
+def pde_arrays(samples: int, grid: Sequence[int], channels: int | Sequence[int] | None = None) -> dict[str, Array]:
+    """The trajectories `u`, their first frames `x` and their last frames `y`.
+
+    `channels` gives each a last axis of that many independent solutions. A pair is for `x` and for the other two.
+    """
+    if channels is not None:
+        counts = [channels] if isinstance(channels, int) else list(channels)
+        flat = pde_arrays(samples * max(counts), grid)
+        return {name: _with_channels(a, samples, counts[0 if name == "x" else -1]) for name, a in flat.items()}
 
     def frames(times: np.ndarray, region: Region) -> np.ndarray:
         points = [np.arange(*part.indices(n)) / n for part, n in zip(region[1:], grid)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import pickle
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import errors
 from ..comm import collective, job
-from ..comm.grid import grid_of, playing, world_size
+from ..comm.grid import default_device_type, grid_of, playing, world_size
 from ..core.boundary import to_plain
 from ..errors import DivergenceError, Gather, LayoutError
 from ..layout.balance import balanced_sizes
@@ -81,7 +82,8 @@ class _Comparison:
         self.inputs, self.mesh, self.split, self.tolerance = inputs, mesh, split, tolerance
         self.remarks: list[str] = []
         self.gathers: list[tuple[str, Gather]] = []
-        self.worst, self.count, self.double = 0.0, 0, True
+        self.cuts: list[Layout] = []
+        self.worst, self.count, self.double, self.draws = 0.0, 0, True, False
         self._layouts: list[Layout | None] = []
 
         def whole(tensor: Tensor) -> Tensor:
@@ -164,25 +166,38 @@ class _Comparison:
                 findings.append((at, blamed[event], _finding(event, blamed[event], of, ours, theirs, layout, error)))
         return min((found for some in job.collect(findings[:1]) for found in some), default=None)
 
+    def _compare(self, expected: Trace, trace: Trace, args: Any, kwargs: Any) -> Any:
+        def note(gather: Gather) -> None:
+            self.gathers.append((trace.innermost, gather))
+
+        with errors.listening(note):
+            outputs = trace.forward(args, kwargs)
+        if found := self._first(expected.values, trace.values, expected.values, expected.order, ""):
+            return found
+        with errors.listening(note):
+            trace.backward(outputs)
+        events = [event for event in reversed(expected.order) if event in expected.gradients]
+        return self._first(events, trace.gradients, expected.gradients, expected.users, "the gradient of ")
+
     def run(self) -> tuple[str, str] | None:
-        """The module to blame, and why."""
+        """The module to blame, and why. In the debug mode, a rank that fails alone leaves no other one waiting."""
         expected = self.reference()
         trace, args, kwargs = self._begin(self.mesh, functools.partial(self.inputs.cut, mesh=self.mesh))
         self.cuts = [layout for arg in (*args, *kwargs.values()) if (layout := layout_of(arg))]
-        self.running = trace.running
-
-        def listen() -> contextlib.AbstractContextManager[None]:
-            return errors.listening(lambda g: self.gathers.append((trace.running[-1][0] if trace.running else "", g)))
-
-        with listen():
-            outputs = trace.forward(args, kwargs)
-        found = self._first(expected.values, trace.values, expected.values, expected.order, "")
-        if found is None:
-            with listen():
-                trace.backward(outputs)
-            events = [event for event in reversed(expected.order) if event in expected.gradients]
-            found = self._first(events, trace.gradients, expected.gradients, expected.users, "the gradient of ")
-        return found and found[1:]
+        found = None
+        try:
+            with debug():
+                try:
+                    found = self._compare(expected, trace, args, kwargs)
+                except DivergenceError:
+                    raise
+                except Exception as error:
+                    raised = f"{type(error).__name__}: {error}\n    {failing_line(error)}"
+                    found = (-1, trace.innermost, f"on rank {job.rank()}, it raises {raised}")
+        except DivergenceError as error:
+            found = found or (0 if trace.running else 1, trace.innermost, str(error))
+        first = min(filter(None, job.collect(found)), key=lambda finding: finding[0], default=None)
+        return first and first[1:]
 
 
 def _random_state() -> list[Tensor]:
@@ -206,35 +221,17 @@ def _finding(event: Event, blamed: str, of: str, ours: Any, theirs: Any, layout:
 
 
 def _on_these_ranks(model: nn.Module, name: str, inputs: Inputs, split: Any, tolerance: float | None) -> Verdict:
-    mesh = inputs.mesh or init_mesh(inputs.domain, inputs.data)
-    if math.prod(mesh.shape) != world_size():
-        raise LayoutError("check needs inputs on a mesh of all ranks. Give it whole tensors, and domain=.")
-    devices = [torch.cuda.current_device()] if mesh.device_type == "cuda" else []
+    devices = [int(os.environ.get("LOCAL_RANK", "0"))] if default_device_type() == "cuda" else []
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        mesh = inputs.mesh or init_mesh(inputs.domain, inputs.data)
+        if math.prod(mesh.shape) != world_size():
+            raise LayoutError("check needs inputs on a mesh of all ranks. Give it whole tensors, and domain=.")
         comparison = _Comparison(model, inputs, mesh, split, tolerance)
-        failure = None
-        try:
-            with debug():
-                try:
-                    found = comparison.run()
-                except DivergenceError:
-                    raise
-                except Exception as error:
-                    if not hasattr(comparison, "running"):  # the whole model fails, or the cut is wrong
-                        raise
-                    failure = (
-                        0,
-                        f"on rank {job.rank()}, it raises {type(error).__name__}: {error}\n    {failing_line(error)}",
-                    )
-        except DivergenceError as error:
-            failure = failure or (1, str(error))
-    running = getattr(comparison, "running", [])
-    failures = job.collect(failure and (failure[0], running[-1][0] if running else "", failure[1]))
-    found = min(filter(None, failures), key=lambda failure: failure[0])[1:] if any(failures) else found
-    cuts = "; ".join(f"{'x'.join(map(str, c.shape))}, {cut_text(c)}" for c in getattr(comparison, "cuts", ()))
+        found = comparison.run()
+    cuts = "; ".join(f"{'x'.join(map(str, layout.shape))}, {cut_text(layout)}" for layout in comparison.cuts)
     verdict = Verdict(
         f"{name}, whole and on {world_size()} ranks" + f" ({cuts})" * bool(cuts),
-        finding=f"All agree: {comparison.count} outputs and gradients, to {comparison.worst:.1g} of their largest values.",
+        finding=f"All agree: {comparison.count} tensors, to within {comparison.worst:.1g} of their largest values.",
         gathers=[gather for _, gather in comparison.gathers],
         remarks=[*comparison.remarks, gathers_text(comparison.gathers)],
     )

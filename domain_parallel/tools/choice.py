@@ -107,7 +107,7 @@ def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware) -> Op
     splits = tuple(Split((axis,), axis, bounds_of(cut)) for axis, cut in enumerate(sizes))
     try:
         axes, stage = stager(option)
-        play = rehearse(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1 << 40})), hardware)
+        play = rehearse(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1}), within=0.02), hardware)
     except LayoutError as error:
         return option._replace(error=str(error))
     return option._replace(

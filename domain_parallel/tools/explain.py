@@ -102,15 +102,15 @@ def stage_of(
     return stage
 
 
-def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]]) -> int:
-    """The rank that holds most of all tensors so cut. Of equals, the one with most neighbours."""
+def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]], within: float = 1e-9) -> int:
+    """The rank that holds most of all tensors so cut. Of those `within` a share of it, one with most neighbours."""
     coordinates = np.indices(shape).reshape(len(shape), -1)
     loads = np.zeros(coordinates.shape[1])
     for splits, nbytes in cuts.items():
         parts = (np.ravel_multi_index(tuple(coordinates[list(s.axes)]), [shape[a] for a in s.axes]) for s in splits)
         loads += nbytes * math.prod(np.array(s.sizes)[at] / s.period for s, at in zip(splits, parts, strict=True))
     inner = ((coordinates > 0) & (coordinates < np.array(shape)[:, None] - 1)).sum(0)
-    return int(np.lexsort((-inner, -loads.round()))[0])
+    return int(np.lexsort((-loads, -inner, loads < loads.max() * (1 - within)))[0])
 
 
 def explain_stage(

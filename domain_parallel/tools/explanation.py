@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Gather
-from ..layout.cut import Layout, sizes_in_words
+from ..layout.cut import Layout
 from .hardware import Hardware
 from .rehearsal import BEFORE, GRADIENTS, LOSS, UPDATE, Play
 
@@ -40,19 +40,28 @@ def aligned(rows: Sequence[Sequence[str]], left: int) -> str:
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
+def _pieces_text(sizes: list[int]) -> str:
+    if len(sizes) <= 4:
+        return "/".join(map(str, sizes))
+    return f"{len(sizes)} of {min(sizes)}" + f"-{max(sizes)}" * (max(sizes) > min(sizes))
+
+
 def cut_text(layout: Layout) -> str:
-    words = []
-    for split in layout.splits:
-        if split.dim is None:
-            words.append("one holder")
-        elif split.parts > 1:
-            period = "" if split.period == layout.shape[split.dim] else f" every {split.period}"
-            sizes = split.sizes
-            brief = sizes_in_words(sizes) if len(sizes) <= 4 else f"{len(sizes)} of {min(sizes)}-{max(sizes)}"
-            words.append(
-                f"dim {split.dim}: {brief if len(sizes) <= 4 or len(set(sizes)) > 1 else f'{len(sizes)} of {sizes[0]}'}{period}"
-            )
+    words = ["one holder"] * any(split.dim is None for split in layout.splits)
+    for dim, extent in enumerate(layout.shape):
+        splits = [split for split in layout.splits_on(dim) if split.parts > 1]
+        # A flattened grid reads best as the rows and columns that it was.
+        units = [split.period for split in splits[1:]] + [1]
+        cuts = [_pieces_text([size // unit for size in split.sizes]) for split, unit in zip(splits, units)]
+        if splits:
+            words.append(f"dim {dim}: {' by '.join(cuts)}" + f" every {splits[0].period}" * (splits[0].period < extent))
     return ", ".join([*words, *[f"{layout.reduction} pending"] * bool(layout.partial)]) or "replicated"
+
+
+def _lineage(name: str) -> list[str]:
+    """A module's ancestors, and itself."""
+    parts = name.split(".")
+    return ["", *(".".join(parts[:count]) for count in range(1, len(parts) + 1))] if parts[0] else [name]
 
 
 class Row(NamedTuple):
@@ -63,6 +72,7 @@ class Row(NamedTuple):
     activation_bytes: int  # that its forward pass leaves for the backward pass
     bytes: int  # sent
     messages: int
+    is_deferred: bool = False  # whether the output waits to be computed in the cut of what it meets
 
     @property
     def imbalance(self) -> float:
@@ -72,10 +82,10 @@ class Row(NamedTuple):
 
     @property
     def cells(self) -> tuple[str, ...]:
-        layout, cut = self.layout, "" if self.name.startswith(".") else "plain"
-        output = (
-            ("x".join(map(str, layout.shape)), cut_text(layout), f"{self.imbalance:.2f}") if layout else ("", cut, "")
-        )
+        output = "", "" if self.name.startswith(".") else "plain", ""
+        if self.layout:
+            cut = "takes the cut that it meets" if self.is_deferred else cut_text(self.layout)
+            output = "x".join(map(str, self.layout.shape)), cut, f"{self.imbalance:.2f}"
         return *output, size_text(self.activation_bytes), size_text(self.bytes), f"{self.messages:,}"
 
 
@@ -84,10 +94,10 @@ def _within(name: str, outer: str) -> bool:
 
 
 def gather_text(module: str, gather: Gather, count: int = 1) -> str:
-    times = f", {count} times" * (count > 1)
+    times, inside = f", {count} times" * (count > 1), f"in {module.lstrip('.')}, " * bool(module)
     return (
         f"{gather.op} {gather.reason}: {size_text(gather.nbytes)} ({gather.layout}){times},\n"
-        f"    {f'in {module.lstrip(chr(46))}, ' * bool(module)}at {gather.where.place}: {gather.where.source}"
+        f"    {inside}at {gather.where.place}: {gather.where.source}"
     )
 
 
@@ -149,31 +159,22 @@ class Explanation:
         plays = self.ranks.values()
         called = list(dict.fromkeys(name for play in plays for name in play.accounts if not name.startswith(".")))
         first: dict[str, int] = {}
-
-        def lineage(name: str) -> list[str]:
-            parts = name.split(".")
-            return (
-                [name]
-                if name.startswith(".")
-                else ["", *(".".join(parts[:n]) for n in range(1, len(parts) + 1))][: 1 + len(parts) * bool(name)]
-            )
-
         for at, name in enumerate(called):
-            for outer in lineage(name):
+            for outer in _lineage(name):
                 first.setdefault(outer, at)
-        names = [BEFORE, *sorted(called, key=lambda name: [first[outer] for outer in lineage(name)])]
+        names = [BEFORE, *sorted(called, key=lambda name: [first[outer] for outer in _lineage(name)])]
         totals: list[dict[str, list[int]]] = [{} for _ in plays]
         for play, total in zip(plays, totals, strict=True):
             for name, own in play.accounts.items():
-                for outer in lineage(name):
+                for outer in _lineage(name):
                     sums = total.get(outer, [0, 0, 0])
                     total[outer] = [sums[0] + own.kept, sums[1] + own.bytes, sums[2] + own.messages]
         rows = {}
         for name in (*names, LOSS, GRADIENTS, UPDATE):
-            layout = next((play.accounts[name].layout for play in plays if name in play.accounts), None)
+            output = next((play.accounts[name].output for play in plays if name in play.accounts), None)
             kept, sent, messages = map(max, zip(*(total.get(name, [0, 0, 0]) for total in totals), strict=True))
             if kept or messages or not name.startswith("."):
-                rows[name] = Row(name, layout, kept, sent, messages)
+                rows[name] = Row(name, output and output.layout, kept, sent, messages, bool(output and output.deferred))
         return rows
 
     def label(self, name: str) -> str:
@@ -214,13 +215,14 @@ class Explanation:
     @property
     def summary(self) -> list[str]:
         full, slow, hardware = self.fullest, self.slowest, self.hardware
+        waiting = slow.waiting_seconds / slow.seconds if slow.seconds else 0
         lines = [
             f"Memory: {size_text(full.peak_bytes)} at the peak on rank {full.rank}, of which "
             f"{size_text(full.resting_bytes)} are weights, optimizer state and inputs."
             + f" That does not fit in {size_text(hardware.memory)}."
             * (not self.fits),
             f"Sent: up to {self.bytes:,} bytes in {self.messages:,} messages a rank.",
-            f"Predicted: {time_text(slow.seconds)} a step, {slow.waiting_seconds / slow.seconds if slow.seconds else 0:.0%}"
+            f"Predicted: {time_text(slow.seconds)} a step, {waiting:.0%}"
             f" of it waiting, at {hardware.flops / 1e12:.3g} TFLOP/s with links of {size_text(hardware.bandwidth)}/s "
             f"and {hardware.latency * 1e6:.4g} us.",
         ]
@@ -228,6 +230,8 @@ class Explanation:
             lines.append(
                 f"Figures are the largest of rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}."
             )
+        if full.uncounted:
+            lines.append(f"Not counted, since what they send depends on the data: {', '.join(full.uncounted)}.")
         if full.guesses:
             lines.append(f"Values were made up for {', '.join(full.guesses)}. Real ones may take another branch.")
         return [*lines, *self.notes]

@@ -23,8 +23,12 @@ aten = torch.ops.aten
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 
+class NeedsData(LayoutError):
+    pass
+
+
 def needs_data(what: str) -> NoReturn:
-    raise LayoutError(
+    raise NeedsData(
         f"explain has shapes but no values, and {what} needs them, in {whereabouts()}\n"
         "To measure such a model, run it on a small input under domain_parallel.comm.traffic(). "
         "For from_local, pass sharding_shapes."
@@ -60,7 +64,7 @@ def guess(dtype: torch.dtype) -> Any:
     """A value that lets the program go on. A rule reads a flag only to check its operands, and a number to plan."""
     where = whereabouts()
     if where.op.startswith("aten.") and not where.op.startswith(("aten._local_scalar", "aten.is_nonzero", "aten.item")):
-        return True if dtype == torch.bool else needs_data("its rule")
+        return True if dtype == torch.bool else needs_data("a rule")
     guesses[where.place] = None
     return False if dtype == torch.bool else 1.0 if dtype.is_floating_point or dtype.is_complex else 1
 
@@ -100,6 +104,9 @@ def _outline(op: compat.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tens
     args, kwargs = substitute(args, kwargs, iter(metas))
     if "device" in compat.argument_names(op):
         kwargs = {**kwargs, "device": META, **({"pin_memory": None} if "pin_memory" in kwargs else {})}
+    if op is aten.mkldnn_convolution.default:  # it has no meta kernel
+        x, weight, bias, padding, stride, dilation, groups = args
+        op, args = aten.convolution.default, (x, weight, bias, stride, padding, dilation, False, [0], groups)
     outcome = op(*args, **kwargs)
     leaves, tree = compat.pytree.tree_flatten(outcome)
     given = {id(meta): at for at, meta in enumerate(metas)}

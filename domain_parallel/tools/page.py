@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 SIDE, PICTURES = 420, 6  # pixels; the most layouts that are drawn
 
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 2em auto; max-width: 76em; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff }
+body { margin: 2em auto; max-width: 76em; padding: 0 1em }
 h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .scroll { overflow-x: auto } .quiet, figcaption { color: #566070 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -59,14 +60,16 @@ def _picture(layout: Layout, label: str) -> str:
             names = f"rank {ranks[0]}" + f" and {len(ranks) - 1} more" * (len(ranks) > 1)
             where = ", ".join(f"{start}:{stop}" for start, stop, _ in spans)
             shapes.append(
-                f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" stroke-width="{min(1.5, w / 6, h / 6):.2f}" '
+                f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" '
+                f'stroke-width="{min(1.5, w / 6, h / 6):.2f}" '
                 f'fill="hsl(208 60% {94 - 34 * share**3:.0f}%)"><title>{names}: {where}</title></rect>'
             )
             if w >= 26 and h >= 13:
                 shapes.append(f'<text x="{x + w / 2:.1f}" y="{y + h / 2:.1f}" pointer-events="none">{ranks[0]}</text>')
     caption = f"<b>{escape(label)}</b> {' &times; '.join(map(str, layout.shape))}<br>{escape(cut_text(layout))}"
     return (
-        f'<figure><svg role="img" aria-label="{escape(label)}" width="{SIDE}" height="{height:.0f}" viewBox="0 0 {SIDE} {height:.0f}">'
+        f'<figure><svg role="img" aria-label="{escape(label)}" width="{SIDE}" height="{height:.0f}" '
+        f'viewBox="0 0 {SIDE} {height:.0f}">'
         f"{''.join(shapes)}</svg><figcaption>{caption}</figcaption></figure>"
     )
 
@@ -74,7 +77,11 @@ def _picture(layout: Layout, label: str) -> str:
 def _pictures(explanation: Explanation) -> str:
     named = itertools.chain(
         (("input", layout) for layout in explanation.fullest.inputs),
-        ((explanation.label(name), row.layout) for name, row in explanation.modules.items() if name and row.layout),
+        (
+            (explanation.label(name), row.layout)
+            for name, row in explanation.modules.items()
+            if name and row.layout and not row.is_deferred
+        ),
     )
     distinct: dict[tuple[object, ...], tuple[Layout, str]] = {}
     for label, layout in named:
@@ -95,8 +102,8 @@ def _cells(texts: tuple[str, ...], left: int) -> str:
 
 
 def _module(explanation: Explanation, row: Row) -> str:
-    name = f'<td style="padding-left: {10 + 14 * explanation.depth(row.name)}px">{escape(explanation.label(row.name))}</td>'
-    return name + _cells(row.cells, left=2)
+    indent, label = 10 + 14 * explanation.depth(row.name), escape(explanation.label(row.name))
+    return f'<td style="padding-left: {indent}px">{label}</td>{_cells(row.cells, left=2)}'
 
 
 def page_of(explanation: Explanation) -> str:

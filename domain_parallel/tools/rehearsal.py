@@ -17,8 +17,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import compat, errors
 from ..comm import grid, wire
 from ..core import history
-from ..core.call import Args, Kwargs
-from ..core.carrier import Carrier, wrap
+from ..core.call import Args, Call, Kwargs
+from ..core.carrier import Carrier, grid_in, value_of, wrap, wrap_piece
+from ..core.gather import layout_like
 from ..core.spec import Form, Spec
 from ..core.value import Value
 from ..layout.cut import Layout, Split
@@ -41,7 +42,7 @@ class Account:
     bytes: int = 0
     messages: int = 0
     kept: int = 0  # bytes that its forward pass leaves for the backward pass
-    layout: Layout | None = None  # of its output
+    output: Spec | None = None  # the largest
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Play:
     by_op: Counter[str] = field(default_factory=Counter, repr=False)  # bytes sent
     cuts: Counter[tuple[Split, ...]] = field(default_factory=Counter, repr=False)  # the bytes of all results so cut
     inputs: list[Layout] = field(default_factory=list, repr=False)
+    uncounted: dict[str, None] = field(default_factory=dict, repr=False)  # ops whose messages depend on values
     guesses: list[str] = field(default_factory=list, repr=False)
 
 
@@ -72,9 +74,9 @@ class _Repeat(NamedTuple):
     transient: int
 
 
-def _layouts(tree: Any) -> list[Layout]:
+def _specs(tree: Any) -> list[Spec]:
     specs = (leaf._value.peek() for leaf in compat.pytree.tree_leaves(tree) if isinstance(leaf, Carrier))
-    return [spec.layout for spec in specs if not spec.loose]
+    return [spec for spec in specs if not spec.loose]
 
 
 class _Rehearsal(compat.TorchDispatchMode, wire.Wire):
@@ -95,14 +97,14 @@ class _Rehearsal(compat.TorchDispatchMode, wire.Wire):
             module.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
-        self.play.inputs = self.play.inputs or _layouts(args)
+        self.play.inputs = self.play.inputs or [spec.layout for spec in _specs(args)]
         self.play.accounts[name]  # noqa: B018 - accounts stand in the order of the calls
         self._modules.append(name)
         self._marks.append((compat.sequence_number(), name))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         account = self.play.accounts[self._modules.pop()]
-        account.layout = account.layout or max(_layouts(output), key=lambda layout: layout.numel, default=None)
+        account.output = account.output or max(_specs(output), key=lambda spec: spec.nbytes, default=None)
         self._marks.append((compat.sequence_number(), self._modules[-1] if self._modules else LOSS))
         self._phase = LOSS if compat.graph_task() < 0 else self._phase
 
@@ -126,10 +128,13 @@ class _Rehearsal(compat.TorchDispatchMode, wire.Wire):
         self.play.seconds += self.hardware.kernel_seconds(flops, touched)
         return self._owner()
 
+    def _where(self) -> Whereabouts:
+        """In the backward pass, the line of the forward op."""
+        node = compat.current_node() if history.in_derivative() else None
+        return (node and self._lines.get(compat.node_number(node))) or whereabouts()
+
     def gathered(self, gather: errors.Gather) -> None:
-        if history.in_derivative() and (node := compat.current_node()) is not None:  # the line of its forward op
-            gather = gather._replace(where=self._lines.get(compat.node_number(node), gather.where))
-        self.play.gathers.append((self._owner(), gather))
+        self.play.gathers.append((self._owner(), gather._replace(where=self._where())))
 
     # Messages
 
@@ -186,12 +191,34 @@ class _Rehearsal(compat.TorchDispatchMode, wire.Wire):
         self._op = str(func).removesuffix(".default")
         try:
             results = run() if func.is_view else self._run_or_repeat(func, run, tensors, scalars)
+        except hollow.NeedsData:
+            if (results := self._by_shape(func, args, kwargs, tensors)) is None:
+                raise
+            self.play.uncounted[f"{self._op} at {self._where().place}"] = None
         finally:
             self._op = ""
         for leaf in () if func.is_view else compat.pytree.tree_leaves(results):
             if isinstance(leaf, Carrier) and (spec := leaf._value.spec).layout.splits:
                 self.play.cuts[spec.layout.splits] += spec.nbytes
         return results
+
+    def _by_shape(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> Any:
+        """The results of an op whose messages depend on values, as indexing does, cut like its operands."""
+        if "self" in compat.written_arguments(func):
+            return args[0]
+        on = grid_in(tensors)
+        call = Call(func, args, kwargs, [value_of(tensor, on).spec for tensor in tensors], on)
+        sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
+
+        def result(form: Form) -> torch.Tensor:
+            layout = layout_like(form.shape, sources)
+            piece = hollow.hollow(Form.contiguous(layout.local_shape(on.me), form.dtype, form.device))
+            return wrap_piece(self.kernels.track(piece, self._owner()), layout, on, form)
+
+        try:
+            return call.pack([form and result(form) for form in call.results])
+        except RuntimeError:  # its shape depends on them too
+            return None
 
     def _totals(self) -> tuple[int, int, float, float]:
         return self.play.bytes, self.play.messages, self.play.seconds, self.play.waiting_seconds

@@ -35,6 +35,10 @@ class Trace:
             module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True)
             module.register_forward_hook(self._leave)
 
+    @property
+    def innermost(self) -> str:
+        return self.running[-1][0] if self.running else ""
+
     def _note(self, kind: str, tree: Any) -> None:
         (name, call), caller = self.running[-1], self.running[-2][0] if len(self.running) > 1 else ""
         for at, tensor in enumerate(leaf for leaf in compat.pytree.tree_leaves(tree) if isinstance(leaf, Tensor)):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import torch
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, OverrideParseException
@@ -16,8 +17,8 @@ from domain_parallel.models import POINT_MODELS
 
 from ..comm.job import UserError
 from .arguments import PATHS, parse_arguments
+from .keys import AUTO, COUNT, NAMES, POSITIVE, Check, is_count, is_sizes, is_text
 from .keys import CHECKS as RUN_CHECKS
-from .keys import COUNT, NAMES, POSITIVE, Check, is_sizes, is_text
 from .user_configs import NAMED, OURS, ROOT, UserConfigs
 
 GROUPS = ("model", "task", "data", "mesh", "optimizer")
@@ -40,6 +41,10 @@ CHECKS: dict[str, Check] = {
     "data.periodic": (is_axes, "grid axes by name or by number from 0, such as longitude or [0,1]"),
     "data.latitude_weights": (lambda value: type(value) is bool, "true or false"),
     "data.limit_gb": POSITIVE,
+    "data.pde.channels": (
+        lambda value: is_count(value) or (is_sizes(value) and len(value) == 2),
+        "a number of channels, or two for the inputs and the targets, such as 73 or [4,2]",
+    ),
     "data.pde.grid": (is_sizes, "a list of 1 to 3 sizes, such as [128,256]"),
 }
 
@@ -105,6 +110,15 @@ def load_config(words: Sequence[str]) -> DictConfig:
 
 
 def check_combination(config: DictConfig) -> None:
+    mesh = config.mesh
+    if mesh.data == AUTO and mesh.domain != AUTO:
+        raise UserError("mesh.data=auto needs mesh.domain=auto.")
+    if mesh.speeds is not None and mesh.domain == AUTO:
+        raise UserError("mesh.domain=auto takes all ranks to be equally quick. With mesh.speeds, give the mesh.")
+    if on_points(config) and (mesh.speeds is not None or mesh.align > 1):
+        raise UserError("mesh.speeds and mesh.align are for a grid. Points are cut evenly.")
+    if mesh.ranks and (ranks_wanted(config) != mesh.ranks or (mesh.data != AUTO and mesh.ranks % mesh.data)):
+        raise UserError(f"mesh.data={mesh.data} and mesh.domain={mesh.domain} do not make mesh.ranks={mesh.ranks}.")
     if config.task.name == "forecast" and not config.task.history:
         raise UserError("task.history must be a whole number of at least 1, but is 0.")
     if on_points(config) and config.task.name != "regression":
@@ -123,12 +137,16 @@ def on_points(config: DictConfig) -> bool:
 
 def domain_shape(config: DictConfig) -> tuple[int, ...]:
     """Points have one axis to cut."""
-    domain = config.mesh.domain or 1
+    domain = config.mesh.domain or max(1, (config.mesh.get("ranks") or 1) // config.mesh.data)
     shape = (domain,) if isinstance(domain, int) else tuple(domain)
     return (math.prod(shape),) if on_points(config) else shape
 
 
 def ranks_wanted(config: DictConfig) -> int:
+    if config.mesh.domain == AUTO:
+        return (
+            config.mesh.ranks or torch.cuda.device_count() or 2 * (1 if config.mesh.data == AUTO else config.mesh.data)
+        )
     return config.mesh.data * math.prod(domain_shape(config))
 
 

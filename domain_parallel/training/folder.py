@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..comm import job
 from . import checkpoint, disk, lock
 
-CONFIG, METRICS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "checkpoints"
+CONFIG, METRICS, CHECKPOINTS, PROFILE = "config.yaml", "metrics.jsonl", "checkpoints", "profile"
 SUMMARY, PICTURE, REPORT = "summary.json", "prediction.png", "report.html"
 WEIGHTS, STATISTICS = "weights.pt", "statistics.json"
 RESULTS = SUMMARY, PICTURE, REPORT, WEIGHTS, STATISTICS

@@ -32,11 +32,17 @@ from .trained import Trained
 Predictor = Callable[[Tensor], Tensor]  # from a normalised input to its normalised target
 
 
+def slabs_of(config: DictConfig, mesh: DeviceMesh) -> Slabs:
+    if (speeds := config.mesh.speeds) is not None and len(speeds) != mesh.size():
+        raise UserError(f"mesh.speeds={speeds} must have a number for each of the {mesh.size()} rank(s).")
+    return Slabs(mesh, config.mesh.align, speeds)
+
+
 class GridTask(Task[Batch]):
     members: int | None = None  # of an ensemble
 
     def __init__(self, config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> None:
-        self.config, self.slabs, self.trained = config, Slabs(mesh), trained
+        self.config, self.slabs, self.trained = config, slabs_of(config, mesh), trained
         if trained:
             wanted = config.predict
             self.examples = self.test = load_unlabelled(

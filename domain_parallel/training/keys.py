@@ -6,6 +6,8 @@ from typing import Any
 
 Check = tuple[Callable[[Any], bool], str]
 
+AUTO = "auto"
+
 
 def is_count(value: Any) -> bool:
     return type(value) is int and value >= 1
@@ -33,7 +35,19 @@ NAMES: Check = (lambda value: is_text(value, list)), "a name or a list of names,
 # Any other key is a count.
 CHECKS: dict[str, Check] = {
     "seed": (lambda value: type(value) is int and 0 <= value < 2**63, "a whole number of at least 0"),
-    "mesh.domain": (lambda value: is_count(value) or is_sizes(value), "1 to 3 numbers of pieces, such as 4 or [2,2]"),
+    "mesh.domain": (
+        lambda value: is_count(value) or is_sizes(value) or value == AUTO,
+        "1 to 3 numbers of pieces, such as 4 or [2,2], or auto",
+    ),
+    "mesh.data": (lambda value: is_count(value) or value == AUTO, COUNT[1]),
+    "mesh.speeds": (
+        lambda value: isinstance(value, list) and all(map(POSITIVE[0], value)),
+        "a number above 0 for each rank, such as [1,0.5]",
+    ),
+    **dict.fromkeys(("mesh.memory_gb", "mesh.link_gb_per_s", "mesh.tflops"), POSITIVE),
+    "mesh.latency_us": NOT_NEGATIVE,
+    "run.debug": SWITCH,
+    "train.profile": SWITCH,
     "model.padding": NOT_NEGATIVE,
     "run.tensorboard": SWITCH,
     "task.history": (lambda value: type(value) is int and value >= 0, "a whole number of frames"),

@@ -1,6 +1,7 @@
 """The steps of a run. The loop knows neither what a batch holds nor what the loss is."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -25,6 +26,21 @@ def micro_batches(indices: list[int], count: int) -> list[list[int]]:
     return [part.tolist() for part in np.array_split(indices, min(count, len(indices)))]
 
 
+def backward(
+    config: DictConfig,
+    mesh: DeviceMesh,
+    loss_of: Callable[[nn.Module, Batch], Tensor],
+    model: nn.Module,
+    batch: Batch,
+    share: float,
+) -> Tensor:
+    with torch.autocast(mesh.device_type, torch.bfloat16, enabled=config.train.precision == "bf16"):
+        loss = loss_of(model, batch)
+    loss = loss if share == 1 else loss * share
+    loss.backward()
+    return loss.detach()
+
+
 def fit(
     config: DictConfig,
     mesh: DeviceMesh,
@@ -43,19 +59,13 @@ def fit(
     """
     steps, ahead = itertools.tee(micro_batches(indices, config.train.accumulate) for indices in batches)
     stream, problem = read(itertools.chain.from_iterable(ahead)), job.Problem()
-
-    def backward(batch: Batch, share: float) -> Tensor:
-        with torch.autocast(mesh.device_type, torch.bfloat16, enabled=config.train.precision == "bf16"):
-            loss = loss_of(learner.model, batch)
-        loss = loss if share == 1 else loss * share
-        loss.backward()
-        return loss.detach()
+    learn = functools.partial(backward, config, mesh, loss_of, learner.model)
 
     with signals.postponed() as request, saver, contextlib.closing(stream):
         parts, fetched = next(steps, None), list(itertools.islice(stream, 1))
         while parts:
             size = sum(map(len, parts))
-            losses = [backward(fetched.pop() if fetched else next(stream), len(part) / size) for part in parts]
+            losses = [learn(fetched.pop() if fetched else next(stream), len(part) / size) for part in parts]
             norm = learner.clip()
             # The next batch is read now, so that a failure to read it needs no message of its own.
             with problem.held():
@@ -79,15 +89,20 @@ def fit(
         saver.wait()
 
 
+def tell(
+    metrics: dict[str, Tensor], has_problem: bool, signal: int, mesh: DeviceMesh
+) -> tuple[ShardTensor, dict[str, Tensor]]:
+    """A step's one message. Gives the numbers of ranks with a problem and with each signal, and the metrics."""
+    flags = [has_problem, *(signal == number for number in signals.STOPS)]
+    own = torch.tensor(flags, dtype=torch.int32, device=mesh.device_type)
+    return reduce_together((ShardTensor.from_local(own, mesh, [Partial()] * mesh.ndim, "chunk", own.shape), metrics))
+
+
 def agree(
     metrics: dict[str, Tensor], problem: job.Problem, request: signals.Request, mesh: DeviceMesh
 ) -> tuple[dict[str, float], int]:
-    """A step's one message. Completes its metrics, raises any rank's problem, and gives any rank's signal, or 0."""
-    flags = [problem.error is not None, *(request.number == number for number in signals.STOPS)]
-    own = torch.tensor(flags, dtype=torch.int32, device=mesh.device_type)
-    counts, metrics = reduce_together(
-        (ShardTensor.from_local(own, mesh, [Partial()] * mesh.ndim, "chunk", own.shape), metrics)
-    )
+    """Completes a step's metrics, raises any rank's problem, and gives any rank's signal, or 0."""
+    counts, metrics = tell(metrics, problem.error is not None, request.number, mesh)
     problems, *stops = counts.to_local().tolist()
     if problems:
         problem.raise_everywhere()

@@ -18,7 +18,7 @@ from .trained import Trained
 
 
 def build_mesh(config: DictConfig) -> DeviceMesh:
-    if config.mesh.domain is None:
+    if config.mesh.domain is None and not config.mesh.get("ranks"):
         config.mesh.domain = max(1, job.size() // config.mesh.data)
     if ranks_wanted(config) != job.size():
         raise job.UserError(

@@ -10,7 +10,7 @@ from ..comm.job import UserError
 from .config import as_path, literal, load_config
 
 # Keys of `train` that say where and how to compute. Those of `predict` never come from the run,
-FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data")
+FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
 # and these do unless they are given.
 KEPT = ("seed", "task.members", "task.sampler_steps", "train.batch_size", "data.axes", "data.join", "data.limit_gb")
 OWN = ("output", "steps", "start", "coarse")
@@ -44,6 +44,8 @@ def read_request(words: Sequence[str]) -> Request:
     if coarse not in (switch := {"true": True, "false": False, "null": None}):
         raise UserError(f"coarse must be true or false, but is {coarse!r}.")
     own = load_config([f"{key}={value}" for key, value in given.items() if key in FRESH])
+    if own.mesh.domain == "auto":
+        raise UserError("mesh.domain=auto is for train and explain. Give predict a number of pieces, such as 4.")
     return Request(given, own, {"output": output, "steps": int(steps), "start": start, "coarse": switch[coarse]})
 
 

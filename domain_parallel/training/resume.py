@@ -31,6 +31,7 @@ FREE = (
     "train.shard_parameters",
     "train.activation_checkpointing",
     "train.accumulate",
+    "train.profile",
 )
 
 

@@ -1,25 +1,30 @@
 """One rank's part in a training run."""
 
+import contextlib
 import itertools
 import math
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import parallelize
-from ..comm import job
+from .. import debug, parallelize
+from ..comm import job, wire
+from ..tools.profiling import Stopwatch, traced
 from . import report, resume
 from .board import Board
 from .checkpoint import State
-from .folder import CHECKPOINTS, METRICS, PICTURE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
+from .folder import CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
+from .keys import AUTO
 from .learner import Learner
 from .loop import fit
 from .model import FieldToField
 from .opening import build_mesh, check_same_data, check_same_keys, open_task
+from .planning import take_best_mesh
 from .recompute import recompute_blocks
 from .saver import Saver
 from .schedule import Schedule, batches
@@ -31,6 +36,12 @@ from .trained import load_run
 def run(config: DictConfig) -> None:
     """Trains from the start, or from the newest checkpoint in `run.dir`, and then scores the model."""
     job.set_timeout(config.run.timeout)
+    choice = take_best_mesh(config) if config.mesh.domain == AUTO else ""
+    with debug() if config.run.debug else contextlib.nullcontext():
+        train_and_score(config, choice)
+
+
+def train_and_score(config: DictConfig, choice: str) -> None:
     mesh = build_mesh(config)
     folder = RunFolder(config)
     with job.together():
@@ -58,19 +69,21 @@ def run(config: DictConfig) -> None:
         folder.begin(config, learner.step, damaged)
 
         facts = [*task.describe(), ("model", f"{config.model.name}, {parameters:,} parameters")]
+        facts += [("mesh", choice)] * bool(choice)
         terminal.rows(facts)
         start, first = time.monotonic(), learner.step
         with board.opened(first):
-            train_to_the_end(config, mesh, task, learner, folder, record, terminal, board)
+            waiting = train_to_the_end(config, mesh, task, learner, folder, record, terminal, board)
             if learner.step > first:
-                terminal.rows([("trained", f"{learner.step - first:,} steps in {duration(time.monotonic() - start)}")])
+                steps = f"{learner.step - first:,} steps in {duration(time.monotonic() - start)}"
+                terminal.rows([("trained", steps + f", {waiting:.0%} of it waiting for messages" * (job.size() > 1))])
 
             folder.write(WEIGHTS, lambda file: torch.save(plain_weights(folder, model), file))
             folder.write_json(STATISTICS, statistics)
             learner.adopt_averages()
             with torch.no_grad():
                 results = task.evaluate(model.eval())
-            folder.write_json(SUMMARY, {"parameters": parameters, **results.summary})
+            folder.write_json(SUMMARY, {"parameters": parameters, **results.summary, "waiting_share": waiting})
             board.log({"step": learner.step, **results.summary})
         folder.write(PICTURE, lambda file: file.write(report.png(results.sections[0])))
         folder.write(REPORT, lambda file: file.write(report.page(config, facts, results, folder.losses())))
@@ -78,6 +91,7 @@ def run(config: DictConfig) -> None:
     for section in results.sections:
         terminal.table(section.table if section.printed else ())
     files = {"weights": WEIGHTS, "picture": PICTURE, "report": REPORT}
+    files |= {"traces": PROFILE} if config.train.profile and learner.step > first else {}
     terminal.rows([(label, str(folder.path / name)) for label, name in files.items()])
 
 
@@ -90,22 +104,29 @@ def train_to_the_end(
     record: dict[str, Any],
     terminal: Terminal,
     board: Board,
-) -> None:
+) -> float:
+    """Returns the share of the time for which the ranks, on average, have waited for messages."""
     first, last = learner.step, min(learner.schedule.steps, config.train.steps or learner.schedule.steps)
     terminal.announce(folder.path, first, last, learner.schedule.steps)
     if first >= last:
-        return
+        return 0.0
 
     saver = Saver(folder.path / CHECKPOINTS, config.train.keep_checkpoints, record, [folder.path / METRICS])
     remaining = itertools.islice(batches(len(task), config.train.batch_size, config.seed, first), last - first)
-    with terminal.progress(first, last) as show:
+    file, stopwatch = folder.path / PROFILE / f"rank{job.rank()}.json", Stopwatch()
+    tracing = traced(file, last - first) if config.train.profile else contextlib.nullcontext(lambda: None)
+    with terminal.progress(first, last) as show, wire.using(stopwatch), tracing as advance:
 
         def log(metrics: dict[str, float]) -> None:
             folder.log(metrics)
             board.log(metrics)
             show(learner.step, metrics["loss"])
+            stopwatch.settle()
+            advance()
 
         fit(config, mesh, learner, remaining, task.read, task.loss, saver, log)
+        share = stopwatch.share()
+    return job.total(np.array([share])).item() / job.size()
 
 
 def plain_weights(folder: RunFolder, model: nn.Module) -> State:

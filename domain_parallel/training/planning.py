@@ -1,0 +1,228 @@
+"""A run's configuration as the tools see it: `explain`, `check` and `mesh.domain=auto`."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import LayoutError, check, parallelize, shard
+from ..comm import job
+from ..comm.grid import default_device_type, playing
+from ..sharding import mesh_axes
+from ..tools.choice import Option, Ranking, rank_options
+from ..tools.explain import explain_stage, hollow_copy, stand_in, take_first_step
+from ..tools.explanation import Explanation
+from ..tools.hardware import Hardware
+from ..tools.rehearsal import Stage, rehearse
+from .config import domain_shape, on_points
+from .grid_task import slabs_of
+from .keys import AUTO
+from .learner import Learner
+from .loop import backward, micro_batches, tell
+from .opening import open_task
+from .recompute import recompute_blocks
+from .schedule import Schedule
+from .task import Task
+
+SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points along one that `check` takes
+
+
+def hardware_of(config: DictConfig, is_here: bool = False) -> Hardware:
+    """The keys that are set, and otherwise this machine's GPU if the run `is_here`, or else the defaults."""
+    units = {"memory": ("memory_gb", 1e9), "bandwidth": ("link_gb_per_s", 1e9), "latency": ("latency_us", 1e-6)}
+    units["flops"] = "tflops", 1e12
+    hardware = Hardware()
+    if is_here and default_device_type() == "cuda":
+        hardware = replace(hardware, memory=min(job.collect(torch.cuda.mem_get_info()[1])))
+    given = {name: config.mesh[key] * unit for name, (key, unit) in units.items() if config.mesh[key] is not None}
+    return replace(hardware, **given)
+
+
+def _with_mesh(config: DictConfig, **keys: Any) -> DictConfig:
+    config = copy.deepcopy(config)
+    config.mesh.update(keys)
+    return config
+
+
+def _alone(config: DictConfig) -> DictConfig:
+    return _with_mesh(config, domain=1, data=1, speeds=None)
+
+
+@contextlib.contextmanager
+def _privately() -> Iterator[None]:
+    """Ranks plan different meshes, so a fault in the keys must not make one of them speak to the others."""
+    with (problem := job.Problem()).held():
+        yield
+    if problem.error:
+        raise LayoutError(str(problem.error))
+
+
+class Planner:
+    def __init__(self, config: DictConfig) -> None:
+        self.config = config
+
+        def build(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
+            with _privately():
+                task = open_task(_alone(config), mesh)
+                self._model = task.build_model()
+                self._shape: tuple[int, ...] = ()
+                task.blank(min(config.train.batch_size, len(task)), self._note_shape)
+            return nn.Identity(), lambda: None
+
+        rehearse(build, {"domain": 1}, 0, Hardware())  # large weights are never allocated
+
+    def _note_shape(self, shape: tuple[int, ...]) -> Tensor:
+        self._shape = self._shape or shape
+        return torch.empty(0)
+
+    def stage(self, config: DictConfig) -> tuple[dict[str, int], Stage]:
+        """A step as `loop.fit` takes it."""
+
+        def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
+            with _privately():
+                task, slabs = open_task(copy.deepcopy(config), mesh), slabs_of(config, mesh)
+                model = hollow_copy(self._model, mesh)
+                if config.train.activation_checkpointing:
+                    recompute_blocks(model)
+            learner = Learner(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
+            take_first_step(learner.optimizer)
+
+            def tensor(shape: tuple[int, ...]) -> Tensor:
+                return slabs.wrap(stand_in(torch.empty(slabs.local_shape(shape), device="meta")), shape)
+
+            sizes = [len(part) for part in micro_batches(list(range(self._shape[0])), config.train.accumulate)]
+            batches = {size: task.blank(size, tensor) for size in set(sizes)}
+
+            def step() -> None:
+                with _privately():
+                    losses = [backward(config, mesh, task.loss, model, batches[n], n / sum(sizes)) for n in sizes]
+                tell({"loss": sum(losses[1:], losses[0]), "norm": learner.clip()}, False, 0, mesh)
+                learner.update()
+
+            return model, step
+
+        return mesh_axes(domain_shape(config), config.mesh.data), stage
+
+    def _keys_of(self, option: Option) -> dict[str, Any]:
+        pieces = list(option.pieces)
+        while len(pieces) > 1 and pieces[-1] == 1:
+            pieces.pop()
+        align = max(option.align, self.config.mesh.align)
+        return {"domain": pieces if len(pieces) > 1 else pieces[0], "data": option.data, "align": align}
+
+    def choose(self, ranks: int, hardware: Hardware, together: bool) -> tuple[Ranking, DictConfig]:
+        """The ranking, and the configuration with the best mesh, or else with the one that is nearest to fitting."""
+        config = self.config
+        data = None if config.mesh.data == AUTO else config.mesh.data
+        shape = math.ceil(self._shape[0] / config.train.accumulate), *self._shape[1:]
+
+        def stager(option: Option) -> tuple[dict[str, int], Stage]:
+            return self.stage(_with_mesh(config, **self._keys_of(option)))
+
+        ranking = rank_options(stager, shape, range(2, len(shape)), ranks, data, hardware, together)
+        best = ranking[0] if ranking else min((o for o in ranking.unfit if not o.error), key=lambda o: o.peak_bytes)
+        return ranking, _with_mesh(config, **self._keys_of(best))
+
+    def explain(self, config: DictConfig, hardware: Hardware) -> Explanation:
+        axes, stage = self.stage(config)
+        explanation = explain_stage(stage, axes, config.model.name, hardware)
+        if config.train.shard_parameters:
+            explanation.notes.append(
+                "train.shard_parameters is left out: FSDP2 will hold less of the weights and their state than this, "
+                "and send weights as well as gradients."
+            )
+        return explanation
+
+
+def mesh_keys(config: DictConfig) -> str:
+    domain = ",".join(map(str, shape := domain_shape(config)))
+    words = [
+        f"'mesh.domain=[{domain}]'" if len(shape) > 1 else f"mesh.domain={domain}",
+        f"mesh.data={config.mesh.data}",
+    ]
+    return " ".join(words + [f"mesh.align={config.mesh.align}"] * (config.mesh.align > 1))
+
+
+def as_user_error(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except LayoutError as error:
+            raise job.UserError(str(error)) from error
+
+    return run
+
+
+@as_user_error
+def take_best_mesh(config: DictConfig) -> str:
+    """Replaces `auto` in the configuration, and says by what. All ranks call it, and share the work."""
+    if on_points(config) and config.mesh.data != AUTO:  # which leaves no choice
+        config.mesh.domain = None
+        return ""
+    hardware = hardware_of(config, is_here=True)
+    with job.together():
+        planner = as_user_error(Planner)(config)
+    ranking, best = planner.choose(job.size(), hardware, together=True)
+    if not ranking:
+        raise job.UserError(
+            f"mesh.domain=auto finds no mesh of {job.size()} ranks that fits:\n{ranking}\n"
+            "Use more ranks, train.activation_checkpointing=true or train.accumulate, or correct mesh.memory_gb."
+        )
+    config.mesh.update(best.mesh)
+    return f"{mesh_keys(config)}, the quickest of {len(ranking)} by prediction"
+
+
+@as_user_error
+def explain_run(config: DictConfig, ranks: int) -> tuple[str, Explanation]:
+    """With `auto`, the ranking comes first, and the best mesh is explained."""
+    planner, hardware, preface = Planner(config), hardware_of(config), ""
+    if config.mesh.domain == AUTO:
+        ranking, config = planner.choose(ranks, hardware, together=False)
+        preface = f"{ranking}\n\n{'Best' if ranking else 'Nearest'}: {mesh_keys(config)}\n\n"
+    return preface, planner.explain(config, hardware)
+
+
+class _Called(Exception):
+    """Carries the arguments with which a task calls its model."""
+
+
+def _arguments(task: Task[Any], model: nn.Module, size: int, tensor: Callable[..., Tensor]) -> tuple[Any, ...]:
+    def stop(module: nn.Module, args: tuple[Any, ...]) -> None:
+        raise _Called(*args)
+
+    with model.register_forward_pre_hook(stop):
+        try:
+            task.loss(model, task.blank(size, tensor))
+        except _Called as call:
+            return tuple(arg.full_tensor() if hasattr(arg, "full_tensor") else arg for arg in call.args)
+    raise AssertionError("the task did not call its model")
+
+
+@as_user_error
+def check_run(config: DictConfig, is_small: bool) -> bool:
+    """Checks the model on random inputs like the task's. With `is_small`, the grid is cut down first."""
+    with job.together(), playing(0, (1,), ("domain",)) as alone:
+        task = open_task(_alone(config), alone)
+        model = task.build_model()
+        if config.train.activation_checkpointing:
+            recompute_blocks(model)
+        # Another's model may have been built for its grid.
+        is_small = is_small and (on_points(config) or "sample.grid" not in str(config.model))
+
+        def tensor(shape: tuple[int, ...]) -> Tensor:
+            most = SMALL[len(shape) - 2] if is_small else math.inf
+            return shard(torch.rand(*shape[:2], *(int(min(n, most)) for n in shape[2:])), alone, 2)
+
+        arguments = _arguments(task, model, max(2, config.mesh.data), tensor)
+    domain = domain_shape(config)
+    dim = 1 if on_points(config) else tuple(range(2, 2 + len(domain)))
+    return bool(check(model, *arguments, domain=domain, data=config.mesh.data, dim=dim))
