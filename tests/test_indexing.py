@@ -14,6 +14,7 @@ from pool import on_ranks
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import domain_parallel as dp
 from domain_parallel.comm import traffic
@@ -236,6 +237,45 @@ def split_ring(nodes, width):
     return x, edges, dp.shard(x, mesh, 0), dp.shard(edges, mesh, 1)
 
 
+class Idioms(nn.Module):
+    """Self loops, a softmax over each node's edges, and pooling into a single row."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(C, 1).double()
+
+    def attend(self, x, source, target):
+        scores = self.score(x[..., source, :])
+        at, shape = target[:, None].expand_as(scores), (*x.shape[:-1], 1)
+        top = torch.full(shape, -torch.inf, dtype=x.dtype).scatter_reduce_(-2, at, scores.detach(), "amax")
+        shares = (scores - top.gather(-2, at)).exp()
+        shares = shares / shares.new_zeros(shape).scatter_add_(-2, at, shares)[..., target, :]
+        return torch.zeros(x.shape, dtype=x.dtype).index_add_(-2, target, shares * x[..., source, :])
+
+    def forward(self, x, edges):
+        source, target = torch.cat([edges, torch.arange(N).repeat(2, 1)], dim=1)
+        x = checkpoint(self.attend, x, source, target, use_reentrant=False) / target.bincount()[:, None]
+        graph = torch.zeros(N, dtype=torch.int64)
+        return x + torch.zeros(2, 1, C, dtype=x.dtype).index_add_(1, graph, x)[:, graph]
+
+
+@pytest.mark.parametrize("options", [{"domain": 4}, {"domain": 2, "data": 2}, {"domain": (2, 2)}], ids=str)
+@on_ranks
+def test_idioms_of_graph_networks(options):
+    mesh, model = mesh_of(**options), Idioms()
+    x, edges = torch.randn(2, N, C).double(), torch.randint(N, (2, E))
+    expected = derivatives(model, [x.clone(), edges], twice=False)
+    placements = [Replicate() if name == "data" else Shard(1) for name in mesh.mesh_dim_names]
+    pieces = [dp.shard(x, mesh, 1), dp.scatter_tensor(edges, 0, mesh, placements)]
+    with dp.strict():
+        found = derivatives(dp.parallelize(model, mesh), pieces, twice=False)
+        with torch.inference_mode():
+            found.append(model(*pieces))
+    assert found[0].sharding_shapes() == pieces[0].sharding_shapes()
+    for got, reference in zip(found, [*expected, expected[0]], strict=True):
+        assert_same(got, reference)
+
+
 def sent(function):
     with traffic() as meter:
         function()
@@ -360,3 +400,5 @@ def test_grid_sample_fetches_only_the_cells_that_it_needs():
     assert largest[0] < 0.26 * field.numel() * 8
     messages, size = sent(lambda: F.grid_sample(field, points, align_corners=True))
     assert messages <= 2 and size <= 2 * 2 * 2 * 8
+    with dp.strict():
+        F.grid_sample(field, points[:, :0], align_corners=True).sum().backward()

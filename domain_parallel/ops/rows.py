@@ -78,7 +78,7 @@ class Rows:
         return Pattern(grid, plan.rows, entries, pieces, flag)
 
     def _pattern(self, plan: Plan) -> Pattern:
-        key = plan.rows, plan.entries, [self.access.rows.index(dim) for dim, _ in self.access.aligned]
+        key = plan.rows, plan.entries, *(self.access.rows.index(dim) for dim, _ in self.access.aligned)
         pattern = remembered(self.grid, self.indices, key, lambda flag: self._build(plan, flag))
         for dim, size, (low, high) in zip(self.access.rows, plan.rows.shape, pattern.spans):
             if high >= size or low < -size * self.wraps:

@@ -110,7 +110,8 @@ def partition(points: Tensor, mesh: DeviceMesh | None = None, *, weights: Tensor
             raise ValueError("partition: weights must be finite and not negative, and one at least must be positive.")
     grid = grid_of(mesh) if mesh is not None else spec(points).grid if isinstance(points, Carrier) else None
     if not count:
-        return Partition(*[torch.zeros(0, dtype=torch.int64, device=points.device)] * 2, dim)
+        nothing = torch.zeros(0, dtype=torch.int64, device=points.device)
+        return Partition(nothing, nothing, dim)
     if grid is None:
         order = curve_keys(points, points.amin(0), points.amax(0)).argsort(stable=True)
         return Partition(order, order.argsort(), dim)
