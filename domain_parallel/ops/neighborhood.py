@@ -24,7 +24,8 @@ from ..layout.transfer import box_shape
 from .common import accumulating, is_split, labels, piece_of
 from .tiles import TiledAttention
 
-Ints, Flags = Sequence[int], Sequence[bool]
+Ints = Sequence[int]
+Flags = Sequence[bool]
 
 
 def _axes(shape: Ints, *windows: Any) -> list[Neighborhood]:

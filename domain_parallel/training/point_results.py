@@ -67,7 +67,7 @@ class PointScorer:
             kept = np.random.default_rng(job.rank()).random(len(owners)) < MOST_DRAWN / cloud.points
             own = np.concatenate([owners[None, kept], self.first[:, kept]]), np.bincount(owners, minlength=pieces)
         shares = list(filter(None, job.collect(own)))
-        drawn, counts = np.concatenate([values for values, _ in shares], 1), sum(counts for _, counts in shares)
+        drawn, counts = np.concatenate([values for values, _ in shares], 1), np.sum([n for _, n in shares], 0)
         (owners, given, truth, prediction), positions = drawn[:4], drawn[4:]
         target = next(iter(self.schema.targets))
         panels = {f"input: {name}": given for name in list(self.schema.inputs)[:1]}
@@ -121,4 +121,5 @@ def draw_partition(positions: np.ndarray, owners: np.ndarray, figure: "Figure") 
     figure.set_size_inches(5.5, 4.2)
     dots = scatter(figure, (1, 1, 1), positions, owners % 10, cmap="tab10", vmin=-0.5, vmax=9.5)
     if len(ranks := np.unique(owners)) > 0 and ranks.max() < 10:
-        figure.legend(dots.legend_elements(num=None)[0], [f"rank {n:.0f}" for n in ranks], loc="outside right center")
+        names = [f"rank {rank:.0f}" for rank in ranks]
+        figure.legend(dots.legend_elements(num=None)[0], names, loc="outside upper center", ncols=5)

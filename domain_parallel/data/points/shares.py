@@ -42,7 +42,7 @@ class Shares:
 
     def read(self, clouds: Clouds, index: int) -> Block:
         cloud, schema = clouds.samples[index], clouds.schema
-        size = 8 * (schema.dims + schema.in_channels + schema.out_channels) * max(np.diff(cloud.cut(self.pieces)))
+        size = 8 * (schema.dims + schema.in_channels + schema.out_channels) * cloud.cut(self.pieces)[1]
         self.limit.check(size, f"one rank's share of {cloud.name} in {cloud.path}", ", or raise mesh.domain")
         return cloud.read(self.rows(cloud))
 
