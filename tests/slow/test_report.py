@@ -14,7 +14,8 @@ from jobs import TINY, completed, losses, succeed, summary
 
 NAME, UNITS = "<img src=x onerror=alert(1)> 温度", "</td><script>alert(1)</script>$^{"
 # The page's own policy forbids scripts, so a page beside it looks into it.
-LOOK = """<iframe src="report.html" width=800 onload="const d = this.contentDocument, all = s => [...d.querySelectorAll(s)];
+LOOK = """<iframe src="report.html" width=800 onload="
+const d = this.contentDocument, all = s => [...d.querySelectorAll(s)];
 document.body.textContent = JSON.stringify({
   widths: all('img').map(i => i.naturalWidth), scripts: all('script').length, cells: all('td').map(c => c.innerText),
   titles: all('h1, h2').map(h => h.innerText), overflow: d.documentElement.scrollWidth > 800})"></iframe>"""
