@@ -5,7 +5,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 MODELS_VENV ?= .ci/venv/models
 
-.PHONY: demo test test-slow test-models op-table lint setup
+.PHONY: demo test test-slow test-models op-table benchmark lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/domain-parallel train mesh.domain=2
@@ -21,6 +21,10 @@ test-slow: $(VENV)/.installed
 test-models: $(MODELS_VENV)/.installed-models
 	$(MODELS_VENV)/bin/python -m pytest tests/test_other_models.py tests/test_dtensor.py tests/test_edges.py \
 		tests/test_tensor.py tests/test_ops.py tests/test_lists.py tests/test_parameters.py -k "not uneven and not on_one_rank"
+
+# In the environment that has PhysicsNeMo, so that all libraries run on one torch.
+benchmark: $(MODELS_VENV)/.installed-models
+	$(MODELS_VENV)/bin/python benchmarks/run.py
 
 op-table: $(VENV)/.installed
 	$(BIN)/python tests/op_database.py

@@ -87,12 +87,14 @@ def complete(tensor: Any) -> Tensor:
 class Step:
     """Forward, a mean of squares, and backward. A workload without parameters only runs forward."""
 
-    def __init__(self, library: str, work: str, dim: int | None = None, scale: int = 1, compiled: bool = False) -> None:
+    def __init__(
+        self, library: str, work: str, dim: int | None = None, scale: float = 1, compiled: bool = False
+    ) -> None:
         """`scale` stretches the dim that the workload cuts."""
         build, shape, usual = WORKLOADS[work]
         self.library = contender(library)
         torch.manual_seed(0)
-        model, x = build(), torch.randn([size * (scale if d == usual else 1) for d, size in enumerate(shape)])
+        model, x = build(), torch.randn([int(size * scale) if d == usual else size for d, size in enumerate(shape)])
         self.model, self.x = self.library.prepare(model), self.library.cut(x, usual if dim is None else dim)
         self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
         self.parameters = dict(self.model.named_parameters())

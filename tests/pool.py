@@ -10,23 +10,25 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import nccl_rules
 import pytest
 import torch
 import torch.distributed as dist
 
-SECONDS = 120
+from domain_parallel.comm import wire
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, store, pipe, seconds):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=SECONDS)
+    timeout = datetime.timedelta(seconds=seconds)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    wire.current = checked = nccl_rules.Checked()
     while True:
         function, args = pipe.recv()
         try:
             torch.manual_seed(0)
-            pipe.send((True, function(*args)))
+            pipe.send((True, (function(*args), checked.take())))
         except BaseException:
             pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
 
@@ -34,8 +36,8 @@ def _serve(rank, size, store, pipe):
 class Pool:
     """Starts its ranks on first use, and again after a failure has left them out of step."""
 
-    def __init__(self, size):
-        self.size, self.pipes, self.processes = size, [], []
+    def __init__(self, size, seconds=120):
+        self.size, self.seconds, self.pipes, self.processes = size, seconds, [], []
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
@@ -43,7 +45,7 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            args = (rank, self.size, f"{self.folder.name}/store", theirs)
+            args = (rank, self.size, f"{self.folder.name}/store", theirs, self.seconds)
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             theirs.close()
@@ -55,18 +57,19 @@ class Pool:
             self._start()
         for pipe in self.pipes:
             pipe.send((function, args))
-        results, deadline = {}, time.monotonic() + SECONDS
+        results, deadline = {}, time.monotonic() + self.seconds
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = wait(waiting, max(0, deadline - time.monotonic()))
             try:
-                passed, result = ready[0].recv() if ready else (False, f"no answer in {SECONDS} s")
+                passed, result = ready[0].recv() if ready else (False, f"no answer in {self.seconds} s")
             except (EOFError, ConnectionError):
                 passed, result = False, "a rank died"
             if not passed:
                 self.close()
                 pytest.fail(result, pytrace=False)
             results[ready[0]] = result
-        return [results[pipe] for pipe in self.pipes]
+        nccl_rules.replay([results[pipe][1] for pipe in self.pipes])
+        return [results[pipe][0] for pipe in self.pipes]
 
     def close(self):
         for process in self.processes:

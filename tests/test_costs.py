@@ -4,12 +4,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import cut_up, largest_allocation, mesh_of
+from harness import cut_up, kernels, largest_allocation, mesh_of
+from pool import on_ranks
 from torch import fft, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import domain_parallel as dp
-from domain_parallel.comm import traffic
-from domain_parallel.core import dispatch
+from domain_parallel import compat
+from domain_parallel.comm import traffic, wire
+from domain_parallel.core import dispatch, history
 
 EVEN = ({"domain": 4}, [(0.25,) * 4])
 
@@ -150,3 +153,121 @@ def run_solver():
 
 def test_cuts_do_not_drift_and_changing_scalars_make_no_plans(ranks):
     ranks.run(run_solver)
+
+
+def laplacian(u):
+    return u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+
+
+STENCILS = {
+    "slices": lambda u: u + F.pad(laplacian(u), (1, 1, 1, 1)),
+    "in place": lambda u: u[1:-1, 1:-1].add_(laplacian(u)),
+    "one term at a time": lambda u: F.pad(u[2:] - 2 * u[1:-1] + u[:-2], (0, 0, 1, 1)),
+    "padded first": lambda u: u + laplacian(F.pad(u, (1, 1, 1, 1))),
+    "rolls": lambda u: u.roll(1, 0) + u.roll(-1, 0) - 2 * u,
+}
+
+
+@pytest.mark.parametrize("name", STENCILS)
+@on_ranks
+def test_a_stencil_sends_one_row_to_each_neighbour(name):
+    u = cut_up(torch.randn(52, 100), (0,), EVEN)
+    with traffic() as sent:
+        STENCILS[name](u)
+    assert sent.bytes <= 102 * 4 * (1 if dist.get_rank() in (0, 3) and name != "rolls" else 2)
+
+
+@on_ranks
+def test_no_piece_is_copied_to_attach_a_halo():
+    u = cut_up(torch.randn(1200, 256), (0,), EVEN)
+    with kernels() as names:
+        u[2:] + u[:-2]
+    assert "aten::add" in names and "aten::copy_" not in names
+
+
+class Order(wire.Tap, TorchDispatchMode):
+    """Counts the rounds during which none of the `heavy` kernels ran."""
+
+    def __init__(self, heavy):
+        TorchDispatchMode.__init__(self)
+        self.heavy, self.count, self.bare, self.rounds, self.work = heavy, 0, 0, 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if dp.ShardTensor in types:
+            return NotImplemented
+        if self.heavy in func.name() and not args[0].is_meta:
+            self.count += 1
+            if func is compat.flash_attention:
+                self.work += args[0].shape[2] * args[1].shape[2] / (2 if len(args) > 4 and args[4] else 1)
+        return func(*args, **(kwargs or {}))
+
+    def start(self, round):
+        self.rounds += 1
+        return self.count, self.inner.start(round)
+
+    def wait(self, round, handle):
+        self.bare += handle[0] == self.count
+        self.inner.wait(round, handle[1])
+
+
+OVERLAPPED = {
+    "convolution": ((2, 3, 32, 10), lambda x: F.conv2d(x, torch.ones(3, 3, 3, 3), padding=1)),
+    "attention": ((1, 3, 32, 8), lambda x: F.scaled_dot_product_attention(x, x, x)),
+}
+
+
+@pytest.mark.parametrize("heavy", OVERLAPPED)
+@on_ranks
+def test_a_rank_computes_while_its_messages_travel(heavy):
+    shape, function = OVERLAPPED[heavy]
+    x = cut_up(torch.randn(shape), (2,), EVEN).requires_grad_()
+    with Order(heavy) as order, wire.using(order):
+        function(x).backward(x.detach())
+    assert order.rounds and not order.bare
+
+
+@on_ranks
+def test_buckets_leave_before_the_backward_pass_ends():
+    model = dp.parallelize(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(3))), mesh_of(4))
+    y = model(cut_up(torch.randn(8, 1024), (0,), EVEN))
+    with Order("mm") as order, wire.using(order):
+        y.backward(y.detach())
+    assert (order.rounds, order.bare) == (3, 1)
+
+
+def run_causal_work():
+    x = cut_up(torch.randn(1, 3, 64, 8), (2,), EVEN)
+    with Order("attention") as order:
+        F.scaled_dot_product_attention(x, x, x, is_causal=True)
+    return order.work
+
+
+def test_causal_attention_gives_all_ranks_the_same_work(ranks):
+    assert ranks.run(run_causal_work) == [64 * 64 / 2 / 4] * 4
+
+
+class Spectral(nn.Module):
+    def forward(self, x):
+        spectrum = fft.rfft2(x)
+        out = torch.zeros(spectrum.shape, dtype=spectrum.dtype)
+        out[..., :3, :3] = torch.einsum("bixy,io->boxy", spectrum[..., :3, :3], torch.ones(2, 2, dtype=out.dtype))
+        return fft.irfft2(out)
+
+
+@on_ranks
+def test_a_spectral_layer_transposes_its_half_spectrum_twice_in_each_pass():
+    x = cut_up(torch.randn(1, 2, 64, 62), (2,), EVEN).requires_grad_()
+    model = dp.parallelize(Spectral(), x.device_mesh)
+    with traffic() as sent:
+        model(x).backward(x.detach())
+    assert sent.bytes <= 1.05 * 4 * (2 * 16 * 24 * 8)
+
+
+@on_ranks
+def test_changing_shapes_leave_no_plans_and_no_history_behind():
+    held = []
+    for rows in range(200, 230):
+        x = dp.shard(torch.ones(rows, 2), mesh_of(4), 0).requires_grad_()
+        (x[1:] * x[:-1]).tanh().mean().backward()
+        held.append((len(dispatch._plans), len(history._new) + len(history._old)))
+    assert held[-1][0] <= held[5][0] + 2 and held[-1][1] == held[5][1]

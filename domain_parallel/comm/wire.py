@@ -33,6 +33,10 @@ class Round(NamedTuple):
     launch: Callable[[Round], Any] | None = None  # starts the collective on a round's tensors; gives torch's handle
 
     @property
+    def on_cpu(self) -> bool:
+        return (self.sends or self.receives)[0][1].is_cpu
+
+    @property
     def peers(self) -> list[int]:
         return sorted({*self.group} - {this_rank()} or {peer for peer, _ in (*self.sends, *self.receives)})
 
@@ -51,19 +55,20 @@ class Wire:
         """Returns a handle for `wait`."""
         if round.launch:
             return [round.launch(round)]
-        if (round.sends or round.receives)[0][
-            1
-        ].is_cpu:  # gloo needs no batch, and torch's checks cost more than a send
+        if round.on_cpu:  # gloo needs no batch, and torch's checks of one take longer than a send
             group: Any = dist.group.WORLD
             receives = [group.recv([as_bytes(buffer)], peer, 0) for peer, buffer in round.receives]
             return receives + [group.send([as_bytes(tensor)], peer, 0) for peer, tensor in round.sends]
+        return self.start_batch(round)
+
+    def start_batch(self, round: Round) -> Any:
         ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer) for peer, buffer in round.receives]
         ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer) for peer, tensor in round.sends]
         return dist.batch_isend_irecv(ops)
 
     def wait(self, round: Round, handle: Any) -> None:
         # With a limit of its own, a wait for a GPU would block the host. There the process group's limit holds.
-        limit = timeout() if (round.sends or round.receives)[0][1].is_cpu else None
+        limit = timeout() if round.on_cpu else None
         for work in handle:
             work.wait(limit) if limit else work.wait()
 

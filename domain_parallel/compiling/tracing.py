@@ -123,6 +123,10 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
             graphs = split(compat.trace_ops(both_passes, pieces))
     except compat.data_dependent_errors() as error:
         raise Untraceable("what it sends or computes depends on the values of its tensors") from error
+    except RuntimeError as error:
+        if "leaf Variable" not in str(error):  # here all inputs are leaves
+            raise
+        raise Untraceable("it writes into a tensor that it is given") from error
     needed = [tensor.untyped_storage() for tensor in graphs.needed]
     watched = [at for at, piece in enumerate(edge) if any(piece.untyped_storage() is memory for memory in needed)]
     return Trace(graphs, results, gradients, watched, gathers)

@@ -121,7 +121,7 @@ def _guard(nodes: list[Any], grid: Grid, stack: contextlib.ExitStack) -> None:
             stack.enter_context(node.register_prehook(_adopted))
         if exposed or (module and not module.startswith((*_OURS, "torch.distributed.tensor"))):
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
-        if node.name().startswith(BackwardZeros.NODES) and (operands := history.operands_of(node)):
+        if (operands := history.operands_of(node)) and node.name().startswith(BackwardZeros.NODES):
             BackwardZeros(operands[0].grid, loose=False).attach(node, stack)
         elif module and compat.output_count(node) > 1:
             BackwardZeros(grid, loose=True).attach(node, stack)

@@ -22,6 +22,7 @@ MAX_PLANS = 8192
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _plans: dict[Any, Runner] = {}
+_generations: dict[Grid, int] = {}  # of the habits that the plans were made under
 _ops: dict[int, compat.Op] = {}  # keys hold an op's id, which is quicker to hash, so the op must stay alive
 
 
@@ -93,8 +94,11 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
             history.check_unchanged(op, values)
         runner = _plans.get(found := (*key, grid.habits.generation, in_derivative, torch.get_default_dtype()))
         if runner is None:
-            if len(_plans) >= MAX_PLANS:
-                _plans.clear()
+            if (
+                len(_plans) >= MAX_PLANS
+                or _generations.setdefault(grid, grid.habits.generation) != grid.habits.generation
+            ):
+                forget_plans()
             with compat.outside_tracing():
                 runner = _plan(Call(op, args, kwargs, [value.spec for value in values], grid), args)
             if not op.is_view and (op.namespace != "aten" or any(value.spec.dtype.is_complex for value in values)):
@@ -108,6 +112,7 @@ def dispatch(op: compat.Op, args: Args, kwargs: Kwargs) -> Any:
 
 def forget_plans() -> None:
     _plans.clear()
+    _generations.clear()
 
 
 def _plan(call: Call, args: Args) -> Runner:

@@ -18,6 +18,7 @@ from .spec import Spec
 from .value import Value
 
 GENERATION = 1 << 16  # the two newest generations are kept
+OPERANDS = "domain_parallel.operands"  # a key in a node's metadata
 
 _new: dict[int, list[Spec]] = {}
 _old: dict[int, list[Spec]] = {}
@@ -79,7 +80,9 @@ def set_aside() -> Iterator[None]:
 def operands_of(node: Any) -> list[Spec]:
     """The ShardTensor operands of the op that made `node`; none for a plain op."""
     number = compat.node_number(node)
-    return _new.get(number) or _old.get(number) or []
+    if specs := _new.pop(number, None) or _old.pop(number, None):  # from now on they live as long as the node
+        node.metadata[OPERANDS] = specs
+    return node.metadata.get(OPERANDS, [])
 
 
 @contextlib.contextmanager

@@ -1,0 +1,28 @@
+"""Our models through torch.compile's default backend, which builds C++."""
+
+import shutil
+
+import pytest
+import torch
+from harness import Input
+from pool import Pool
+from test_compile import MODELS, check_compiled
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    pool = Pool(2, seconds=900)
+    yield pool
+    pool.close()
+
+
+def run_model(name):
+    field = Input((2, 2, 14, 10), (2,), dtype=torch.float32)
+    check_compiled(MODELS[name](), ({"domain": 2}, [(0.35, 0.65)]), field, backend="inductor")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_same_values_and_gradients(two_ranks, name):
+    two_ranks.run(run_model, name)
