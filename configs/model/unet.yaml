@@ -5,4 +5,4 @@ model:
   depth: 3  # halvings of the grid
 
 optimizer:
-  lr: 0.005
+  lr: 0.0015

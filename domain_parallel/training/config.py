@@ -1,6 +1,8 @@
 """Composes the run's configuration with hydra, and checks every key before any rank starts."""
 
+import copy
 import difflib
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -150,9 +152,15 @@ def ranks_wanted(config: DictConfig) -> int:
     return config.mesh.data * math.prod(domain_shape(config))
 
 
+@functools.lru_cache(maxsize=64)
+def _ours(*overrides: str) -> DictConfig:
+    """Hydra takes a tenth of a second for this, and a sweep asks for it again and again."""
+    return compose(OURS, list(overrides))
+
+
 def composed(name: str, overrides: list[str], where: str = "") -> DictConfig:
     try:
-        return compose(name, overrides)
+        return copy.deepcopy(_ours(*overrides)) if name == OURS else compose(name, overrides)
     except OverrideParseException as error:
         word = error.override.removeprefix("++")
         raise UserError(f"cannot parse '{word}'. Lists look like [2,2], and text may need quotes.") from error
