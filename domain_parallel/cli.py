@@ -34,18 +34,20 @@ PREDICT_HELP = """\
 usage: domain-parallel predict run.dir=FOLDER data.path=FILE output=FILE.nc|FILE.zarr [key=value ...]
 
 Applies the newest checkpoint of a run to a file, which need not hold targets. Any mesh gives the same output.
+For points, output may also be a folder, a .npz, .pt, .h5 or .vtu file, or a pattern such as 'out/*.vtu'.
 
 keys:
   mesh.domain=1, mesh.data=1     as for train
   steps=1                        the frames that a forecast predicts, each from the one before
   start=all                      a forecast starts from every time in the file, or with start=last from its end
   coarse=true|false              whether a file to downscale is on the coarse grid; by default its size tells
-  seed, task.members, task.sampler_steps, train.batch_size, data.axes, data.join, data.limit_gb
+  seed, task.members, task.sampler_steps, train.batch_size, data.positions, data.axes, data.join, data.limit_gb
                                  by default the run's own
 
 examples:
   domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc
   domain-parallel predict run.dir=runs/t2m data.path=today.nc start=last steps=24 output=tomorrow.zarr mesh.domain=4
+  domain-parallel predict run.dir=runs/cars data.path=new_cars output=predicted
 """
 EXPLAIN_HELP = """\
 usage: domain-parallel explain [the keys of train] [grid=[721,1440]] [channels=73] [page=explain.html]

@@ -114,6 +114,8 @@ def _outline(op: compat.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tens
     made = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     for at in results:
         if type(at) is int and metas[at].shape != tensors[at].shape:  # an `out=` that the kernel resizes
+            if type(tensors[at]) is not Hollow:
+                raise NotImplementedError(f"only the real kernel of {op} can resize a real tensor")
             compat.resize_hollow(tensors[at], metas[at].shape)
     read = [] if op.name().startswith("aten::new_") or op.name().endswith("_like") else metas
     touched = 0 if "empty" in op.name() else sum(Form.of(t).stored * t.itemsize for t in (*read, *made))

@@ -28,6 +28,7 @@ from .keys import AUTO
 from .learner import Learner
 from .loop import backward, micro_batches, tell
 from .opening import open_task
+from .point_task import is_local
 from .recompute import recompute_blocks
 from .schedule import Schedule
 from .task import Task
@@ -73,6 +74,11 @@ class Planner:
             with _privately():
                 task = open_task(_alone(config), mesh)
                 self._model = task.build_model()
+                if on_points(config) and is_local(self._model):
+                    raise job.UserError(
+                        f"what model={config.model.name} holds and sends depends on the points' neighbours, so it "
+                        "cannot be planned without data. Train it for a few train.steps on a mesh of your choice."
+                    )
                 self._shape: tuple[int, ...] = ()
                 task.blank(min(config.train.batch_size, len(task)), self._note_shape)
             return nn.Identity(), lambda: None

@@ -12,7 +12,10 @@ from .config import as_path, literal, load_config
 # Keys of `train` that say where and how to compute. Those of `predict` never come from the run,
 FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
 # and these do unless they are given.
-KEPT = ("seed", "task.members", "task.sampler_steps", "train.batch_size", "data.axes", "data.join", "data.limit_gb")
+KEPT = (
+    *("seed", "task.members", "task.sampler_steps", "train.batch_size"),
+    *("data.positions", "data.axes", "data.join", "data.limit_gb"),
+)
 OWN = ("output", "steps", "start", "coarse")
 USAGE = "For example: domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc"
 
