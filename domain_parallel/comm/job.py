@@ -165,8 +165,11 @@ def _outcome_of(function: Callable[..., None], args: tuple[Any, ...]) -> Outcome
     return watch.FINISHED
 
 
-def launch(ranks: int, function: Callable[..., None], *args: Any, method: str = "spawn") -> int:
-    """Runs `function` on new processes of this machine, with the environment that torchrun would give them."""
+def launch(ranks: int, function: Callable[..., None], *args: Any, **options: Any) -> int:
+    """Runs `function` on new processes of this machine, with the environment that torchrun would give them.
+
+    `options` are those of torch's `start_processes`.
+    """
     if ranks == 1:
         return run_rank(function, *args)
     # A store listens on every interface unless it is handed a socket. Binding first also leaves no race for the port.
@@ -182,9 +185,7 @@ def launch(ranks: int, function: Callable[..., None], *args: Any, method: str = 
     }
     with _shared_cores(ranks), signals.handled(None, (signal.SIGINT,)):  # or each would trace its imports on Ctrl-C
         arguments = (os.getpid(), environment, function, args)
-        processes = torch.multiprocessing.start_processes(
-            _child, arguments, ranks, join=False, start_method=method
-        ).processes
+        processes = torch.multiprocessing.start_processes(_child, arguments, ranks, join=False, **options).processes
     try:
         with signals.postponed() as request:
             return _supervise(processes, request)

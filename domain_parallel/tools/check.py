@@ -274,7 +274,7 @@ def _on_new_ranks(ranks: int, work: Callable[[], Verdict]) -> Verdict:
     with tempfile.TemporaryDirectory() as folder:
         file, task = Path(folder) / "verdict", work if may_fork else _pickled(work)
         with contextlib.nullcontext() if may_fork else _without_main():
-            status = job.launch(ranks, _in_new_rank, task, file, method="fork" if may_fork else "spawn")
+            status = job.launch(ranks, _in_new_rank, task, file, start_method="fork" if may_fork else "spawn")
         if status == job.INTERRUPTED:
             raise KeyboardInterrupt
         if status or not file.exists():

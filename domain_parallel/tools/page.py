@@ -86,7 +86,7 @@ def _pictures(explanation: Explanation) -> str:
     distinct: dict[tuple[object, ...], tuple[Layout, str]] = {}
     for label, layout in named:
         if splits := _plane(layout):
-            distinct.setdefault(tuple((split.axes, split.bounds) for split in splits), (layout, label))
+            distinct.setdefault(tuple((s.axes, *(b / s.period for b in s.bounds)) for s in splits), (layout, label))
     pictures = "".join(_picture(*pair) for pair in list(distinct.values())[:PICTURES])
     legend = '<p class="quiet">A rectangle is the piece of one rank. The darkest are the largest.</p>'
     return legend + pictures if pictures else "<p>Nothing is cut.</p>"

@@ -143,7 +143,8 @@ class _Rehearsal(compat.TorchDispatchMode, wire.Wire):
             account.bytes += nbytes
             account.messages += messages
         if nbytes:
-            self.play.by_op[self._op or whereabouts().op] += nbytes
+            is_bucket = not self._op and self._owner() == GRADIENTS
+            self.play.by_op[GRADIENTS[1:] if is_bucket else self._op or whereabouts().op] += nbytes
 
     def start(self, round: wire.Round) -> float:
         """While the model is set up, all ranks are taken to say what this one says."""

@@ -178,13 +178,13 @@ def take_best_mesh(config: DictConfig) -> str:
     with job.together():
         planner = as_user_error(Planner)(config)
     ranking, best = planner.choose(job.size(), hardware, together=True)
-    if not ranking:
+    if not ranking and not config.train.shard_parameters:  # which saves memory that the plan does not know of
         raise job.UserError(
             f"mesh.domain=auto finds no mesh of {job.size()} ranks that fits:\n{ranking}\n"
             "Use more ranks, train.activation_checkpointing=true or train.accumulate, or correct mesh.memory_gb."
         )
     config.mesh.update(best.mesh)
-    return f"{mesh_keys(config)}, the quickest of {len(ranking)} by prediction"
+    return f"{mesh_keys(config)}, predicted to be the {f'quickest of {len(ranking)}' if ranking else 'smallest'}"
 
 
 @as_user_error
