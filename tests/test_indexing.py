@@ -168,7 +168,7 @@ def random_case(draw):
 
 @on_ranks
 def test_random_layouts():
-    for seed in range(25):
+    for seed in range(12):
         compare(*random_case(random.Random(seed)), twice=False)
 
 

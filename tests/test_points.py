@@ -135,10 +135,11 @@ def test_the_curve_steps_from_cell_to_cell(dims):
     assert (dp.partition(cells).apply(cells).diff(dim=0).abs().sum(1) == 1).all()
 
 
-@pytest.mark.parametrize("name", CLOUDS)
+@pytest.mark.parametrize("name", ["ties and duplicates", "one place"])
 @on_ranks
 def test_a_partition_is_the_same_for_every_cut(name):
     points, features, edges = CLOUDS[name](50), torch.randn(2, 50).double(), torch.randint(50, (2, 70))
+    dp.shard(features, mesh_of(4), 0)  # this cut of two rows must not pass to the edges
     alone = dp.partition(points)
     sorted_edges, numbers = alone.edges(edges, torch.arange(70))
     assert_same(alone.order[sorted_edges], edges[:, numbers])

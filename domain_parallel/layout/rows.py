@@ -19,10 +19,14 @@ def covering(layout: Layout, axes: Iterable[int], dims: Sequence[int], habits: H
     axes = set(axes)
     if axes <= layout.used_axes:
         return layout
-    for dim in sorted(dims, key=lambda dim: -layout.shape[dim]):
+    order = sorted(dims, key=lambda dim: -layout.shape[dim])
+    for dim in order:
         usual = habits.suggest(Layout(layout.mesh, (layout.shape[dim],)).with_partial(layout.used_axes)).splits
-        if usual and not layout.splits_on(dim):
-            layout = layout.refined_by(split.on(dim) for split in usual[:1] if set(split.axes) <= axes)
+        if usual and not layout.splits_on(dim) and set(usual[0].axes) <= axes:
+            refined = layout.refined_by([usual[0].on(dim)])
+            # A short dim, whose extent may match by chance, leaves an axis for the longest.
+            if refined.splits_on(order[0]) or axes - refined.used_axes:
+                layout = refined
     if not (free := tuple(sorted(axes - layout.used_axes))):
         return layout
     first = Split(free, None, (0, *[1] * math.prod(layout.mesh[axis] for axis in free)))
