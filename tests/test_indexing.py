@@ -372,7 +372,7 @@ def test_grid_sample(mode):
         [
             ("thin", [(2,), (1,)]),
             ("grid", [(2, 3), (1, 2)]),
-            ("uneven", [(3,), PLAIN]),
+            ("grid", [(3, 1), PLAIN]),
             ("grid", [(1, 2), (1, 0)]),
             ("grid", [(2,), (0, 1)]),
             ("thin", [PLAIN, (1,)]),

@@ -18,6 +18,7 @@ from ..core.patterns import remembered
 from ..core.runners import composed, direct
 from ..core.spec import Spec
 from ..layout.cut import Layout
+from ..layout.recut import vacate
 from ..layout.rows import Access, plan_reading
 from .common import accumulating, aten
 from .rows import Flat
@@ -84,6 +85,8 @@ class _Sampler:
         cuts = where.spec.layout.complete
         cuts = cuts.with_splits((s for s in cuts.splits if s.dim != dims + 1), cuts.shape[:-1])
         held, habits = self.field.spec.layout.complete, grid.habits
+        if any(set(split.axes) & cuts.used_axes for split in held.splits_on(1)):
+            held = vacate(held, [1])  # or each rank would need all points for its channels
         self.plan = plan = plan_reading(access, held, (cuts,), False, habits, habits.generation)
         self.points: Layout = plan.entries.with_splits(plan.entries.splits, tuple(points.shape))
         if grid.outside:
@@ -174,7 +177,7 @@ def _gradients(call: Call, grad: Tensor, field: Tensor, points: Tensor, *options
 
 
 def _is_cut(field: Spec) -> bool:
-    return any(field.layout.spreads(dim) for dim in range(2, field.ndim))
+    return any(field.layout.spreads(dim) for dim in range(1, field.ndim))
 
 
 def _labels(ndim: int) -> list[tuple[int | None, ...]]:
