@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
-from workloads import WORKLOADS
+from workloads import OVERLAPPING, WORKLOADS
 
 TOLERANCE = 2e-3  # of a tensor's largest value, in float32
 
@@ -91,7 +91,7 @@ class Step:
         self, library: str, work: str, dim: int | None = None, scale: float = 1, compiled: bool = False
     ) -> None:
         """`scale` stretches the dim that the workload cuts."""
-        build, shape, usual = WORKLOADS[work]
+        build, shape, usual = (WORKLOADS | OVERLAPPING)[work]
         self.library = contender(library)
         torch.manual_seed(0)
         model, x = build(), torch.randn([int(size * scale) if d == usual else size for d, size in enumerate(shape)])

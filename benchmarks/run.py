@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from contenders import Step, TinyOps, first_difference
 from measure import Failure, Team, hardware, interleaved, ratio, table, write_between_markers
-from workloads import WORKLOADS
+from workloads import OVERLAPPING, WORKLOADS
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 PEERS = {"PhysicsNeMo": "physicsnemo", "DTensor": "torch"}
@@ -152,6 +152,21 @@ def growth(works: list[str], rounds: int) -> str:
     return table(["Work", "Time, one process", "Time, ours", "Memory, one process", "Memory, ours", "Traffic"], rows)
 
 
+def overlap(works: list[str], rounds: int) -> str:
+    from overlap import BANDWIDTH, LATENCY, LinkedStep
+
+    rows = []
+    with teams_of(fast=2, slow=2, blocking=2) as teams:
+        for work in OVERLAPPING:
+            for link, team in teams.items():
+                team.prepare(LinkedStep, work, link)
+            fast, slow, blocking = map(statistics.median, interleaved(teams, rounds).values())
+            times = (f"{1e3 * seconds:.0f} ms" for seconds in (fast, slow, blocking))
+            rows.append([work, *times, f"{(blocking - slow) / (blocking - fast):.0%}"])
+    link = f"{1e3 * LATENCY:.0f} ms and {BANDWIDTH / 1e6:.0f} MB/s"
+    return table(["Messages", "No delay", f"Over {link}", "The same, waiting at once", "Hidden"], rows)
+
+
 def compiled(works: list[str], rounds: int) -> str:
     rows = []
     with teams_of(whole=1) as reference, teams_of(eager=2, compiled=2) as teams:
@@ -180,7 +195,16 @@ def planning(works: list[str], rounds: int) -> str:
     )
 
 
-SECTIONS: list[Callable[[list[str], int], str]] = [speed, tiny_ops, memory, one_rank, growth, compiled, planning]
+SECTIONS: list[Callable[[list[str], int], str]] = [
+    speed,
+    tiny_ops,
+    memory,
+    one_rank,
+    growth,
+    overlap,
+    compiled,
+    planning,
+]
 
 
 def main() -> None:

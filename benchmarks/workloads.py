@@ -93,3 +93,18 @@ WORKLOADS = {
     "our DiT, 4,096 tokens": Workload(ours("DiT", 3, 3, 2, width=128), (1, 3, 256, 256), 2),
     "our FNO, 512x512": Workload(ours("FNO", 3, 1, 2, modes=12, width=32), (1, 3, 512, 512), 2),
 }
+
+# Each has messages of one kind only.
+OVERLAPPING = {
+    "halos: 12 convolutions": Workload(
+        lambda: nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(12))), (1, 32, 256, 256), 2
+    ),
+    "ring: 4 attention layers": Workload(
+        lambda: nn.Sequential(*(nn.TransformerEncoderLayer(128, 1, 128, 0.0, batch_first=True) for _ in range(4))),
+        (1, 2048, 128),
+        1,
+    ),
+    "buckets: 6 wide linear layers": Workload(
+        lambda: nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6))), (1024, 1024), 0
+    ),
+}
