@@ -251,7 +251,7 @@ def overlooks_onednn(volume: torch.Tensor, weight: torch.Tensor) -> bool:
         return False
     is_overlooked = len(volume) == 1 and math.prod(volume.shape[:4]) <= 20480 < volume.numel()
     enabled = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return is_overlooked and enabled and weight.shape[-2:] != (1, 1)
+    return is_overlooked and bool(enabled) and weight.shape[-2:] != (1, 1)
 
 
 # Autograd
@@ -312,8 +312,8 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
         def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
             spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
             if spec is not None:
-                execute = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (execute(module), callback())
+                execute: Any = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: execute(module) or callback()
             return spec
 
     if name in sys.modules:
@@ -323,12 +323,13 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
 
 
 def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Callable[..., Any]]) -> None:
-    """Dynamo traces tensors of this kind as plain ones, and runs a graph that takes any as `captured(graph, backend)`."""
+    """Dynamo traces such tensors as plain ones, and runs a graph that takes any as `captured(graph, backend)`."""
     from torch._dynamo import output_graph
     from torch._dynamo.variables import builder
 
     graphs: Any = output_graph.OutputGraph
-    subclass_of, call_backend = getattr(builder, "infer_subclass_type", None), graphs.call_user_compiler
+    subclass_of: Any = getattr(builder, "infer_subclass_type", None)
+    call_backend = graphs.call_user_compiler
     if subclass_of is None:  # a release that works otherwise: dynamo then leaves ops on these tensors to eager mode
         return
 
@@ -344,7 +345,7 @@ def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Callable
 
 
 def hide_from_dynamo(paths: Sequence[Any], but: Sequence[Callable[..., Any]]) -> None:
-    """A call into these files and folders ends a graph. The functions in `but` are traced where traced code calls them."""
+    """A call into these files and folders ends a graph. Those in `but` are traced where traced code calls them."""
     from torch._dynamo import trace_rules, variables
 
     trace_rules.SKIP_DIRS.extend(path.as_posix() + "/" * path.is_dir() for path in paths)

@@ -106,7 +106,8 @@ def split(joint: fx.GraphModule) -> Graphs:
     *after, output = (node for node in after if node not in middle.users)
 
     # Views and constants are taken again, so that no saved tensor is an alias of another.
-    earlier, saved = set(before), {}
+    earlier = set(before)
+    saved: dict[fx.Node, None] = {}
     waiting = [operand for node in (*after, output) for operand in node.all_input_nodes if operand in earlier]
     for node in waiting:
         if _is_view(node):

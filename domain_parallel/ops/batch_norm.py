@@ -78,7 +78,9 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
             out, mean, rstd = out.clone(), out.new_zeros(out.shape[1]), out.new_ones(out.shape[1])
         else:
             out, mean, rstd = aten.native_batch_norm(out, None, None, None, None, True, 0.0, eps)
-        per_channel = (t if t is None else t.view(1, -1, 1, 1) for t in (mean, rstd, *map(norm.whole, (weight, bias))))
+        per_channel: Any = (
+            t if t is None else t.view(1, -1, 1, 1) for t in (mean, rstd, *map(norm.whole, (weight, bias)))
+        )
         mean, spread = (t.view(-1) for t in norm.forward(_planes(out), *per_channel))
         mean, rstd, variance = (
             wrap_piece(t, call.grid.whole(t.shape), call.grid)

@@ -93,7 +93,7 @@ def _real_in_two_steps(function: Any, usual: Any) -> None:
     """Torch's derivative of a real transform goes through the two-sided spectrum in all dims: twice the traffic."""
 
     @override(function)
-    def run(input: Tensor, s: Any = None, dim: Any = usual, norm: Any = None, **out: Any) -> Tensor:
+    def run(input: Any, s: Any = None, dim: Any = usual, norm: Any = None, **out: Any) -> Tensor:
         simple = isinstance(input, Carrier) and input.requires_grad and torch.is_grad_enabled() and not out
         if not simple or isinstance(s, int) or isinstance(dim, int):
             return function(input, s, dim, norm, **out)

@@ -92,7 +92,8 @@ class _Pool:
 
     def _by_kernel(self, block: Tensor, box: Box, mine: Box, options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
         """Rows of zeros, which none of this rank's windows reads, put the block in step with the stride."""
-        frame, crop, widths = [], [], []
+        frame, crop = [], []
+        widths: list[int] = []
         for dim, (size, stride, padding, step) in zip(self.spatial, _options(self.named, len(self.spatial))):
             (held,), (rows,) = box[dim], mine[dim]
             start = max(rows.start * stride - padding, 0) // stride * stride

@@ -129,8 +129,8 @@ def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
             out, mean, rstd = out.clone(), out.new_zeros(batch, groups), out.new_ones(batch, groups)
         else:
             out, mean, rstd = call.op(out, None, None, batch, channels, points, groups, eps)
-        own = (statistic.view(batch, groups, 1, 1) for statistic in (mean, rstd))
-        mean, spread = norm.forward(_grouped(out, groups), *own, weight, bias)
+        mean, rstd = (statistic.view(batch, groups, 1, 1) for statistic in (mean, rstd))
+        mean, spread = norm.forward(_grouped(out, groups), mean, rstd, weight, bias)
         saved = (wrap_piece(t.view(batch, groups), by_sample, call.grid) for t in (mean, spread.rsqrt()))
         return wrap_piece(out, norm.layout, call.grid), *saved
 
