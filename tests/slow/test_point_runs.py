@@ -95,10 +95,11 @@ def test_a_model_of_ones_own_with_sharded_parameters_and_micro_batches(one, rank
 
 
 def test_a_grid_as_points_is_predicted_on_its_grid(three, ranks, tmp_path):
+    """Its neighbours tie, and must do so alike on both meshes."""
     values = torch.rand(5, 5, 4)
     torch.save({"x": values, "y": values * 2}, tmp_path / "grid.pt")
     keys = [f"data.path={tmp_path / 'grid.pt'}", f"run.dir={tmp_path / 'run'}"]
-    assert "taken as scattered points" in run(three, train, *SMALL["transolver"], *keys, "train.steps=1")
+    assert "taken as scattered points" in run(three, train, *SMALL["gno"], *keys, "train.steps=1")
     run(ranks, predict, *keys, f"output={tmp_path / 'out.nc'}", "mesh.data=2")
     with xarray.open_dataset(tmp_path / "out.nc") as file:
         error = file.y.values[4] - 2 * values[4].numpy()
