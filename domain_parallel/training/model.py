@@ -46,8 +46,8 @@ def takes_condition(model: nn.Module) -> bool:
 
 def build_model(config: DictConfig, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:
     """`facts` replace those of the examples. A model is told only those that it has an argument for."""
-    sample = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
-    sample = sample | {"grid": list(examples.grid), "periodic": list(examples.periodic)} | facts
+    sizes = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
+    sample: dict[str, Any] = sizes | {"grid": list(examples.grid), "periodic": list(examples.periodic)} | facts
     return model_for(config, sample, conditions)
 
 
