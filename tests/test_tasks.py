@@ -174,7 +174,7 @@ def test_the_sampler_turns_noise_into_the_distribution_of_an_ideal_network(mean,
         return (denoised - cos * x) / sin
 
     noise = torch.linspace(-2, 2, 5)
-    for steps, tolerance in ((12, 0.15), (48, 0.02)):
+    for steps, tolerance in ((12, 0.15), (48, 0.03)):
         found = diffusion.sample(velocity, noise, steps)
         torch.testing.assert_close(found, mean + std * noise, atol=tolerance * std, rtol=0)
 

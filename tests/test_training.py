@@ -1,6 +1,7 @@
 """The trainer's parts, and runs that cannot start. Whole runs are in slow/test_runs.py."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from harness import mesh_of
 from jobs import TINY, completed, train
 
 from domain_parallel import cli
-from domain_parallel.comm import job
+from domain_parallel.comm import job, watch
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.training import picture
 from domain_parallel.training.config import load_config
@@ -172,3 +173,13 @@ OWN = ["model._target_=test_training.OwnModel", "model.widths=[4,sample.out_chan
 def test_a_target_that_does_not_fit_is_explained(ranks, tmp_path, overrides, words):
     outputs = ranks.run(train, *overrides, *TWENTY_STEPS, f"run.dir={tmp_path}")
     assert all(words in output for output in outputs), outputs
+
+
+def _threads_left_by_a_roll_call():
+    before = set(threading.enumerate())
+    watch.RollCall().finish(watch.FINISHED)
+    return [thread.name for thread in set(threading.enumerate()) - before]
+
+
+def test_no_thread_that_holds_a_process_group_outlives_the_job(ranks):
+    assert ranks.run(_threads_left_by_a_roll_call) == [[]] * 4

@@ -72,13 +72,17 @@ class RollCall:
         self._main, self._stuck_for = threading.get_ident(), 0.0
         self._waits_in: tuple[FrameType, int] | None = None
         self._thread.start()
-        threading.Thread(target=self._time, name="roll call's timer", daemon=True).start()
+        self._timer, self._over = threading.Thread(target=self._time, name="timer", daemon=True), threading.Event()
+        self._timer.start()
 
     def finish(self, outcome: Outcome) -> None:
         """Returns when all ranks have succeeded. Otherwise the process exits."""
         self._outcome = outcome
         self._ended.set()
         self._thread.join()
+        # A thread that lets go of the group while Python is shutting down aborts the process.
+        self._over.set()
+        self._timer.join()
 
     def _watch(self) -> None:
         verdict = self._answer() if self._rank else self._call()
@@ -167,5 +171,5 @@ class RollCall:
                 )
                 Outcome(1, message if self._speaks else "").show()
                 end(1)
-            time.sleep(PERIOD)
+            self._over.wait(PERIOD)
             self._silence += PERIOD
