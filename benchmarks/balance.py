@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from domain_parallel.models import FNO, UNet
 from measure import Step, Team, hardware, interleaved, ratio, table, write_between_markers
 
 import domain_parallel as dp
-from domain_parallel.models import FNO, UNet
 
 ROWS = 384
 MODELS = {"UNet": (lambda: UNet(3, 3, 2), 8), "FNO": (lambda: FNO(3, 3, 2), 1)}  # each with its total stride

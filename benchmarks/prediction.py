@@ -1,21 +1,22 @@
-"""`explain`'s predicted steps: against measured ones on two ranks, and up to 1,024 ranks. Writes into docs/scaling.md."""
+"""`explain`'s predicted steps: against measured ones on two ranks, and up to 1,024. Writes into docs/scaling.md."""
 
 from __future__ import annotations
 
 import contextlib
 import statistics
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from domain_parallel.models import FNO, DiT, UNet
 from link import slowed
 from measure import Step, Team, hardware, interleaved, table, write_between_markers
 
 import domain_parallel as dp
 from domain_parallel.comm.wire import Exchange
-from domain_parallel.models import FNO, DiT, UNet
 from domain_parallel.tools.explanation import size_text, time_text
 
 PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"
@@ -23,10 +24,11 @@ SLOW = {"bandwidth": 50e6, "latency": 2e-3}
 SAMPLE = 1, 3, 256, 256
 SMALL = {"UNet": lambda: UNet(3, 3, 2), "FNO": lambda: FNO(3, 3, 2), "DiT": lambda: DiT(3, 3, 2, depth=2)}
 
-WEATHER = 1, 73, 721, 1440
+GRIDS = {(721, 1440): 1, (5761, 11520): 128}  # each with the fewest ranks that it is played on
 LARGE = {  # each with the rows and columns that its cuts are aligned to
     "UNet": (lambda: UNet(73, 73, 2, width=128), 8),
     "FNO": (lambda: FNO(73, 73, 2, width=128, modes=32), 1),
+    "DiT, window 7": (lambda: DiT(73, 73, 2, patch=4, width=1024, depth=24, heads=16, window=7), 4),
     "DiT": (lambda: DiT(73, 73, 2, patch=4, width=1024, depth=24, heads=16), 4),
 }
 MESHES = (1, 1), (4, 4), (8, 16), (32, 32)
@@ -98,23 +100,31 @@ def against_measurements() -> str:
     return f"{table(head, rows)}\n\nMeasured on {hardware()}."
 
 
+def cell(model: torch.nn.Module, grid: tuple[int, int], mesh: tuple[int, int], align: int) -> str:
+    x, inner = torch.empty(1, 73, *grid, device="meta"), (mesh[1] + 1) * (mesh[0] > 1)  # with neighbours all round
+    sizes = [dp.balanced_sizes(extent, pieces, align) for extent, pieces in zip(grid, mesh)]
+    report = dp.explain(model, x, domain=mesh, sizes=sizes, ranks=[inner], quiet=True)
+    text = f"{time_text(report.seconds)}, {size_text(report.peak_bytes)}"
+    return text if report.fits else f"({text})"
+
+
 def scaling() -> str:
-    rows = []
-    for name, (build, align) in LARGE.items():
-        with torch.device("meta"):
-            model, x = build(), torch.empty(WEATHER)
-        reports = []
-        for mesh in MESHES:
-            sizes = [dp.balanced_sizes(extent, pieces, align) for extent, pieces in zip(WEATHER[2:], mesh)]
-            inner = [(mesh[1] + 1) * (mesh[0] > 1)]  # it has neighbours on all sides
-            reports.append(report := dp.explain(model, x, domain=mesh, sizes=sizes, ranks=inner, quiet=True))
-            figures = time_text(report.seconds), f"{reports[0].seconds / report.seconds:.1f}"
-            sizes_sent = size_text(report.peak_bytes), size_text(report.bytes), f"{report.messages:,}"
-            rows.append([name, f"{mesh[0] * mesh[1]:,}", *figures, *sizes_sent])
-    return table(["Model", "Ranks", "Predicted step", "Predicted speed-up", "Peak memory", "Sent", "Messages"], rows)
+    with torch.device("meta"):
+        models = {name: (build(), align) for name, (build, align) in LARGE.items()}
+    rows = [
+        [
+            " x ".join(map(str, grid)),
+            name,
+            *(cell(model, grid, (a, b), align) if a * b >= least else "" for a, b in MESHES),
+        ]
+        for grid, least in GRIDS.items()
+        for name, (model, align) in models.items()
+    ]
+    return table(["Grid", "Model", *(f"{a * b:,} rank{'s' * (a * b > 1)}" for a, b in MESHES)], rows)
 
 
 if __name__ == "__main__":
-    for marker, make in (("measured", against_measurements), ("predicted", scaling)):
-        print(text := make(), flush=True)
+    tables = {"measured": against_measurements, "predicted": scaling}
+    for marker in sys.argv[1:] or tables:
+        print(text := tables[marker](), flush=True)
         write_between_markers(PAGE, marker, text)

@@ -101,7 +101,7 @@ class Agreement:
 
     def _await(self, group: Group, keys: list[str], step: Step) -> None:
         start, pause, asked = time.monotonic(), 1e-4, 0.0
-        limit = (timeout() or compat.default_store().timeout).total_seconds()
+        limit = (timeout() or compat.default_store().timeout).total_seconds()  # type: ignore[attr-defined]
         while not self._store.check(keys):
             time.sleep(pause := min(1.5 * pause, 0.02))
             if (waited := time.monotonic() - start) < asked + SLOW:

@@ -156,9 +156,9 @@ class _Comparison:
             is_inner = event.module and event.kind in ("input", "output")
             if is_inner and (ours is None or theirs is None or (layout is None and ours.shape != theirs.shape)):
                 continue  # the model works on this rank's piece here
-            if ours is None and theirs is None:
+            if (either := ours if theirs is None else theirs) is None:
                 continue
-            dtype = (ours if theirs is None else theirs).dtype.to_real()
+            dtype = either.dtype.to_real()
             limit = TOLERANCES.get(dtype, HALF_TOLERANCE) if self.tolerance is None else self.tolerance
             error = _error(ours, theirs, floor if event.kind == "parameter" else 0)
             self.worst, self.count = max(self.worst, error), self.count + 1

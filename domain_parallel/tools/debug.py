@@ -108,6 +108,7 @@ class _Watcher(wire.Tap):
         while tap is not self and isinstance(tap, wire.Tap):
             tap = tap.inner
         is_ours = threading.current_thread() is self._thread or compat.graph_task() >= 0
+        is_ours = is_ours and not compat.is_tracing()
         return tap is self and is_ours and not self._busy and dist.is_initialized() and dist.get_world_size() > 1
 
     @contextlib.contextmanager
@@ -122,8 +123,8 @@ class _Watcher(wire.Tap):
     def agreement(self) -> Agreement:
         if self._agreement is None or self._agreement.world is not dist.group.WORLD:
             self._agreement = Agreement()
-            atexit.unregister(self._at_exit)
-            atexit.register(self._at_exit)  # again, to come before whatever ends this process group
+            atexit.unregister(self.at_exit)
+            atexit.register(self.at_exit)  # again, to come before whatever ends this process group
         return self._agreement
 
     def _meet(self, steps: Mapping[Group, Step], is_last: bool = False) -> None:
@@ -137,7 +138,7 @@ class _Watcher(wire.Tap):
         if self._is_due():
             self._meet({tuple(range(self.agreement.size)): Step(what, f"the end of {what}")}, is_last)
 
-    def _at_exit(self) -> None:
+    def at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
         if not self.is_on or not self._is_due() or isinstance(error, DivergenceError):
             return
@@ -230,11 +231,9 @@ class _Watcher(wire.Tap):
         patches: list[tuple[Any, str, Any]] = [
             (dist, name, self.collective(getattr(dist, name))) for name in COLLECTIVES
         ]
+        patches.append((Carrier._public, "__torch_dispatch__", classmethod(__torch_dispatch__)))
         with contextlib.ExitStack() as stack:
-            for owner, name, new in (
-                *patches,
-                (Carrier._public, "__torch_dispatch__", classmethod(__torch_dispatch__)),
-            ):
+            for owner, name, new in patches:
                 stack.callback(setattr, owner, name, vars(owner)[name])
                 setattr(owner, name, new)
             stack.enter_context(wire.using(self))
@@ -258,3 +257,4 @@ def debug() -> Iterator[None]:
 def follow_environment() -> None:
     if os.environ.get(VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off"):
         _for_good.enter_context(_watcher.installed())
+        atexit.register(_watcher.at_exit)

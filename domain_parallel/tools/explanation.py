@@ -103,7 +103,8 @@ def gather_text(module: str, gather: Gather, count: int = 1) -> str:
 
 def gathers_text(gathers: Sequence[tuple[str, Gather]]) -> str:
     """One entry for each op and line."""
-    counts, first = Counter((g.op, g.where[1:]) for _, g in gathers), {}
+    counts = Counter((gather.op, gather.where[1:]) for _, gather in gathers)
+    first: dict[object, tuple[str, Gather]] = {}
     for module, gather in gathers:
         first.setdefault((gather.op, gather.where[1:]), (module, gather))
     entries = (f"  {gather_text(*first[key], count)}" for key, count in counts.items())
@@ -174,7 +175,9 @@ class Explanation:
             output = next((play.accounts[name].output for play in plays if name in play.accounts), None)
             kept, sent, messages = map(max, zip(*(total.get(name, [0, 0, 0]) for total in totals), strict=True))
             if kept or messages or not name.startswith("."):
-                rows[name] = Row(name, output and output.layout, kept, sent, messages, bool(output and output.deferred))
+                rows[name] = Row(
+                    name, output.layout if output else None, kept, sent, messages, bool(output and output.deferred)
+                )
         return rows
 
     def label(self, name: str) -> str:

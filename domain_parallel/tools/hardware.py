@@ -25,7 +25,7 @@ class Hardware:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             may_be_zero = name in ("latency", "launch")
-            if not isinstance(value, numbers.Real) or not (value > 0 or (may_be_zero and value == 0)):
+            if not isinstance(value, numbers.Real) or not (float(value) > 0 or (may_be_zero and value == 0)):
                 raise ValueError(f"{name} must be a positive number, in bytes and seconds, but is {value!r}")
 
     def kernel_seconds(self, flops: int, touched: int) -> float:

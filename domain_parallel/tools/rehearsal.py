@@ -283,6 +283,7 @@ def _apart(rehearsal: _Rehearsal) -> Iterator[None]:
         )
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(wire.using(rehearsal))
         stack.enter_context(errors.listening(rehearsal.gathered))
         stack.enter_context(rehearsal.kernels.guarding_reads())
