@@ -48,7 +48,7 @@ def by_reach(test: Examples, leads: int, most: int | None) -> list[tuple[Example
 
 def crps(members: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """The fair estimate (Ferro 2014), which does not favour larger ensembles. For one member, its absolute error."""
-    count, score = len(members), sum(np.abs(member - truth) for member in members) / len(members)
+    count, score = len(members), np.abs(members - truth).mean(0)
     if count > 1:
         score -= np.tensordot(2 * np.arange(count) - count + 1, np.sort(members, 0), 1) / (count * (count - 1))
     return score
