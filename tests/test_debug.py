@@ -1,5 +1,6 @@
 """Ranks that diverge, with the debug mode and without, and our names in a profiler's trace."""
 
+import contextlib
 import os
 import re
 
@@ -12,6 +13,7 @@ from pool import Pool, on_ranks
 from torch import nn
 
 import domain_parallel as dp
+from domain_parallel import compat
 from domain_parallel.comm import grid
 
 
@@ -89,12 +91,14 @@ def test_programs_that_agree_pass():
 
 def wait_in_vain():
     x = dp.shard(torch.ones(1, 1, 8), dp.init_mesh(), 2)
-    if dist.get_rank() == 0:
-        os.environ[grid.TIMEOUT_VARIABLE] = "0.2"
-        grid.timeout.cache_clear()
-        with pytest.raises(dp.DivergenceError) as caught:
-            nn.functional.conv1d(x, torch.ones(1, 1, 3))
-        return str(caught.value)
+    os.environ[grid.TIMEOUT_VARIABLE] = "0.2"
+    grid.timeout.cache_clear()
+    if dist.get_rank():
+        compat.default_store().wait(["gave up"])
+    with pytest.raises(dp.DivergenceError) if dist.get_rank() == 0 else contextlib.suppress(RuntimeError) as caught:
+        nn.functional.conv1d(x, torch.ones(1, 1, 3))
+    compat.default_store().set("gave up", "")
+    return caught and str(caught.value)
 
 
 def test_a_time_out_names_the_op_and_the_debug_mode():
