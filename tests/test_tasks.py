@@ -223,7 +223,7 @@ def test_the_manuals_plain_pytorch_gives_what_predict_writes(tmp_path):
     torch.save({"x": x}, tmp_path / "new.pt")
     run = f"run.dir={tmp_path}/runs/darcy"
     succeed(run, f"data.path={tmp_path}/train.pt", "train.steps=2")
-    succeed(run, f"data.path={tmp_path}/new.pt", f"output={tmp_path}/out.nc", "mesh.domain=2", command="predict")
+    succeed(run, f"data.path={tmp_path}/new.pt", f"output={tmp_path}/out.nc", command="predict")
     with contextlib.chdir(tmp_path):
         exec(code, names := {})
     assert_allclose(names["y"][:, 0], opened(tmp_path / "out.nc").y, atol=1e-4)
@@ -234,7 +234,8 @@ def test_predict_runs_only_a_class_that_the_user_names(ranks, tmp_path):
     words = [f"run.dir={tmp_path}", f"output={tmp_path}/out.nc"]
     assert "add model._target_=jobs.Net" in ranks.run(predict, *words)[0]
     assert "cannot change" in ranks.run(predict, *words, TINY[0], "model.dropout=0")[0]
-    assert "\noutput " in ranks.run(predict, *words, TINY[0])[0]
+    assert "2 on cpu" in succeed(*words, TINY[0], "mesh.domain=2", command="predict").stdout
+    assert opened(tmp_path / "out.nc").y.shape == (2, 7, 5)
 
 
 def test_a_class_that_is_slipped_into_a_checkpoint_is_not_built(ranks, data, run_of, tmp_path):
