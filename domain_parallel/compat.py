@@ -312,8 +312,13 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
         def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
             spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
             if spec is not None:
-                execute: Any = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: execute(module) or callback()
+                execute = spec.loader.exec_module
+
+                def execute_and_call_back(module: types.ModuleType) -> None:
+                    execute(module)
+                    callback()
+
+                spec.loader.exec_module = execute_and_call_back
             return spec
 
     if name in sys.modules:
@@ -328,10 +333,9 @@ def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Callable
     from torch._dynamo.variables import builder
 
     graphs: Any = output_graph.OutputGraph
-    subclass_of: Any = getattr(builder, "infer_subclass_type", None)
-    call_backend = graphs.call_user_compiler
-    if subclass_of is None:  # a release that works otherwise: dynamo then leaves ops on these tensors to eager mode
+    if not hasattr(builder, "infer_subclass_type"):  # in such a release, ops on these tensors stay in eager mode
         return
+    subclass_of, call_backend = vars(builder)["infer_subclass_type"], graphs.call_user_compiler
 
     def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if any(isinstance(tensor, kind) for tensor in (*inputs, *graph.parameters(), *graph.buffers())):
