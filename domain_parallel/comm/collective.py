@@ -45,7 +45,8 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 def fold(shares: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
     """Half types are summed in float32."""
-    dtype = shares[0].dtype
+    if (dtype := shares[0].dtype) is _widened(dtype):
+        return functools.reduce(FOLDS[reduction], shares)
     return functools.reduce(FOLDS[reduction], (share.to(_widened(dtype)) for share in shares)).to(dtype)
 
 
@@ -53,11 +54,14 @@ def _size(grid: Grid, axes: Axes) -> int:
     return math.prod(grid.shape[axis] for axis in axes)
 
 
+@functools.lru_cache(maxsize=256)
+def _line(grid: Grid, axes: Axes) -> list[Coordinate]:
+    return list(along(grid.shape, axes, grid.me))
+
+
 def _start_direct(grid: Grid, tensor: torch.Tensor, axes: Axes) -> Callable[[], list[torch.Tensor]]:
     tensor = tensor.contiguous()
-    shares = {
-        peer: tensor if peer == grid.me else torch.empty_like(tensor) for peer in along(grid.shape, axes, grid.me)
-    }
+    shares = {peer: tensor if peer == grid.me else torch.empty_like(tensor) for peer in _line(grid, axes)}
     others = [(peer, share) for peer, share in shares.items() if peer != grid.me]
     exchange = Exchange(grid, [(peer, tensor) for peer, _ in others], others)
 

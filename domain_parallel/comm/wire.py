@@ -55,10 +55,10 @@ class Wire:
         """Returns a handle for `wait`."""
         if round.launch:
             return [round.launch(round)]
-        if round.on_cpu:  # gloo needs no batch, and torch's checks of one take longer than a send
+        if round.on_cpu:  # gloo sends any dtype as bytes, and torch's checks of a batch take longer than a send
             group: Any = dist.group.WORLD
-            receives = [group.recv([as_bytes(buffer)], peer, 0) for peer, buffer in round.receives]
-            return receives + [group.send([as_bytes(tensor)], peer, 0) for peer, tensor in round.sends]
+            receives = [group.recv([buffer], peer, 0) for peer, buffer in round.receives]
+            return receives + [group.send([tensor], peer, 0) for peer, tensor in round.sends]
         return self.start_batch(round)
 
     def start_batch(self, round: Round) -> Any:

@@ -35,11 +35,8 @@ def wrap(value: Value) -> Any:
 
 def wrap_piece(piece: torch.Tensor, layout: Layout, grid: Grid, form: Form | None = None) -> Any:
     """A new tensor that owns `piece`."""
-    if not layout.holds(grid.me):
-        piece = piece.new_empty(layout.local_shape(grid.me))
-    return wrap(
-        Value(spec_of(form, layout, grid) if form else dense_spec(layout, piece.dtype, piece.device, grid), piece)
-    )
+    spec = spec_of(form, layout, grid) if form else dense_spec(layout, piece.dtype, piece.device, grid)
+    return wrap(Value(spec, piece if spec.held else piece.new_empty(spec.local_shape)))
 
 
 def other_mesh(grid: Grid, operand: Spec) -> LayoutError:

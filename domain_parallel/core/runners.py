@@ -42,7 +42,7 @@ def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torc
     return run
 
 
-def _reformed(result: torch.Tensor | None, form: Form | None, call: Call) -> torch.Tensor | None:
+def _reformed(result: torch.Tensor | None, form: Form | None, call: Call, operands: list[Value]) -> Any:
     if result is None or form is None:
         return result
     if result.dtype != form.dtype:
@@ -57,6 +57,8 @@ def _reformed(result: torch.Tensor | None, form: Form | None, call: Call) -> tor
     if spec.deferred:
         return wrap(Value(spec_of(form, spec.layout, spec.grid, True, spec.loose), None, value.recipe))
     piece = value.piece.contiguous() if form.is_contiguous else value.piece
+    if spec.form == form and piece is value.piece and not (value.root or value.pinned or value in operands):
+        return result
     return wrap(Value(spec_of(form, spec.layout, spec.grid, False, spec.loose), piece))
 
 
@@ -70,7 +72,7 @@ def composed(call: Call, function: Callable[..., Any], forms: Sequence[Form | No
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
         results = function(*args, **kwargs)
         results = results if isinstance(results, list | tuple) else [results]
-        return call.pack([_reformed(result, form, call) for result, form in zip(results, forms, strict=True)])
+        return call.pack([_reformed(result, form, call, values) for result, form in zip(results, forms, strict=True)])
 
     return run
 

@@ -94,6 +94,10 @@ class Spec:
         return self.layout.local_shape(self.grid.me)
 
     @functools.cached_property
+    def held(self) -> bool:
+        return self.layout.holds(self.grid.me)
+
+    @functools.cached_property
     def idle(self) -> bool:
         """Whether this rank holds none of the elements."""
         return 0 in self.local_shape

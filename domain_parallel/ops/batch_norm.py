@@ -81,10 +81,10 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
         per_channel: Any = (
             t if t is None else t.view(1, -1, 1, 1) for t in (mean, rstd, *map(norm.whole, (weight, bias)))
         )
-        mean, spread = (t.view(-1) for t in norm.forward(_planes(out), *per_channel))
+        mean, spread, rstd = (t.view(-1) for t in norm.forward(_planes(out), *per_channel))
         mean, rstd, variance = (
             wrap_piece(t, call.grid.whole(t.shape), call.grid)
-            for t in (mean, spread.rsqrt(), (spread - eps).clamp_min_(0).mul_(count / max(count - 1, 1)))
+            for t in (mean, rstd, (spread - eps).clamp_min_(0).mul_(count / max(count - 1, 1)))
         )
         blend(means, mean, momentum)
         blend(variances, variance, momentum)

@@ -38,8 +38,19 @@ def accumulating(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def cast(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Spares the call, which on a hot path costs as much as a small kernel."""
+    return piece if piece.dtype is dtype else piece.to(dtype)
+
+
 def piece_of(tensor: torch.Tensor, layout: Layout, grid: Grid) -> torch.Tensor:
     return value_of(tensor, grid).read(layout)
+
+
+def whole_of(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """A weight or the like, as a plain tensor that must not be written."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_conj() or tensor.is_neg())
+    return tensor if is_plain else piece_of(tensor, grid.whole(tensor.shape), grid)
 
 
 def relaid(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

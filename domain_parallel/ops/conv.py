@@ -24,7 +24,7 @@ from ..core.spec import Spec
 from ..layout.cut import Box, Coordinate, Layout, Shape, Split
 from ..layout.recut import even_split, to_intervals, vacate
 from ..layout.windows import Window, intersection
-from .common import aten, like_kernel, per_dim, piece_of
+from .common import aten, like_kernel, per_dim, piece_of, whole_of
 
 Tensor = torch.Tensor
 Frame = tuple[range, ...]  # the global rows of a block along each spatial dim
@@ -216,7 +216,7 @@ def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool
         return wrap_piece(piece, pending_layout(piece.shape), grid)
 
     def run(grad: Tensor, tensor: Tensor, weight: Tensor, *_: Any) -> Any:
-        grad, weight = piece_of(grad, y, grid), piece_of(weight, grid.whole(weight.shape), grid)
+        grad, weight = piece_of(grad, y, grid), whole_of(weight, grid)
         grad_x, grad_weight, grad_bias = backward(grad, piece_of(tensor, x, grid), weight)
         return (
             wrap_piece(grad_x, x, grid) if wanted[0] else None,
@@ -265,7 +265,7 @@ def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *options: 
     forward = stencil.forward(layout, result)
 
     def run(x: Tensor, *args: Any) -> Tensor:
-        weight, bias = (None if t is None else piece_of(t, grid.whole(t.shape), grid) for t in args[:2])
+        weight, bias = (None if t is None else whole_of(t, grid) for t in args[:2])
         return wrap_piece(forward(piece_of(x, layout, grid), weight, bias), result, grid)
 
     return composed(call, run, [like_kernel(form, x, weight)])

@@ -16,7 +16,7 @@ from ..core.function import override
 from ..core.runners import composed
 from ..core.spec import Spec
 from ..layout.cut import Layout
-from .common import accumulating, aten, labels, piece_of, relaid
+from .common import accumulating, aten, cast, labels, piece_of, relaid
 from .reduce import moments
 from .standardise import Standardiser, centre_gradient, is_cut_by_points
 
@@ -124,14 +124,14 @@ def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
     ) -> Any:
         out = norm.piece(x).contiguous()
         weight, bias = (t if t is None else t.view(groups, -1, 1) for t in map(norm.whole, (weight, bias)))
-        batch, points = len(out), math.prod(out.shape[2:])
+        batch, points = out.shape[0], math.prod(out.shape[2:])
         if norm.idle:
             out, mean, rstd = out.clone(), out.new_zeros(batch, groups), out.new_ones(batch, groups)
         else:
             out, mean, rstd = call.op(out, None, None, batch, channels, points, groups, eps)
         mean, rstd = (statistic.view(batch, groups, 1, 1) for statistic in (mean, rstd))
-        mean, spread = norm.forward(_grouped(out, groups), mean, rstd, weight, bias)
-        saved = (wrap_piece(t.view(batch, groups), by_sample, call.grid) for t in (mean, spread.rsqrt()))
+        mean, _, rstd = norm.forward(_grouped(out, groups), mean, rstd, weight, bias)
+        saved = (wrap_piece(t.view(batch, groups), by_sample, call.grid) for t in (mean, rstd))
         return wrap_piece(out, norm.layout, call.grid), *saved
 
     if _crosses_points(x) and args[-1] > 0:  # without an epsilon, a constant piece would have no standard form
@@ -159,13 +159,13 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
 
     def by_kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
         grad, x = (norm.piece(tensor).contiguous() for tensor in (grad, x))
-        mean, rstd = (piece_of(tensor, by_sample, grid).to(norm.dtype) for tensor in (mean, rstd))
-        gain, batch, grad_x = norm.whole(weight), len(x), None
+        mean, rstd = (cast(piece_of(tensor, by_sample, grid), norm.dtype) for tensor in (mean, rstd))
+        gain, batch, grad_x = norm.whole(weight), x.shape[0], None
         if norm.idle:
             sums = x.new_zeros(2, batch, groups, channels // groups, 1)
         else:  # as one sample, so that the kernel's sums keep the samples apart
+            saved = mean.reshape(1, -1), rstd.reshape(1, -1), x.new_ones(batch * channels)
             planes = [tensor.view(1, batch * channels, -1) for tensor in (grad, x)]
-            saved = *(tensor.reshape(1, -1) for tensor in (mean, rstd)), x.new_ones(batch * channels)
             found = call.op(*planes, *saved, *planes[0].shape, batch * groups, [False, True, True])
             sums = torch.stack(found[1:]).view(2, batch, groups, -1, 1)
         if wanted[0]:

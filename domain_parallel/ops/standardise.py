@@ -14,7 +14,7 @@ import torch
 from ..comm.collective import gather_stack, start_reduce
 from ..core.spec import Spec
 from ..layout.cut import along
-from .common import accumulating, piece_of
+from .common import accumulating, cast, piece_of, whole_of
 
 Tensor = torch.Tensor
 
@@ -37,25 +37,25 @@ class Standardiser:
         self._shares = torch.tensor(shares, dtype=self.dtype, device=x.form.device).view(-1, 1, 1, 1, 1)
 
     def piece(self, tensor: Tensor) -> Tensor:
-        return piece_of(tensor, self.layout, self.grid).to(self.dtype)
+        return cast(piece_of(tensor, self.layout, self.grid), self.dtype)
 
     def whole(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else piece_of(tensor, self.grid.whole(tensor.shape), self.grid).to(self.dtype)
+        return None if tensor is None else cast(whole_of(tensor, self.grid), self.dtype)
 
     def forward(
         self, out: Tensor, own_mean: Tensor, own_rstd: Tensor, weight: Tensor | None, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Corrects `out`, and gives the mean and the variance plus epsilon. All have four dims, and broadcast."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Corrects `out`, and gives the mean, the variance plus epsilon, and its inverse root. All have four dims."""
         mean, spread = own_mean, own_rstd.pow(-2)
         if self.axes and mean.numel():
             means, spreads = gather_stack(self.grid, torch.stack([mean, spread]), self.axes).unbind(1)
             mean = (means * self._shares).sum(0)
             spread = (means - mean).square_().add_(spreads).mul_(self._shares).sum(0)
+        rstd = spread.rsqrt()
         if not self.idle:
-            gain = spread.rsqrt() if weight is None else spread.rsqrt() * weight
-            shift = (own_mean - mean) * gain
-            out.mul_(gain / own_rstd).add_(shift if bias is None else shift + bias)
-        return mean, spread
+            gain, offset = rstd if weight is None else rstd * weight, own_mean - mean
+            out.mul_(gain / own_rstd).add_(offset * gain if bias is None else bias.addcmul(offset, gain))
+        return mean, spread, rstd
 
     def start_sum(self, sums: Tensor) -> Callable[[], Tensor]:
         return start_reduce(self.grid, sums, self.axes) if self.axes else lambda: sums
@@ -64,4 +64,4 @@ class Standardiser:
 def centre_gradient(grad_x: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, level: Tensor, slope: Tensor) -> None:
     """Take `level`, and `slope` times the standardised `x`, from `grad_x`."""
     slope = slope * rstd
-    grad_x.addcmul_(x, slope, value=-1).add_(slope * mean - level)
+    grad_x.addcmul_(x, slope, value=-1).sub_(level.addcmul(slope, mean, value=-1))
