@@ -29,6 +29,11 @@ Step = Callable[[], Any]
 _steps: list[Step] = []  # in a rank: the one that was prepared last
 
 
+# Glibc returns a freed block above 32 MB to the system, and the next one faults in again. That would slow a whole sample
+# and spare its halves, so every rank keeps its memory, as a GPU's allocator does.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
 class Failure(Exception):
     """A rank raised, died or hung. The last line of the message says why."""
 
@@ -82,6 +87,7 @@ class Team:
         self._processes: list[Any] = []
 
     def _start(self) -> None:
+        os.environ.update(KEEP_MEMORY)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch.distributed.tensor"])
         self._folder = tempfile.TemporaryDirectory()

@@ -143,7 +143,7 @@ def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
                 layout = domain_cut(grid, tuple(state[name].shape), dim, sizes)
             except LayoutError as error:
                 raise LayoutError(f"parallelize cannot split {name}. {error}") from None
-            layouts[state[name]] = layout if sizes is not None else grid.habits.snapped(layout)
+            layouts[state[name]] = layout if sizes is not None else grid.habits.latest(layout)
     for tensor, layout in layouts.items():
         grid.habits.remember(layout)
         new = boundary.moved(tensor.detach(), layout, grid)

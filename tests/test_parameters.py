@@ -180,6 +180,7 @@ def test_a_split_parameter_keeps_its_optimizer_and_is_never_gathered():
         return loss
 
     kept = [step(which, x) for which in (0, 1, 0)]
+    dp.shard(x, mesh, (2, 3))  # an earlier cut, which the table must not take
     split = dp.shard(x, mesh, (2, 3), ((40, 24), (30, 34)))
     dp.parallelize(models[1], mesh, split={"tab*": (2, 3)})
     assert models[1].table is models[1].alias is table and isinstance(table, nn.Parameter)

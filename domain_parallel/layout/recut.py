@@ -15,6 +15,7 @@ class Habits:
 
     def __init__(self) -> None:
         self._cuts: dict[tuple[Axes, int], list[tuple[int, ...]]] = {}
+        self._latest: dict[tuple[Axes, int], tuple[int, ...]] = {}  # no plan depends on these
         self._spectra: dict[tuple[int, Shape], list[Split]] = {}
         self.generation = 0  # plans that were made under other habits are void
 
@@ -23,11 +24,19 @@ class Habits:
             if split.dim is None or split.period != layout.shape[split.dim]:
                 continue
             known = self._cuts.setdefault((split.axes, split.period), [])
+            self._latest[split.axes, split.period] = split.bounds
             if split.bounds not in known:
                 known[:] = [split.bounds, *known[: self.CUTS_PER_EXTENT - 1]]
                 self.generation += 1
             if len(self._cuts) > self.EXTENTS:
-                del self._cuts[next(iter(self._cuts))]
+                oldest = next(iter(self._cuts))
+                del self._cuts[oldest], self._latest[oldest]
+
+    def latest(self, layout: Layout) -> Layout:
+        """With the cuts that the user last gave these extents."""
+        return layout.with_splits(
+            s._replace(bounds=self._latest.get((s.axes, s.period), s.bounds)) for s in layout.splits
+        )
 
     def remember_spectrum(self, before: Layout, after: Layout, dim: int) -> None:
         """A Fourier transform along `dim` has moved cuts. A spectrum that is built from zeros will want the same."""
