@@ -45,6 +45,16 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it could be read back from a checkpoint."""
+    try:
+        torch.save(value, buffer := io.BytesIO())
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True
+
+
 def refuse_if_newer(path: Path) -> None:
     """Comes before the checksums, which a later format may keep in another way."""
     try:

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from ..comm import job
-from .checkpoint import Checkpoint, State
+from .checkpoint import Checkpoint, State, is_plain
 from .schedule import Schedule
 
 
@@ -16,6 +16,20 @@ def build_optimizer(model: nn.Module, config: DictConfig) -> torch.optim.Optimiz
     biases = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
     groups = [{"params": weights, "weight_decay": config.weight_decay}, {"params": biases, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=not any(map(torch.is_complex, model.parameters())))
+
+
+def weights_of(model: nn.Module) -> State:
+    """The `state_dict`, without the notes that some classes add to it, such as their own arguments."""
+    weights = model.state_dict()
+    for name in [name for name, value in weights.items() if not isinstance(value, Tensor)]:
+        if not name.endswith("_extra_state"):
+            del weights[name]
+        elif not is_plain(weights[name]):
+            raise job.UserError(
+                f"the model's {name} holds more than plain values, so a checkpoint of it could not be read without "
+                "running code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
+            )
+    return weights
 
 
 class Learner:
@@ -56,7 +70,7 @@ class Learner:
         return {f"model.{name}" for name, parameter in self._parameters.items() if parameter.requires_grad}
 
     def state(self) -> State:
-        state: State = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        state: State = {f"model.{name}": value for name, value in weights_of(self.model).items()}
         state |= {f"ema.{name}": self._averages[p] for name, p in self._names.items() if p in self._averages}
         for name, parameter in self._parameters.items():
             state |= {f"optimizer.{name}.{key}": v for key, v in self.optimizer.state.get(parameter, {}).items()}
@@ -80,7 +94,7 @@ class Learner:
             )
         state = {key: value for key, value in state.items() if key in saved.entries}
         saved.read_into(state)
-        weights = self.model.state_dict()  # which also tells `load_state_dict` the modules' versions
+        weights = weights_of(self.model)  # which also tells `load_state_dict` the modules' versions
         weights.update({name: state[f"model.{name}"] for name in weights})
         self.model.load_state_dict(weights)
         for kind, generator in self._generators().items():

@@ -20,7 +20,7 @@ from .board import Board
 from .checkpoint import State
 from .folder import CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
 from .keys import AUTO
-from .learner import Learner
+from .learner import Learner, weights_of
 from .loop import fit
 from .model import FieldToField
 from .opening import build_mesh, check_same_data, check_same_keys, open_task
@@ -47,6 +47,7 @@ def train_and_score(config: DictConfig, choice: str) -> None:
     with job.together():
         task, board = open_task(config, mesh), Board(folder.path, config.run.tensorboard)
         model = task.build_model().to(mesh.device_type)
+        weights_of(model)  # refuses now what the first checkpoint would refuse
         if config.train.activation_checkpointing:
             recompute_blocks(model)
     check_same_data(task)

@@ -276,3 +276,30 @@ def test_a_restart_by_torchrun_finds_the_default_folder_or_is_told_why_not(tmp_p
 def test_batches_go_on_from_any_step(taken):
     whole, rest = batches(10, 4, 0), batches(10, 4, 0, taken)
     assert [next(whole) for _ in range(taken + 5)][taken:] == [next(rest) for _ in range(5)]
+
+
+class Annotated(torch.nn.Conv2d):
+    """Notes a function in its `state_dict`, as neuraloperator's models do."""
+
+    def __init__(self, in_channels, out_channels, plain=True):
+        super().__init__(in_channels, out_channels, 1)
+        self.extra = {"calls": 0} if plain else torch.nn.functional.gelu
+
+    def state_dict(self, **options):
+        (state := super().state_dict(**options))["arguments"] = {"activation": torch.nn.functional.gelu}
+        return state
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def test_notes_in_a_state_dict_are_left_out_and_unreadable_state_is_refused_at_once(ranks, tmp_path):
+    keys = [f"model._target_={__name__}.Annotated", *TINY[1:], f"run.dir={tmp_path}"]
+    assert "holds more than plain values" in ranks.run(train, *keys, "model.plain=false")[0]
+    assert not list(tmp_path.iterdir())
+    for steps in (1, 2):
+        assert "test RMSE" in ranks.run(train, *keys, f"train.steps={steps}")[0]
+    assert torch.load(tmp_path / "weights.pt", weights_only=True).keys() == {"weight", "bias", "_extra_state"}

@@ -77,6 +77,7 @@ def test_clipping_limits_the_gradients_norm(one_process):
 def test_bf16_with_all_other_keys_is_close_to_one_process(ranks, one_process, tmp_path, model):
     keys = [*MODELS[model], *RUN[1:], "train.ema=0.5", "train.precision=bf16"]
     keys += ["data.pde.samples=6", "train.batch_size=4"]  # one shape of batch to plan for
+    keys += ["optimizer.lr=0.005"]  # at 0.02, rounding alone moves one process's fifth loss by 1%
     saving = ["train.shard_parameters=true", "train.activation_checkpointing=true", "train.accumulate=2"]
     assert_same_run(split(ranks, tmp_path, *keys, *saving), one_process(*keys), 1e-2)
 
