@@ -10,7 +10,7 @@ from link import slowed
 
 from domain_parallel.comm import wire
 
-BANDWIDTH, LATENCY = 500e6, 2e-3
+BANDWIDTH, LATENCY = 500e6, 10e-3
 
 
 class _Blocking(wire.Tap):

@@ -160,7 +160,7 @@ def overlap(works: list[str], rounds: int) -> str:
         for work in OVERLAPPING:
             for link, team in teams.items():
                 team.prepare(LinkedStep, work, link)
-            fast, slow, blocking = map(statistics.median, interleaved(teams, rounds).values())
+            fast, slow, blocking = map(statistics.median, interleaved(teams, 2 * rounds).values())
             times = (f"{1e3 * seconds:.0f} ms" for seconds in (fast, slow, blocking))
             rows.append([work, *times, f"{(blocking - slow) / (blocking - fast):.0%}"])
     link = f"{1e3 * LATENCY:.0f} ms and {BANDWIDTH / 1e6:.0f} MB/s"
