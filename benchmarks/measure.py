@@ -87,7 +87,7 @@ class Team:
         self._processes: list[Any] = []
 
     def _start(self) -> None:
-        os.environ.update(KEEP_MEMORY)
+        os.environ.update(KEEP_MEMORY, KINETO_LOG_LEVEL="6")  # or the profiler announces every start
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch.distributed.tensor"])
         self._folder = tempfile.TemporaryDirectory()

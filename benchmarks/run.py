@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
-import os
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -217,7 +216,6 @@ def main() -> None:
     works = [work for work in WORKLOADS if options.work in work]
     if not works or options.rounds < 1 or not sections.keys() >= set(options.sections):
         parser.error(f"the sections are {', '.join(sections)}, and the workloads {'; '.join(WORKLOADS)}")
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler, which counts memory, announces every start
     torch.set_num_threads(1)
     for name in options.sections or sections:
         text = sections[name](works, options.rounds)
