@@ -115,7 +115,9 @@ class Step:
 
     def answers(self) -> dict[str, Any]:
         found = {"the output": complete(self._run())}
-        found |= {f"the gradient of {name}": complete(p.grad) for name, p in self.parameters.items()}
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                found[f"the gradient of {name}"] = complete(parameter.grad)
         self.model.zero_grad()
         return {name: tensor.resolve_conj().numpy() for name, tensor in found.items()}
 
@@ -136,6 +138,8 @@ def first_difference(found: dict[str, Any], expected: dict[str, Any]) -> str | N
     """A gradient that is zero in exact arithmetic is measured against the largest of the others."""
     floor = max([abs(array).max() for array in list(expected.values())[1:]], default=0) / 100
     for name, array in expected.items():
+        if name not in found:
+            return f"{name} is missing"
         if found[name].shape != array.shape:
             return f"{name} has the wrong shape"
         if not abs(found[name] - array).max() <= TOLERANCE * max(abs(array).max(), floor):

@@ -7,6 +7,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import statistics
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ def _prepare_checked(team: Team, expected: dict[str, Any], kind: Any, *args: Any
         return next(filter(None, (first_difference(found, expected) for found in team.apply(kind.answers))), None)
     except Failure as failure:
         lines = [line for line in str(failure).splitlines() if line and not line[0].isspace()]
-        return next((line for line in reversed(lines) if "Error" in line.split(":")[0]), lines[-1])[:150]
+        line = next((line for line in reversed(lines) if "Error" in line.split(":")[0]), lines[-1])
+        return textwrap.shorten(line.split(". ")[0], 130, placeholder=" ...")
 
 
 def _reference(team: Team, kind: Any, *args: Any) -> dict[str, Any]:
@@ -62,18 +64,21 @@ def _contest(teams: dict[str, Team], rounds: int, kind: Any, *args: Any) -> tupl
 
 
 def speed(works: list[str], rounds: int) -> str:
-    rows, notes, found = [], [], {}
+    rows, notes, found = [], {}, {}
     with teams_of(whole=2, ours=2, **dict.fromkeys(PEERS, 2)) as teams:
         for work in works:
             times, failures = _contest(teams, rounds, Step, work)
             found[work] = {name: ratio(times["whole"], times[name]) / 2 for name in times}
             cells = ["fails" if name in failures else f"{found[work][name]:.2f}" for name in COLOURS]
             rows.append([work, f"{1e3 * statistics.median(times['whole']):,.0f} ms", *cells])
-            notes += [[name, work, f"`{reason.replace('`', '')}`"] for name, reason in failures.items()]
+            for name, reason in failures.items():
+                notes.setdefault((name, f"`{reason.replace('`', '')}`"), []).append(work)
             print(*rows[-1], sep="  ", flush=True)
     if works == list(WORKLOADS):
         _plot(found)
-    failed = table(["Library", "Fails on", "With"], sorted(notes))
+    failed = table(
+        ["Library", "Fails on", "With"], sorted([name, "; ".join(on), why] for (name, why), on in notes.items())
+    )
     return f"{table(['Work', 'One process', 'Ours', *PEERS], rows)}\n\n{failed if notes else ''}".strip()
 
 

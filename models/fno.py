@@ -59,8 +59,11 @@ class SpectralConv(nn.Module):
     def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # there is no complex bfloat16
             z = dft.forward(x.to(self.weight.dtype))
-            mixed = torch.bmm(z.flatten(2).permute(2, 0, 1), torch.view_as_complex(self.weight))
-            return dft.inverse(mixed.permute(1, 2, 0).reshape(z.shape))
+            # One real product for both parts of the spectrum: the CPU's complex one loops over the modes.
+            parts = torch.view_as_real(z).flatten(2, -2).permute(2, 0, 3, 1).flatten(1, 2).contiguous()
+            mixed = torch.bmm(parts, self.weight.flatten(2)).unflatten(1, (-1, 2)).unflatten(-1, (-1, 2))
+            of_real, of_imaginary = torch.view_as_complex(mixed).unbind(2)
+            return dft.inverse((of_real + 1j * of_imaginary).permute(1, 2, 0).reshape(z.shape))
 
 
 class Block(nn.Module):

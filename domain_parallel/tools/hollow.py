@@ -209,7 +209,7 @@ class Kernels:
             return compat.resize_hollow(args[0], args[1])
         with compat.no_dispatch():
             views = op(*args, **kwargs)
-        if type(tensors[0]) is not Hollow or views is tensors[0]:
+        if type(args[0]) is not Hollow or views is args[0]:  # it may be a number, as in the derivative of `1j * x`
             return views
         if isinstance(views, torch.Tensor):
             return compat.as_subclass(Hollow, views)
