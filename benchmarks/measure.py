@@ -29,7 +29,7 @@ Step = Callable[[], Any]
 _steps: list[Step] = []  # in a rank: the one that was prepared last
 
 
-# Glibc returns a freed block above 32 MB to the system, and the next one faults in again. That would slow a whole sample
+# Glibc returns a freed block above 32 MB to the system, and the next one faults in again. That slows a whole sample
 # and spare its halves, so every rank keeps its memory, as a GPU's allocator does.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
