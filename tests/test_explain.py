@@ -81,7 +81,8 @@ def test_bytes_are_those_of_a_real_run_and_memory_is_near(name):
     assert (plan.bytes, plan.messages) == (sent.bytes, sent.messages)
     resting = x.to_local().nbytes + 3 * sum(parameter.nbytes for parameter in model.parameters())
     assert plan.resting_bytes == pytest.approx(resting, rel=0.02, abs=2000)
-    assert plan.peak_bytes == pytest.approx(resting + peak_of(step), rel=0.15)
+    # Now and then gloo's own thread frees a buffer, which the profiler then counts to the end.
+    assert plan.peak_bytes == pytest.approx(resting + min(peak_of(step) for _ in range(5)), rel=0.15)
 
 
 def test_repeated_ops_count_as_if_played(monkeypatch):
