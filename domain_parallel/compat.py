@@ -327,7 +327,7 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, Finder)
 
 
-def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Callable[..., Any]]) -> None:
+def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Any]) -> None:
     """Dynamo traces such tensors as plain ones, and runs a graph that takes any as `captured(graph, backend)`."""
     from torch._dynamo import output_graph
     from torch._dynamo.variables import builder
