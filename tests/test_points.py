@@ -139,7 +139,8 @@ def test_the_curve_steps_from_cell_to_cell(dims):
 @on_ranks
 def test_a_partition_is_the_same_for_every_cut(name):
     points, features, edges = CLOUDS[name](50), torch.randn(2, 50).double(), torch.randint(50, (2, 70))
-    dp.shard(features, mesh_of(4), 0)  # this cut of two rows must not pass to the edges
+    dp.shard(features, mesh_of(4), 0)  # these cuts of two rows must not pass to the edges
+    dp.shard(features, mesh_of((2, 2)), (1, 0))
     alone = dp.partition(points)
     sorted_edges, numbers = alone.edges(edges, torch.arange(70))
     assert_same(alone.order[sorted_edges], edges[:, numbers])

@@ -15,7 +15,7 @@ from ..core.boundary import moved
 from ..core.carrier import Carrier, spec, value_of, wrap_piece
 from ..errors import LayoutError
 from ..layout.cut import Layout, Split, bounds_of
-from ..layout.recut import even_split, to_intervals
+from ..layout.recut import even_split, to_intervals, vacate
 from .clouds import adopted, cloud
 from .curve import curve_keys
 
@@ -72,7 +72,9 @@ class Partition:
         if self._cut is None or not edges.numel():
             order = edges[by].argsort(stable=True)
         else:
-            grid, keys = spec(self.order).grid, edges[by]
+            grid = spec(self.order).grid
+            edges = moved(edges, vacate(spec(edges).layout, [0]), grid)  # an edge's two ends stay together
+            keys = edges[by]
             layout = _interval(keys, grid, self._cut.axes)
             firsts = torch.tensor([(bound, 0) for bound in self._cut.bounds[1:-1]], device=grid.device).view(-1, 2)
             order = _argsort(_piece(keys, layout, grid), layout, grid, firsts)
