@@ -192,6 +192,13 @@ def out_form(op: Op) -> Op | None:
     return next((other for other in _overloads_like(op) if len(out_arguments(other)) == 1), None)
 
 
+def run_on_meta(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
+        x, order, dims, *others = args  # torch 2.11 keeps a dim of size one that is counted from the end
+        args = x, order, [dim + x.ndim if -x.ndim <= dim < 0 else dim for dim in dims], *others
+    return op(*args, **kwargs)
+
+
 def kernel_of(op: Op) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return op._op

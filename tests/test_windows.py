@@ -32,7 +32,8 @@ def average_pool(pick):
 def resize(pick):
     mode, factors = ["nearest", "nearest-exact", "bilinear", "bicubic"][pick(0, 3)], [0.5, 1, 1.5, 2, 3]
     factor = factors[pick(0, 4)], factors[pick(0, 4)]
-    return (lambda x: F.interpolate(x, scale_factor=factor, mode=mode),)
+    options = {name: bool(pick(0, 1)) for name in ("antialias", "align_corners") if mode.startswith("bi")}
+    return (lambda x: F.interpolate(x, scale_factor=factor, mode=mode, **options),)
 
 
 def stencil(pick):
@@ -84,3 +85,11 @@ def test_random_windows(kind):
 def test_a_volume_whose_pieces_torch_would_take_for_small():
     volume = Input((1, 8, 24, 16, 32), (2,), dtype=torch.float32)
     check(torch.nn.Conv3d(8, 4, 3, padding=1), [volume], "uneven", relative=1e-4)
+
+
+@on_ranks
+def test_antialiasing_on_a_piece_of_one_column():
+    def resized(x):
+        return F.interpolate(x, (8, 20), mode="bilinear", antialias=True)
+
+    check(resized, [Input((2, 3, 10, 20), (3,))], ({"domain": 4}, [(0.55, 0.05, 0, 0.4)]))

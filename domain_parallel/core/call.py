@@ -45,7 +45,7 @@ class Call:
         args, kwargs = substitute(self.args, self.kwargs, (spec.form.meta() for spec in self.specs), Spec)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": torch.device("meta"), "pin_memory": None}
-        return self.op(*args, **kwargs)
+        return compat.run_on_meta(self.op, args, kwargs)
 
     @functools.cached_property
     def results(self) -> list[Form | None]:

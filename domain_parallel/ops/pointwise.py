@@ -19,6 +19,7 @@ from .view import rebind
 
 UNTAGGED = {
     "_to_copy",
+    "_conj_physical",
     "copy",
     "copy_",
     "fill",

@@ -174,6 +174,8 @@ class _Band:
         whole = [sizes[self.at] for sizes in self.linear.sizes]
         if len(inputs) * whole[1] != len(outputs) * whole[0]:
             return None
+        if min(len(inputs), len(outputs)) == 1:  # beside other dims, the antialiasing kernels go wrong on it
+            return None
         pairs = zip(self.linear.sizes, (inputs, outputs), strict=True)
         sizes = [(*size[: self.at], len(rows), *size[self.at + 1 :]) for size, rows in pairs]
         local = self.linear._replace(inputs=sizes[self.linear.backward], outputs=sizes[not self.linear.backward])
