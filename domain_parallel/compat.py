@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from torch.nn.attention import SDPBackend
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -196,6 +197,9 @@ def run_on_meta(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if op is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
         x, order, dims, *others = args  # torch 2.11 keeps a dim of size one that is counted from the end
         args = x, order, [dim + x.ndim if -x.ndim <= dim < 0 else dim for dim in dims], *others
+    if op._overloadname == "dtype" and op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
+        *operands, dtype = args  # not all of these have a meta kernel
+        return op.overloadpacket.default(*(operand.to(dtype) for operand in operands), **kwargs)
     return op(*args, **kwargs)
 
 
@@ -410,52 +414,30 @@ def as_written() -> Iterator[None]:
         yield
 
 
-# Attention kernels. Each returns the log-sum-exp of a row's scores, with shape (batch, heads, queries).
-
-aten = torch.ops.aten
-flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
-flash_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_LSE_ALIGNMENT, _BIAS_ALIGNMENT = 32, 16
+# Kernels
 
 
-def _aligned_bias(mask: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor | None:
-    if mask is None:
-        return None
-    keys = mask.shape[-1]
-    return torch.nn.functional.pad(mask, (0, -keys % _BIAS_ALIGNMENT))[..., :keys].expand(*q.shape[:3], keys)
+def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, causal: bool) -> SDPBackend:
+    """The kernel that `scaled_dot_product_attention` would take."""
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, 0.0, causal))
 
 
-def fused_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, scale: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if q.device.type == "cpu":
-        return flash_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
-    bias = _aligned_bias(mask, q)
-    out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, 0.0, causal, scale=scale)
-    return out, lse[..., : q.shape[2]]
+def first_attention_backend() -> SDPBackend:
+    """The first in the order that `sdpa_kernel(..., set_priority=True)` changes."""
+    return SDPBackend(torch._C._get_sdp_priority_order()[0])
 
 
-def fused_attention_backward(
-    grad: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    mask: torch.Tensor | None,
-    causal: bool,
-    scale: float,
-) -> tuple[torch.Tensor, ...]:
-    if q.device.type == "cpu":
-        return flash_attention_backward(grad, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
-    lse = torch.nn.functional.pad(lse, (0, -lse.shape[2] % _LSE_ALIGNMENT), value=torch.inf)
-    # The kernel reads these two as (batch, queries, heads, width).
-    grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
-    unused_seed = torch.zeros((), dtype=torch.int64)
-    wanted = [True, True, True, False]
-    return aten._scaled_dot_product_efficient_attention_backward(
-        grad, q, k, v, _aligned_bias(mask, q), out, lse, unused_seed, unused_seed, 0.0, wanted, causal, scale=scale
-    )[:3]
+def elementwise_kernel(source: str, device: torch.device) -> Callable[..., torch.Tensor] | None:
+    """A C++ function of scalars as one CUDA kernel on tensors, compiled at its first call. None on other devices."""
+    is_available = device.type == "cuda" and torch.version.cuda is not None and not is_tracing()
+    return _jiterated(source) if is_available else None
+
+
+@functools.cache
+def _jiterated(source: str) -> Callable[..., torch.Tensor]:
+    from torch.cuda.jiterator import _create_jit_fn
+
+    return _create_jit_fn(source)
 
 
 def with_visible_inner_calls(function: Callable[..., Any]) -> Callable[..., Any]:

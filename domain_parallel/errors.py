@@ -26,7 +26,7 @@ class GatherWarning(UserWarning):
 
 
 class _Strictness:
-    depth = 0  # not thread-local: on a GPU the backward pass runs in other threads
+    depth = 0  # of the process: a backward pass may run on another thread
 
 
 @contextlib.contextmanager

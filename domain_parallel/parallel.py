@@ -19,7 +19,7 @@ from . import compat, fsdp
 from .comm import collective
 from .comm.grid import Grid, grid_of
 from .core import boundary
-from .core.buckets import bucketed
+from .core.buckets import bucketed, replicated_over
 from .core.carrier import Carrier
 from .core.factories import Factories
 from .core.replicas import Replicas, replicas_of
@@ -127,6 +127,8 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
         raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {grid}.")
     _check_same_model(grid, state)
     collective.broadcast(grid, list(state.values()), list(grid.ranks)[src_mesh_rank])
+    if grid.device.type != "cpu" and len(grid.ranks) > 1:
+        replicated_over.update((tensor, grid) for tensor in state.values() if isinstance(tensor, nn.Parameter))
 
 
 def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
@@ -150,7 +152,7 @@ def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
         new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
         new.grad = tensor.grad
         vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
-        for table in (bucketed, replicas_of):
+        for table in (bucketed, replicas_of, replicated_over):
             table.pop(tensor, None)
         torch.utils.swap_tensors(tensor, new)
     compat.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, Carrier)])

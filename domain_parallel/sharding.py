@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Placement
 
 from .comm import collective, wire
-from .comm.grid import DATA_AXIS, Grid, default_device_type, grid_of, join, world_size
+from .comm.backends import connecting_on_demand
+from .comm.grid import DATA_AXIS, Grid, grid_of, world_size
 from .comm.move import move
+from .comm.rendezvous import default_device_type, join
 from .core import boundary
 from .core.placements import Request
 from .core.tensor import ShardTensor
@@ -24,7 +27,7 @@ from .layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
 def init_mesh(
     domain: int | Sequence[int] | None = None, data: int = 1, *, device_type: str | None = None
 ) -> DeviceMesh:
-    """A mesh of all ranks, from torchrun's environment or for this process alone.
+    """A mesh of all ranks, from the environment of torchrun or srun, or for this process alone.
 
     Its axes are "data", if `data` is above 1, then "domain", or "domain0", "domain1" and so on.
     Without `domain`, one axis takes all ranks that `data` leaves.
@@ -40,9 +43,10 @@ def init_mesh(
             f"{ranks}. Change the mesh, or start it with torchrun --nproc-per-node {needed}."
         )
     axes = mesh_axes(sizes, data)
-    device_type = device_type or default_device_type()
     join(device_type)
-    mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    device_type = device_type or default_device_type()
+    with contextlib.nullcontext() if device_type == "cpu" else connecting_on_demand():
+        mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     collective.synchronise_generators(grid_of(mesh))
     return mesh
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 from dataclasses import dataclass
 
+import machine
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -129,7 +130,7 @@ def largest_allocation():
 @functools.cache
 def mesh_on(*ranks):
     """A mesh of some ranks; a tuple for each row makes it 2-D. All ranks must ask for it."""
-    return DeviceMesh("cpu", list(ranks))
+    return DeviceMesh(machine.device(), list(ranks))
 
 
 def assert_same_inside(got, expected, name="", **tolerance):

@@ -14,6 +14,7 @@ from domain_parallel.comm import wire
 
 class Checked(wire.Wire):
     def __init__(self):
+        super().__init__()
         self.rounds = []
 
     def start(self, round):
@@ -28,7 +29,10 @@ class Checked(wire.Wire):
         sizes = ([(peer, tensor.nbytes) for peer, tensor in side] for side in (round.sends, round.receives))
         self.rounds.append(("exchange", *sizes))
         with mock.patch.object(dist, "batch_isend_irecv", checked_batch):
-            return self.start_batch(round) if len(self.rounds) % 2 else super().start(round)
+            return super().start(round)
+
+    def start_on_host(self, round):
+        return self.start_batch(round) if len(self.rounds) % 2 else super().start_on_host(round)
 
     def take(self):
         rounds, self.rounds = self.rounds, []

@@ -10,6 +10,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import machine
 import nccl_rules
 import pytest
 import torch
@@ -22,13 +23,16 @@ def _serve(rank, size, store, pipe, seconds):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=seconds)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    backend = machine.backend_for(rank, size)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     wire.current = checked = nccl_rules.Checked()
     while True:
         function, args = pipe.recv()
         try:
             torch.manual_seed(0)
-            pipe.send((True, (function(*args), checked.take())))
+            with machine.tensors_on_device():
+                result = function(*args)
+            pipe.send((True, (result, checked.take())))
         except BaseException:
             pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
 
@@ -87,7 +91,7 @@ def on_ranks(function):
     def test(ranks, **arguments):
         ranks.run(_call_original, function.__module__, function.__name__, arguments)
 
-    test.original = function
+    test.original, test.pytestmark = function, getattr(function, "pytestmark", [])
     test.__signature__ = inspect.Signature(
         [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("ranks", *names)]
     )

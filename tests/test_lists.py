@@ -2,6 +2,7 @@
 
 import math
 
+import machine
 import pytest
 import torch
 import torch.distributed as dist
@@ -226,7 +227,10 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(fused):
     weights = values(len(KINDS), torch.float32)
     for spoiled in (None, "thin", "fsdp", "few"):
         parameters = list(map(nn.Parameter, mixed(weights)))
-        optimizer, scaler = torch.optim.SGD(parameters, 1, fused=fused), torch.amp.GradScaler("cpu", init_scale=4)
+        optimizer, scaler = (
+            torch.optim.SGD(parameters, 1, fused=fused),
+            torch.amp.GradScaler(machine.device(), init_scale=4),
+        )
         scaler.scale(torch.ones(()))
         for kind, parameter in zip(KINDS, parameters):
             parameter.grad = torch.full_like(parameter, 4)

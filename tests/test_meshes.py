@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import machine
 import pytest
 import torch
 import torch.distributed as dist
@@ -130,7 +131,7 @@ def test_matmul_takes_periodic_cuts_dtensors_autocast_and_second_derivatives():
     split = dp.shard(x, mesh_of((2, 2)), (1, 2))
     assert_same(penalty(split, lambda a: dp.matmul(a, w, mesh_on(3, 1), [Shard(1)])), penalty(x, lambda a: a @ w))
     a, b = x.detach().flatten(1).float(), w.detach().float()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(machine.device(), torch.bfloat16):
         found = dp.matmul(distribute_tensor(a, mesh_of(4), [Shard(1)]), b, mesh_on(3, 1), [Shard(0)])
         assert_same_inside(found, a @ b, atol=0.1, rtol=0.02)
     with pytest.raises(RuntimeError, match="30"):

@@ -4,6 +4,7 @@ import functools
 import math
 import random
 
+import machine
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,7 +99,7 @@ def test_the_backward_pass_keeps_no_copy_of_the_keys():
 
 def test_autocast_and_an_empty_batch():
     operands = torch.randn(3, 2, 12, 7, 2, 8)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(machine.device(), torch.bfloat16):
         out, *grads = with_gradients(dp.neighborhood_attention, operands, 3)
     assert out.dtype == torch.bfloat16
     assert_close([out.float(), *grads], with_gradients(dp.neighborhood_attention, operands, 3), atol=0.1, rtol=0.05)

@@ -1,5 +1,6 @@
 import functools
 
+import machine
 import pytest
 import torch
 from cases import CASES
@@ -36,7 +37,7 @@ def test_on_one_rank(one_rank, name):
 
 @functools.cache
 def three_of_four():
-    return DeviceMesh("cpu", [0, 1, 3])
+    return DeviceMesh(machine.device(), [0, 1, 3])
 
 
 def run_with_an_outsider(name):

@@ -4,6 +4,7 @@ import copy
 import re
 import warnings
 
+import machine
 import pytest
 import torch
 import torch.distributed as dist
@@ -277,7 +278,7 @@ def half_precision_and_inference_mode():
         assert_same(model(pieces[:, :, :]), model(x), atol=1e-4, rtol=1e-4)
 
     def program(x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(machine.device(), torch.bfloat16):
             return F.scaled_dot_product_attention(*[F.layer_norm(x.mT @ torch.eye(4), (4,))] * 3).mean(1)
 
     check(program, [Input(x.shape, (2,), dtype=torch.float32)], "thin", atol=0.03, rtol=0.03)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from .. import compat
 from ..errors import DivergenceError
-from .grid import TIMEOUT_VARIABLE, timeout
+from .environment import TIMEOUT_VARIABLE, timeout
 
 Group = tuple[int, ...]
 

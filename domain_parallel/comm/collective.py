@@ -105,7 +105,7 @@ def start_reduce(grid: Grid, tensor: torch.Tensor, axes: Axes, reduction: str = 
     if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
         return tensor.clone
     size, dtype = _size(grid, axes), tensor.dtype
-    if size == 2 or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
+    if (size == 2 and tensor.is_cpu) or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
         shares = _start_direct(grid, tensor, axes)
         return lambda: fold(shares(), reduction)
     if reduction != "sum" or not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):

@@ -1,15 +1,13 @@
-"""A device mesh as the library uses it, and the process group beneath it."""
+"""A device mesh as the library uses it."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import math
 import os
 import reprlib
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -20,9 +18,10 @@ from .. import compat
 from ..errors import LayoutError
 from ..layout.cut import Coordinate, Layout, Shape, along, coordinates
 from ..layout.recut import Habits
+from .backends import backends
+from .environment import is_launched
 
 DATA_AXIS = "data"
-TIMEOUT_VARIABLE = "DOMAIN_PARALLEL_TIMEOUT"
 
 
 class Grid:
@@ -42,9 +41,8 @@ class Grid:
         self.domain_axes = tuple(axis for axis in range(mesh.ndim) if axis != self.data_axis)
         if self.device.type == "cpu":
             _let_gloo_wait_its_turn()
-        elif len(self.ranks) == dist.get_world_size() > 1:
-            # NCCL wants every rank in a group's first operation, and a halo exchange may leave some out.
-            dist.all_reduce(torch.zeros(1, device=self.device))
+        elif compat.root_of(mesh).size() == dist.get_world_size():
+            backends().connect_devices(self.device)
 
     @functools.cached_property
     def places(self) -> dict[int, Coordinate]:
@@ -117,6 +115,10 @@ def grid_of(mesh: DeviceMesh) -> Grid:
     return _grids[key]
 
 
+def forget_grids() -> None:
+    _grids.clear()
+
+
 def several_grids() -> bool:
     return len(_grids) > 1
 
@@ -140,43 +142,6 @@ def this_rank() -> int:
 def world_size() -> int:
     if _played:
         return _played[-1][1]
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-
-
-@functools.cache
-def timeout() -> timedelta | None:
-    """How long a rank waits for a message, if the user has said so. Otherwise the process group decides."""
-    if not (text := os.environ.get(TIMEOUT_VARIABLE)):
-        return None
-    with contextlib.suppress(ValueError, OverflowError):
-        if float(text) > 0:
-            return timedelta(seconds=max(float(text), 0.001))
-    raise ValueError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, but is {text!r}.")
-
-
-def default_device_type() -> str:
-    """CUDA if the process group is NCCL's or, before there is one, if each local rank has a GPU."""
     if dist.is_initialized():
-        return "cuda" if "nccl" in dist.get_backend() and torch.cuda.is_available() else "cpu"
-    return "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1")) else "cpu"
-
-
-def join(device_type: str) -> None:
-    """Start the process group from torchrun's environment, or for this process alone."""
-    if dist.is_initialized():
-        return
-    backend = "gloo"
-    if device_type == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-        backend = "cpu:gloo,cuda:nccl"
-    if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout() if device_type == "cuda" else None)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(_leave)
-
-
-def _leave() -> None:
-    _grids.clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,7 +20,9 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from ..errors import DivergenceError
-from . import meeting, signals, watch
+from . import rendezvous, signals, watch
+from .backends import host_group
+from .environment import is_launched
 from .signals import Stopped
 from .watch import Outcome
 
@@ -34,11 +37,6 @@ class UserError(Exception):
 
     Raise it on all ranks alike, or else inside `together`.
     """
-
-
-def is_launched() -> bool:
-    """Whether this process is one of the ranks that torchrun, or `launch`, started."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def is_joined() -> bool:
@@ -77,7 +75,7 @@ def background_group() -> dist.ProcessGroup:
 
 @functools.lru_cache(maxsize=1)
 def _second_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo")
+    return host_group()
 
 
 def set_timeout(seconds: float) -> None:
@@ -133,10 +131,13 @@ def run_rank(function: Callable[..., None], *args: Any) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         watch.die_with(os.getppid())
     try:  # with no handler for SIGTERM yet, which could not run while torch connects
-        meeting.join()
+        _join()
         roll_call = watch.RollCall() if size() > 1 else None
     except KeyboardInterrupt:
         return INTERRUPTED
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     except RuntimeError as error:
         print(
             f"error: rank {os.environ.get('RANK', 0)} cannot reach the others: {str(error).splitlines()[0]}\n"
@@ -150,6 +151,19 @@ def run_rank(function: Callable[..., None], *args: Any) -> int:
             roll_call.finish(outcome)
         outcome.show()
     return outcome.status
+
+
+def _join() -> None:
+    """Starts the process group. The ranks of a job on one machine listen on loopback only."""
+    if dist.is_initialized():
+        return
+    if not is_launched() or os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+    with warnings.catch_warnings(record=True) as caught:
+        rendezvous.join()
+    for warning in caught if rank() == 0 else ():
+        print(f"warning: {warning.message}", file=sys.stderr, flush=True)
 
 
 def _outcome_of(function: Callable[..., None], args: tuple[Any, ...]) -> Outcome:

@@ -8,17 +8,31 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from ..layout.cut import Box, Coordinate, Layout, Runs, Shape
 from ..layout.transfer import Overlap, Wants, plan_crossing, plan_transfer
 from .grid import Grid, this_rank
 from .wire import Exchange
 
 
-def indices(runs: Runs, device: torch.device) -> torch.Tensor:
-    starts = torch.tensor([run.start for run in runs], dtype=torch.int64)
-    lengths = torch.tensor([len(run) for run in runs], dtype=torch.int64)
+def _indices_on_host(runs: Runs) -> torch.Tensor:
+    starts = torch.tensor([run.start for run in runs], dtype=torch.int64, device="cpu")
+    lengths = torch.tensor([len(run) for run in runs], dtype=torch.int64, device="cpu")
     shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
-    return (shifts + torch.arange(len(shifts))).to(device)
+    return shifts + torch.arange(len(shifts), device="cpu")
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_indices(runs: Runs, device: torch.device) -> torch.Tensor:
+    with compat.outside_tracing():
+        return _indices_on_host(runs).to(device)
+
+
+def indices(runs: Runs, device: torch.device) -> torch.Tensor:
+    """The indices in `runs`, as a tensor that must not be written. A steady step copies none from the host."""
+    if len(runs) == 1:
+        return torch.arange(runs[0].start, runs[0].stop, device=device)
+    return _indices_on_host(runs) if device.type == "cpu" else _kept_indices(runs, device)
 
 
 @functools.lru_cache(maxsize=4096)

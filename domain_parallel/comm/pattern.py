@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..devices import block_size
 from ..layout.cut import Coordinate, Layout, along
 from .collective import gather_stack, identity
 from .grid import Grid
@@ -23,7 +24,7 @@ from .parcels import Parcels, start_swap
 
 Tensor = torch.Tensor
 
-STEP = 1 << 18  # elements of the data that are copied at a time, for the entries of other ranks
+STEP_ON_CPU = 1 << 18  # elements of the data that are copied at a time, for the entries of other ranks
 
 
 class Link(NamedTuple):
@@ -34,7 +35,7 @@ class Link(NamedTuple):
     length: int  # of the message
 
     def steps(self, data: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
-        count = max(STEP * data.shape[dim] // max(data.numel(), 1), 1)
+        count = max(block_size(data.device, STEP_ON_CPU) * data.shape[dim] // max(data.numel(), 1), 1)
         return zip(self.entries.split(count), self.slots.split(count))
 
 
@@ -145,7 +146,10 @@ class Pattern:
             for entries, slots in link.steps(data, dim):
                 _combine(parcels[peer], dim, slots, data.index_select(dim, entries), reduction)
         finish = self._send_back(parcels, data, dim)
-        if rows.numel() and data.numel():
+        if rows.numel() and data.numel() and not data.is_cpu and self.links:  # atomics would contend for row 0
+            for entries, own in self._own_link.steps(data, dim):
+                _combine(rows, dim, own, data.index_select(dim, entries), reduction, alpha)
+        elif rows.numel() and data.numel():
             first = rows.select(dim, 0).clone()
             _combine(rows, dim, self.own, data, reduction, alpha)
             rows.select(dim, 0).copy_(first)
@@ -178,6 +182,12 @@ class Pattern:
         counts = self.own.new_zeros(self.length)
         self.reduce(counts, 0, torch.ones_like(self.own), "sum")
         return counts
+
+    @functools.cached_property
+    def _own_link(self) -> Link:
+        """The entries that name this rank's rows, but for row 0."""
+        entries = self.own.nonzero()[:, 0]
+        return Link(entries, self.own[entries], self.length)
 
     @functools.cached_property
     def _named(self) -> Tensor:

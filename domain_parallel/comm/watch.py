@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ..errors import DEBUG_HINT
 from ..whereabouts import whereabouts
 from .agreement import listing
+from .backends import host_group
 
 PERIOD = 0.5  # seconds between roll calls
 
@@ -62,7 +63,7 @@ class RollCall:
     """
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo")
+        self._group = host_group()
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._outcome, self._ended = RUNNING, threading.Event()
         self._period = PERIOD * max(1, self._size / 256)  # rank 0 has a step to compute as well

@@ -7,6 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,9 @@ from .. import compat
 from ..errors import DEBUG_HINT, DivergenceError
 from ..layout.cut import Coordinate, Layout
 from ..whereabouts import whereabouts
-from .grid import Grid, this_rank, timeout
+from .backends import backends
+from .environment import timeout
+from .grid import Grid, this_rank
 
 Message = tuple[Coordinate, torch.Tensor]
 
@@ -33,8 +36,8 @@ class Round(NamedTuple):
     launch: Callable[[Round], Any] | None = None  # starts the collective on a round's tensors; gives torch's handle
 
     @property
-    def on_cpu(self) -> bool:
-        return (self.sends or self.receives)[0][1].is_cpu
+    def device(self) -> torch.device:
+        return (self.sends or self.receives)[0][1].device
 
     @property
     def peers(self) -> list[int]:
@@ -48,29 +51,83 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+class Started(NamedTuple):
+    """A round that torch.distributed has in hand."""
+
+    round: Round  # with the tensors that the backend was given
+    works: list[Any]  # torch's handles that are still to be waited for
+
+
+def _staged(round: Round, device: torch.device) -> Round:
+    """The round with copies of its tensors on `device`."""
+    copies = {id(tensor): tensor.to(device) for _, tensor in round.sends}
+    for _, buffer in round.receives:
+        if id(buffer) not in copies:  # the root of a broadcast sends from the buffer that the others receive in
+            copies[id(buffer)] = buffer.to(device) if not round.sends else torch.empty_like(buffer, device=device)
+    sends, receives = ([(peer, copies[id(tensor)]) for peer, tensor in side] for side in (round.sends, round.receives))
+    return round._replace(sends=sends, receives=receives)
+
+
+def _finish(works: list[Any], limit: timedelta | None = None) -> None:
+    while works:
+        works[0].wait(limit) if limit else works[0].wait()
+        del works[0]
+
+
 class Wire:
     """Carries rounds over torch.distributed. A tool puts another in its place with `using`."""
 
+    def __init__(self) -> None:
+        self._on_gpus: dict[int, Started] = {}  # by id: the rounds on GPUs that have not been waited for
+
     def start(self, round: Round) -> Any:
         """Returns a handle for `wait`."""
-        if round.launch:
-            return [round.launch(round)]
-        if round.on_cpu:  # gloo sends any dtype as bytes, and torch's checks of a batch take longer than a send
-            group: Any = dist.group.WORLD
-            receives = [group.recv([buffer], peer, 0) for peer, buffer in round.receives]
-            return receives + [group.send([tensor], peer, 0) for peer, tensor in round.sends]
-        return self.start_batch(round)
+        device = backends().carrier_for(round.device)
+        round = round if device == round.device else _staged(round, device)
+        if device.type == "cpu":
+            return Started(round, [round.launch(round)] if round.launch else self.start_on_host(round))
+        if not backends().orders_launches:  # then NCCL allows work on one communicator at a time
+            for other in self._on_gpus.values():
+                if other.round.group != round.group:
+                    _finish(other.works)
+        started = Started(round, [round.launch(round)] if round.launch else self.start_on_device(round))
+        self._on_gpus[id(started)] = started
+        return started
 
-    def start_batch(self, round: Round) -> Any:
-        ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer) for peer, buffer in round.receives]
-        ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer) for peer, tensor in round.sends]
+    def start_on_host(self, round: Round) -> list[Any]:
+        """Gloo sends any dtype as bytes, and torch's checks of a batch take longer than a send."""
+        group: Any = dist.group.WORLD
+        receives = [group.recv([buffer], peer, 0) for peer, buffer in round.receives]
+        return receives + [group.send([tensor], peer, 0) for peer, tensor in round.sends]
+
+    def start_on_device(self, round: Round) -> list[Any]:
+        group = backends().exchange_group
+        return self.start_batch(round, group) if group else self.run_in_pairs(round)
+
+    def start_batch(self, round: Round, group: dist.ProcessGroup | None = None) -> list[Any]:
+        ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer, group) for peer, buffer in round.receives]
+        ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer, group) for peer, tensor in round.sends]
         return dist.batch_isend_irecv(ops)
+
+    def run_in_pairs(self, round: Round) -> list[Any]:
+        """Exchange with one peer after the other, in a job that has no mesh of all its ranks.
+
+        A lone message needs no rank but its two. All ranks take their peers in order, and the lower of two sends
+        first, so no circle of ranks waits for each other.
+        """
+        me = dist.get_rank()
+        messages: list[Any] = [(peer, peer < me, dist.isend, tensor) for peer, tensor in round.sends]
+        messages += [(peer, peer > me, dist.irecv, buffer) for peer, buffer in round.receives]
+        for peer, _, start, tensor in sorted(messages, key=lambda message: message[:2]):
+            _finish([start(as_bytes(tensor), peer)])
+        return []
 
     def wait(self, round: Round, handle: Any) -> None:
         # With a limit of its own, a wait for a GPU would block the host. There the process group's limit holds.
-        limit = timeout() if round.on_cpu else None
-        for work in handle:
-            work.wait(limit) if limit else work.wait()
+        _finish(handle.works, None if self._on_gpus.pop(id(handle), None) else timeout())
+        if handle.round is not round:
+            for (_, buffer), (_, arrived) in zip(round.receives, handle.round.receives, strict=True):
+                buffer.copy_(arrived)
 
     def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
         """The user gives the whole `tensor`, or this rank's piece, to be laid out so. That sends nothing."""
@@ -91,7 +148,7 @@ class Tap(Wire):
         self.inner.handed(grid, layout, tensor)
 
 
-current = Wire()  # not thread-local: on a GPU the backward pass runs in other threads
+current = Wire()  # of the process: a backward pass may run on another thread
 
 
 @contextlib.contextmanager

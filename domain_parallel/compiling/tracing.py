@@ -13,7 +13,7 @@ from ..comm import wire
 from ..comm.grid import Grid
 from ..core import history
 from ..core.boundary import to_plain
-from ..core.buckets import bucketed
+from ..core.buckets import bucketed, replicated_over
 from ..core.carrier import Carrier, wrap
 from ..core.factories import Factories
 from ..core.spec import Spec, copy_form, dense_spec, spec_of
@@ -89,6 +89,9 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
         pairs = zip(slots, pieces, strict=True)
         inputs = [slot.around(piece.detach()).requires_grad_(slot.requires_grad) for slot, piece in pairs]
         bucketed.update((tensor, True) for tensor in inputs if not isinstance(tensor, Carrier))
+        replicated_over.update(
+            (tensor, grid) for tensor in inputs if not (isinstance(tensor, Carrier) or tensor.is_cpu)
+        )
         tracked = torch.is_grad_enabled()
         with torch.set_grad_enabled(tracked), Factories(grid) if len(grid.ranks) > 1 else contextlib.nullcontext():
             returned = function(*inputs)

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 from .. import compat
 from ..comm.grid import Grid
 from . import boundary, history
-from .boundary import conformed, from_dtensor, plain_gradient
-from .buckets import Buckets, bucketed, share_to_average
+from .boundary import conformed, from_dtensor, plain_gradient, to_plain
+from .buckets import Buckets, as_mean_of_ranks, bucketed, replicated_over, share_to_average
 from .carrier import Carrier
 from .factories import BackwardZeros, Factories
 from .replicas import Replicas, replicas_of
@@ -48,10 +48,32 @@ class _Completed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
         buckets = _passes[-1] if _passes and ctx.leaf is not None else None
+        if isinstance(grad, Carrier) and ctx.leaf is not None and _may_drift(ctx.leaf) and not grad._value.spec.loose:
+            grad = as_mean_of_ranks(grad, grad._value.spec.grid)
         if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
             return None
         share = share_to_average(ctx.leaf, grad) if buckets else None
         return plain_gradient(grad) if share is None else share
+
+
+def _may_drift(leaf: torch.Tensor) -> bool:
+    return not leaf.is_cpu and leaf in replicated_over and not torch.is_grad_enabled()
+
+
+def _computed_by_each_rank(nodes: list[Any]) -> list[Any]:
+    """The nodes of the parameters on a GPU that get a gradient from plain ops, as a conditioning network's do."""
+    children = (child for node in nodes if not _module_of(node).startswith(_OURS) for child, _ in node.next_functions)
+    return [child for child in dict.fromkeys(children) if hasattr(child, "variable") and _may_drift(child.variable)]
+
+
+def _equalised(leaf: torch.Tensor, grid: Grid, buckets: Buckets | None, grads: Gradients) -> Gradients:
+    """Average a plain gradient over the ranks: in a bucket if it may wait, and otherwise now."""
+    if not {*grid.ranks.values()} <= {*replicated_over[leaf].ranks.values()}:
+        grid = replicated_over[leaf]
+    if grads[0] is None or grid.outside:
+        return grads
+    grad = as_mean_of_ranks(grads[0], grid)
+    return (None if buckets and buckets.accept(leaf, grad) else to_plain(grad),)
 
 
 def plain_operand(tensor: torch.Tensor) -> torch.Tensor:
@@ -179,21 +201,31 @@ def run_backward(
     if not _passes:
         _to_average.clear()
     if replicas_of and kwargs.get("accumulate_grad"):
-        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
-        _to_average.update((replicas_of[leaf], None) for leaf in leaves if leaf in replicas_of)
+        found = (node.variable for node in nodes if hasattr(node, "variable"))
+        _to_average.update((replicas_of[leaf], None) for leaf in found if leaf in replicas_of)
     with contextlib.ExitStack() as stack:
         _guard(nodes, grid, stack)
+        with torch.set_grad_enabled(create_graph):
+            drifting = _computed_by_each_rank(nodes) if replicated_over else []
+        for node in drifting:
+            stack.enter_context(node.register_prehook(functools.partial(_equalised, node.variable, grid, buckets)))
         if buckets and nodes:  # queued first, so that the callbacks of others find the gradients in place
             stack.enter_context(nodes[0].register_prehook(lambda _: compat.at_end_of_backward(buckets.finish)))
         del nodes
         stack.enter_context(compat.with_torch_function())  # hooks and recomputations are user code
         stack.enter_context(Factories.resumed(grid))
+        # A process has one device. On a thread of its own, the pass would lose the user's line from its stack.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         _passes.append(buckets)
         stack.callback(_passes.pop)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
     for replicas in sorted(_to_average, key=lambda replicas: replicas.number) if not _passes else ():
         replicas.average()
-    return results if kwargs.get("accumulate_grad") else conform(results, inputs)
+    if kwargs.get("accumulate_grad"):
+        return results
+    leaves = {id(node.variable) for node in drifting}
+    pairs = zip(conform(results, inputs), inputs, strict=True)
+    return tuple(_equalised(leaf, grid, None, (grad,))[0] if id(leaf) in leaves else grad for grad, leaf in pairs)
 
 
 @functools.cache

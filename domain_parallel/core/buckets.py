@@ -13,12 +13,29 @@ from ..comm.collective import Pending, start_reduce
 from ..comm.grid import Grid
 from ..layout.cut import Axes
 from . import history
-from .carrier import Carrier
+from .carrier import Carrier, value_of, wrap_piece
 
 BUCKET_BYTES = 4 << 20
 
 bucketed = WeakIdKeyDictionary()  # the parameters that `parallelize` has seen
 averaged_later = WeakIdKeyDictionary()  # by parameter: the mesh over which FSDP2 will average its gradient
+replicated_over = WeakIdKeyDictionary()  # by parameter on a GPU: the mesh whose ranks must keep equal copies of it
+
+
+def as_mean_of_ranks(grad: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """The gradient as a pending mean over the mesh axes along which each rank has computed it for itself.
+
+    A GPU's kernels add by atomics, and are chosen by timing, so those ranks' results differ in their last bits.
+    An optimizer amplifies that, and their copies of the parameter would drift apart.
+    """
+    with compat.below_autograd():
+        value = value_of(grad, grid)
+        layout = value.spec.layout
+        free = [axis for axis, size in enumerate(grid.shape) if size > 1 and axis not in layout.used_axes]
+        if not free or layout.reduction != "sum":
+            return grad
+        share = value.read(layout) / math.prod(grid.shape[axis] for axis in free)
+        return wrap_piece(share, layout.with_partial((*layout.partial, *free)), grid)
 
 
 def share_to_average(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor | None:
@@ -40,6 +57,7 @@ class _Kind(NamedTuple):
     grid: Grid
     axes: Axes
     dtype: torch.dtype
+    device: torch.device
 
 
 class Buckets:
@@ -62,7 +80,7 @@ class Buckets:
                 return False
             if not history.Pass.ranks <= value.spec.grid.reach:  # others wait for it
                 return False
-            kind, piece = _Kind(value.spec.grid, layout.partial, value.spec.dtype), value.read(layout)
+            kind, piece = _Kind(value.spec.grid, layout.partial, value.spec.dtype, grad.device), value.read(layout)
             self._open.setdefault(kind, []).append((parameter, piece))
             self._bytes[kind] = self._bytes.get(kind, 0) + piece.nbytes
             if self._bytes[kind] >= BUCKET_BYTES:
@@ -84,8 +102,17 @@ class Buckets:
         with torch.no_grad():
             while self._sent:
                 parameters, pending = self._sent.pop(0)
-                for parameter, grad in zip(parameters, pending().split([p.numel() for p in parameters]), strict=True):
-                    if parameter.grad is None:
-                        parameter.grad = torch.empty_like(parameter).copy_(grad.view(parameter.shape))
-                    else:
-                        parameter.grad += grad.view(parameter.shape)
+                _accumulate(parameters, pending())
+
+
+def _accumulate(parameters: list[torch.Tensor], flat: torch.Tensor) -> None:
+    """Add a bucket to the parameters' gradients, in a kernel for all that have one and a kernel for the others."""
+    grads = [grad.view(p.shape) for p, grad in zip(parameters, flat.split([p.numel() for p in parameters]))]
+    old = [(p.grad, grad) for p, grad in zip(parameters, grads) if p.grad is not None]
+    new = [(p, grad) for p, grad in zip(parameters, grads) if p.grad is None]
+    if old:
+        torch.ops.aten._foreach_add_.List(*map(list, zip(*old)))
+    for parameter, _ in new:
+        parameter.grad = torch.empty_like(parameter)
+    if new:
+        torch.ops.aten._foreach_copy_.default([p.grad for p, _ in new], [grad for _, grad in new])

@@ -10,6 +10,7 @@ import torch
 
 from .. import compat
 from ..comm.grid import Grid
+from .mixed_devices import result_device
 from .spec import Form, Spec
 from .value import Value
 
@@ -50,9 +51,7 @@ class Call:
     @functools.cached_property
     def results(self) -> list[Form | None]:
         """The global forms of the results. Asking raises the errors that one device would raise."""
-        device = (
-            self.kwargs.get("device") or max(self.specs, key=lambda spec: (spec.ndim > 0, not spec.loose)).form.device
-        )
+        device = self.kwargs.get("device") or result_device(self.op, self.specs)
         metas = [self._meta] if self.returns_one else self._meta
         forms = [None if meta is None else Form.of(meta, torch.empty(0, device=device).device) for meta in metas]
         if self.op.is_view or compat.written_arguments(self.op):

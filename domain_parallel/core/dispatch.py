@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from . import history
 from .call import FAMILIES, RULES, UNPLANNED, Args, Call, Kwargs, Runner, substitute
 from .carrier import Carrier, grid_in, value_of, wrap
 from .gather import gathered
+from .mixed_devices import indexes_from_host, require_one_device
 from .value import Value
 
 MAX_PLANS = 8192
@@ -115,6 +117,11 @@ def forget_plans() -> None:
     _generations.clear()
 
 
+def _with_indices_on_device(op: compat.Op, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    table, indices, *others = args
+    return op(table, [index if index is None else index.to(table.device) for index in indices], *others, **kwargs)
+
+
 def _plan(call: Call, args: Args) -> Runner:
     op = call.op
     if call.kwargs.get("device") == torch.device("meta"):  # torch's own formulas ask for shapes in this way
@@ -126,6 +133,9 @@ def _plan(call: Call, args: Args) -> Runner:
     writes_plain = "self" in compat.written_arguments(op) and not isinstance(args[0], Carrier)
     if rule is None or writes_plain:
         return gathered(call)
+    if len(args) > 1 and indexes_from_host(op, call.specs, call.args[1]):
+        return functools.partial(_with_indices_on_device, op)
+    require_one_device(op, call.specs)
     try:
         return rule(call, *call.args, **call.kwargs) or gathered(call)
     except RuntimeError as error:

@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import compat
+from ..comm.backends import CPU
 from ..comm.grid import Grid
 from ..layout.cut import Layout
 from . import history
@@ -90,12 +91,12 @@ class Factories(TorchFunctionMode):
         special = any(kwargs.get(name) is not None for name in ("out", "layout", "names")) or kwargs.get("pin_memory")
         device = torch.empty(0, device=kwargs.get("device")).device
         of_tensors = any(isinstance(arg, torch.Tensor) for arg in compat.pytree.tree_leaves((args, kwargs)))
-        if by_torch or special or of_tensors or kwargs.get("requires_grad") or device != self.grid.device:
+        if by_torch or special or of_tensors or kwargs.get("requires_grad") or device not in (self.grid.device, CPU):
             return func(*args, **kwargs)
         self.used = True
         if func in self.RAMPS:  # one axis of a grid: torch computes it, so that its values are torch's to the bit
             with compat.below_autograd():
-                ramp = func(*args, **kwargs)
+                ramp = func(*args, **{**kwargs, "device": device})
             layout = self.grid.whole(ramp.shape)
             return _deferred(Form.of(ramp), layout, self.grid, lambda wanted: (ramp, layout), True)
         form = Form.of(func(*args, **{**kwargs, "device": "meta"}), device)

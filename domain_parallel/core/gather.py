@@ -12,6 +12,7 @@ from ..errors import LayoutError, report_gather
 from ..layout.cut import Layout, Shape
 from .call import Args, Call, Kwargs, Runner, substitute
 from .carrier import Carrier, wrap_piece
+from .mixed_devices import result_device
 from .spec import Form, Spec, copy_form
 from .value import Value
 
@@ -56,7 +57,7 @@ def _nothing(call: Call, sources: list[Layout]) -> Any:
     except NotImplementedError:
         call.grid.require_member(f"{call.op}, whose result depends on the data,")
         raise
-    empty = torch.empty(0, device=call.grid.device)
+    empty = torch.empty(0, device=result_device(call.op, call.specs))
     return call.pack([f and wrap_piece(empty.to(f.dtype), layout_like(f.shape, sources), call.grid, f) for f in forms])
 
 

@@ -32,7 +32,7 @@ class Replicas:
         """At the end, since replicas may use different parameters. What earlier passes left is equal on all already."""
         grid, axes = self.grid, (self.axis,)
         parameters = [p for p in (ref() for ref in self.parameters) if p is not None and p.requires_grad]
-        used = torch.tensor([parameter.grad is not None for parameter in parameters], device=grid.device)
+        used = torch.tensor([parameter.grad is not None for parameter in parameters], device="cpu")
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
         for parameter, anywhere in zip(parameters, start_reduce(grid, used, axes, "max")().tolist(), strict=True):
             if anywhere:
@@ -40,7 +40,5 @@ class Replicas:
                 by_dtype.setdefault(parameter.dtype, []).append(_piece(parameter.grad))
         for grads in by_dtype.values():
             flat = torch.cat([grad.reshape(-1) for grad in grads]).div_(grid.shape[self.axis])
-            for grad, mean in zip(
-                grads, start_reduce(grid, flat, axes)().split([g.numel() for g in grads]), strict=True
-            ):
-                grad.copy_(mean.view(grad.shape))
+            means = start_reduce(grid, flat, axes)().split([grad.numel() for grad in grads])
+            torch.ops.aten._foreach_copy_.default(grads, [mean.view(grad.shape) for grad, mean in zip(grads, means)])

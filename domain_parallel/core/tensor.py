@@ -212,6 +212,13 @@ class ShardTensor(Carrier):
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
         return self._plain_for("DLPack").__dlpack__(**options)
 
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        """CuPy, Numba and Warp would pair the address of the piece with the shape of the whole."""
+        if not self.is_cuda:
+            raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
+        return self._plain_for("__cuda_array_interface__").__cuda_array_interface__
+
     def apply_(self, callable: Any) -> torch.Tensor:
         self._plain_for("apply_").apply_(callable)
         return self

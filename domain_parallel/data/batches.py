@@ -11,6 +11,7 @@ from ..comm import job
 from .examples import Block, Examples
 from .slabs import Slabs
 from .statistics import Statistics
+from .uploading import Upload
 
 
 class Batch(NamedTuple):
@@ -22,7 +23,8 @@ class Batch(NamedTuple):
     present: Tensor | None = None  # with further steps: 0 where the latest frame is missing, and otherwise 1
 
 
-Piece = tuple[Block, tuple[np.ndarray, ...]]  # a step's slab, and the arrays for input, target and weight
+# A step's slab, and its input, target and weight. A first step that others follow also has `present`.
+Piece = tuple[Block, tuple[Upload, ...]]
 
 
 def read_batch(examples: Examples, indices: Sequence[int], slabs: Slabs, statistics: Statistics) -> Batch:
@@ -54,14 +56,18 @@ def reader(
 
     def read() -> list[Piece]:
         pieces: list[Piece] = []
+        start = slabs.uploader.start
         for block in examples.read_steps(own, region):
             if pieces and block is pieces[-1][0]:
                 pieces.append(pieces[-1])
                 continue
             same_input = pieces and block.input is pieces[-1][0].input
-            given = pieces[-1][1][0] if same_input else statistics.input.for_model(block.input)
+            given = pieces[-1][1][0] if same_input else start(statistics.input.for_model(block.input))
             weight = np.multiply(np.isfinite(block.target), 1 if area is None else area, dtype=np.float32)
-            pieces.append((block, (given, statistics.target.for_model(block.target), weight)))
+            pieces.append((block, (given, start(statistics.target.for_model(block.target)), start(weight))))
+        if len(pieces) > 1:
+            first, uploads = pieces[0]
+            pieces[0] = first, (*uploads, start(np.isfinite(first.offset)))
         return pieces
 
     return read
@@ -70,14 +76,14 @@ def reader(
 def assemble(read: Callable[[], list[Piece]], size: int, examples: Examples, slabs: Slabs) -> Batch:
     with job.together():
         pieces = read()
-    distinct = {id(array): array for _, arrays in pieces for array in arrays}  # steps share what does not change
-    tensors = {key: slabs.join(array, size, examples.grid) for key, array in distinct.items()}
+    distinct = dict.fromkeys(upload for _, uploads in pieces for upload in uploads)  # steps share what does not change
+    local = {upload: upload() for upload in distinct}
+    tensors = {upload: slabs.wrap(piece, (size, piece.shape[1], *examples.grid)) for upload, piece in local.items()}
     steps = []
-    for block, arrays in pieces:
-        given, target, weight = (tensors[id(array)] for array in arrays)
-        steps.append(Batch(given, target, weight, block))
-    present = slabs.join(np.isfinite(steps[0].slab.offset), size, examples.grid) if steps[1:] else None
-    return steps[0]._replace(later=tuple(steps[1:]), present=present)
+    for block, uploads in pieces:
+        given, target, weight, *present = (tensors[upload] for upload in uploads)
+        steps.append(Batch(given, target, weight, block, present=present[0] if present else None))
+    return steps[0]._replace(later=tuple(steps[1:]))
 
 
 def blank_batch(examples: Examples, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> Batch:

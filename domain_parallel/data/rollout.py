@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import shard_alike
+from ..devices import table_on
 from .batches import Batch
 from .statistics import Statistics
 
@@ -26,7 +27,7 @@ def roll_out(
         return
 
     def per_channel(values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=state.dtype, device=state.device).reshape(-1, *[1] * (state.dim() - 2))
+        return table_on(state.device, tuple(values.tolist()), state.dtype).reshape(-1, *[1] * (state.dim() - 2))
 
     width, given, wanted = batch.target.shape[1], statistics.input, statistics.target
     past = history * width

@@ -12,6 +12,7 @@ from torch.distributed.tensor import Shard
 from .. import ShardTensor
 from ..layout.balance import balanced_sizes
 from .arrays import Region
+from .uploading import Uploader
 
 
 def bounds(size: int, pieces: int) -> list[int]:
@@ -29,7 +30,7 @@ class Slabs:
 
     def __init__(self, mesh: DeviceMesh, align: int = 1, speeds: Sequence[float] | None = None) -> None:
         """The grid is cut at multiples of `align`, and in proportion to the `speeds` of the ranks."""
-        self.mesh, self._align = mesh, align
+        self.mesh, self._align, self.uploader = mesh, align, Uploader(mesh.device_type)
         table = np.ones(mesh.shape) if speeds is None else np.reshape(list(speeds), mesh.shape)
         self._speeds = [tuple(np.moveaxis(table, axis, 0).reshape(n, -1).mean(1)) for axis, n in enumerate(mesh.shape)]
         names = mesh.mesh_dim_names or ()
@@ -57,8 +58,7 @@ class Slabs:
 
     def join(self, slab: np.ndarray, batch: int, grid: Sequence[int]) -> ShardTensor:
         """The float32 tensor (batch, channel, *grid) of which `slab` is this rank's piece. Nothing is sent."""
-        local = torch.from_numpy(np.ascontiguousarray(slab, dtype=np.float32)).to(self.mesh.device_type)
-        return self.wrap(local, (batch, slab.shape[1], *grid))
+        return self.wrap(self.uploader.start(slab)(), (batch, slab.shape[1], *grid))
 
     def local_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(len(range(size)[self._own(dim, size)]) for dim, size in enumerate(shape))

@@ -114,9 +114,12 @@ class Ring:
         first, end = keys.start + seen, row + len(queries)
         if seen:
             yield Tile(slice(row, end), slice(column, column + seen), slice(keys.start, first), False)
-        if first < min(keys.stop, queries.stop):
-            local = slice(column + seen, column + len(keys))
-            yield Tile(slice(row + first - queries.start, end), local, slice(first, keys.stop), True)
+        if (side := min(keys.stop, queries.stop) - first) > 0:
+            top, columns = row + first - queries.start, slice(column + seen, column + seen + side)
+            # A square, since kernels differ on where an oblong's diagonal lies; then the queries below it.
+            yield Tile(slice(top, top + side), columns, slice(first, first + side), True)
+            if top + side < end:
+                yield Tile(slice(top + side, end), columns, slice(first, first + side), False)
 
 
 def _placed(runs: Runs) -> list[tuple[int, range]]:

@@ -12,17 +12,20 @@ from torch.autograd.function import once_differentiable
 from .. import compat
 from ..core.boundary import to_plain
 from ..core.call import Call, Runner, rule
-from ..core.carrier import Carrier, grid_in, value_of
+from ..core.carrier import Carrier, grid_in, spec, value_of, wrap_piece
 from ..core.function import override
 from ..core.runners import composed
 from ..core.spec import Form, Spec, copy_form
 from ..layout.attention import HEADS, TOKENS, WIDTH
-from .common import accumulating, aten
-from .random import draw_key
+from .attention_kernels import ALIGNMENT, CUDNN, FLASH, ON_CPU, Kernel, kernel_for, wants_math
+from .common import accumulating, aten, piece_of, unexpanded
+from .random_bits import draw_key
 from .ring import RingAttention
 from .scores import Scores
 
 Tensor = torch.Tensor
+
+FLASH_ON_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 _multi_head = compat.with_visible_inner_calls(F.multi_head_attention_forward)
 
@@ -33,16 +36,21 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
         return _multi_head(*args, **kwargs)
 
 
-class _ByScores(torch.autograd.Function):
+class _OnKernel(torch.autograd.Function):
+    """Attention on a given kernel. The backward pass keeps it, though it may run outside `sdpa_kernel`."""
+
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, scores: Scores
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, kernel: Kernel
     ) -> Any:
         with compat.below_autograd():
             ctx.grid = grid = grid_in([q, k, v, mask])
-            specs = [None if tensor is None else value_of(tensor, grid).spec for tensor in (q, k, mask)]
-            ctx.ring, ctx.scale = RingAttention(grid, *specs, causal, scores), scale  # type: ignore[call-arg, arg-type]
+            queries, keys = (value_of(tensor, grid).spec for tensor in (q, k))
+            masks = None if mask is None else value_of(mask, grid).spec
+            ctx.ring, ctx.scale = RingAttention(grid, queries, keys, masks, causal, kernel), scale
             out, lse = ctx.ring.forward(q, k, v, attn_mask=mask, scale=scale)
+            layout = spec(out).layout
+            out = wrap_piece(piece_of(out, layout, grid), layout, grid, _result_form(queries.form, kernel))
         ctx.save_for_backward(q, k, v, out, lse, mask)
         return out
 
@@ -55,7 +63,28 @@ class _ByScores(torch.autograd.Function):
         return *grads, *[None] * (7 - len(grads))
 
 
-@override(F.scaled_dot_product_attention)
+def _result_form(q: Form, kernel: Kernel) -> Form:
+    """With the strides that torch's kernel gives, on which a model's next `view` may rely."""
+    if kernel in (FLASH, CUDNN):
+        return copy_form(q)
+    if q.device.type == "cpu" or q.dtype == torch.float64:  # torch takes the unfused form
+        return Form.contiguous(q.shape, q.dtype, q.device)
+    batch, heads, tokens, width = q.shape
+    return Form(q.shape, (tokens * heads * width, width, heads * width, 1), 0, q.dtype, q.device)
+
+
+def _in_four_dims(tensor: Tensor, batch: torch.Size, broadcasts: bool = False) -> Tensor:
+    """(batch, heads, rows, columns). A tensor that `broadcasts` keeps size one where it can."""
+    tensor = tensor[(None,) * (len(batch) + 2 - tensor.ndim)] if tensor.ndim < len(batch) + 2 else tensor
+    if len(batch) == 2 and (broadcasts or tensor.shape[:2] == batch):
+        return tensor
+    if len(batch) < 2:
+        tensor, batch = tensor.reshape(-1, 1, *tensor.shape[-2:]), torch.Size((math.prod(batch), 1))
+    outer = tensor.shape[:-3] if broadcasts and math.prod(tensor.shape[:-3]) == 1 else batch[:-1]
+    return tensor.expand(*outer, -1 if broadcasts else batch[-1], -1, -1).flatten(0, -4)
+
+
+@override(F.scaled_dot_product_attention, aten.scaled_dot_product_attention, aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -74,60 +103,63 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
         q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
-    fits = min(q.ndim, k.ndim, v.ndim) > 1 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
-    fusable = fits and q.dtype == k.dtype == v.dtype and q.is_floating_point() and q.numel() and v.numel()
-    # Only the unfused form has a second derivative; users ask for it with sdpa_kernel(SDPBackend.MATH).
-    only_math = not (torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
-    if not fusable or only_math or (is_causal and mask is not None) or not 0 <= dropout_p <= 1:
+    if len(devices := {str(tensor.device) for tensor in (q, k, v, mask) if tensor is not None}) > 1:
+        raise RuntimeError(f"scaled_dot_product_attention: the tensors must be on one device, not on {sorted(devices)}")
+
+    def unfused(q: Tensor = q, k: Tensor = k, v: Tensor = v, mask: Tensor | None = mask) -> Tensor:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return aten._scaled_dot_product_attention_math(q, k, v, mask, dropout_p, is_causal, **options)[0]
+
+    fits = min(q.ndim, k.ndim, v.ndim) > 1 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
+    fusable = fits and q.dtype == k.dtype == v.dtype and q.is_floating_point() and q.numel() and v.numel()
+    if not fusable or wants_math() or (is_causal and mask is not None) or not 0 <= dropout_p <= 1:
+        return unfused()
 
     if enable_gqa:
         k, v = (
             t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v)
         )
     batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    scale, width = q.shape[-1] ** -0.5 if scale is None else scale, v.shape[-1]
+    factor, width = q.shape[-1] ** -0.5 if scale is None else scale, v.shape[-1]
     common = max(q.shape[-1], width)
-    common += 0 if device == "cpu" else -common % 8
-
-    def four_dims(tensor: Tensor) -> Tensor:
-        if len(batch) == 2 and tensor.shape[:-2] == batch:
-            return tensor
-        return tensor.expand(*batch, -1, -1).reshape(-1, batch[-1] if len(batch) > 1 else 1, *tensor.shape[-2:])
-
-    q, k, v = (four_dims(t if t.shape[-1] == common else F.pad(t, (0, common - t.shape[-1]))) for t in (q, k, v))
+    common += 0 if device == "cpu" else -common % ALIGNMENT
+    q, k, v = (t if t.shape[-1] == common else F.pad(t, (0, common - t.shape[-1])) for t in (q, k, v))
+    q, k, v = (_in_four_dims(tensor, batch) for tensor in (q, k, v))
+    learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
     if mask is not None:
         mask.expand(*batch, q.shape[TOKENS], k.shape[TOKENS])  # raises unless it broadcasts
-        mask = mask.to(q.dtype)
-        mask = mask[(None,) * (4 - mask.ndim)] if len(batch) == 2 else four_dims(torch.atleast_2d(mask))
-    learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+        mask = _in_four_dims(mask.to(q.dtype) if learns_mask else unexpanded(mask), batch, broadcasts=True)
+
+    kernel = ON_CPU if device == "cpu" else kernel_for(q, k, mask is not None, is_causal)
+    if kernel is None:
+        return unfused()
     if dropout_p or learns_mask or (device != "cpu" and q.dtype == torch.float64):
-        scores = Scores(dropout_p, draw_key() if dropout_p else 0, learns_mask)
-        out = _ByScores.apply(q, k, v, mask, is_causal, scale, scores)
+        kernel = Scores(dropout_p, draw_key(q.device) if dropout_p else 0, learns_mask)
+    if kernel is ON_CPU:
+        out = FLASH_ON_CPU(q, k, v, 0.0, is_causal, attn_mask=mask, scale=factor)[0]
     else:
-        out = compat.flash_attention(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+        out = _OnKernel.apply(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
 
 
-@rule(compat.flash_attention)
+@rule(FLASH_ON_CPU)
 def attention(
     call: Call, q: Spec, k: Spec, v: Spec, p: float = 0, causal: bool = False, **options: Any
 ) -> Runner | None:
     if p or k.shape[HEADS] != q.shape[HEADS] or all(operand.loose for operand in call.specs):
         return None
     forms = [copy_form(q.form), Form.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
-    return composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal).forward, forms)
+    return composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal, ON_CPU).forward, forms)
 
 
-@rule(compat.flash_attention_backward)
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, *args: Any, **options: Any) -> Runner | None:
     p, causal = args[-2:]
     return (
         None
         if p or k.shape[HEADS] != q.shape[HEADS]
-        else composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal).backward)
+        else composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
     )

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .. import compat
 from ..core.call import Call, Runner, rule
 from ..core.carrier import Carrier, wrap_piece
-from ..core.function import override
 from ..core.runners import composed
 from ..core.spec import Spec
-from .common import accumulating, aten, is_split, piece_of
+from .common import accumulating, aten, is_split, piece_of, without_cudnn
 from .norm import cut_like, sums
 from .reduce import moments
 from .standardise import Standardiser, centre_gradient, is_cut_by_points
@@ -22,19 +20,11 @@ from .standardise import Standardiser, centre_gradient, is_cut_by_points
 Tensor = torch.Tensor
 
 
-def _without_cudnn(function: Any) -> None:
-    @override(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with compat.without_cudnn():
-            return function(*args, **kwargs)
-
-
 # With cuDNN they would arrive as other ops, whose saved statistics are of one device only.
-for _function in (F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm):
-    _without_cudnn(_function)
+without_cudnn(F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm)
 
 
-def _geometry(x: Spec) -> tuple[tuple[int, ...], list[int], int]:
+def geometry(x: Spec) -> tuple[tuple[int, ...], list[int], int]:
     """The dims that the statistics span, the shape that a value for each channel broadcasts in, and the count."""
     return (0, *range(2, x.ndim)), [-1, *[1] * (x.ndim - 2)], x.layout.numel // x.shape[1]
 
@@ -49,7 +39,7 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
     # The op does not declare that it writes the running statistics, so it may run whole only on their own memory.
     if all(operand.loose and not operand.deferred for operand in call.specs) or 0 in x.shape:
         return None
-    dims, shape, count = _geometry(x)
+    dims, shape, count = geometry(x)
 
     def blend(running: Tensor | None, value: Tensor, momentum: float) -> None:
         if running is not None:
@@ -101,7 +91,7 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
 def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *args: Any) -> Runner | None:
     if not is_split(call) or 0 in x.shape:
         return None
-    dims, shape, count = _geometry(x)
+    dims, shape, count = geometry(x)
 
     def steps(
         grad: Tensor, x: Tensor, weight: Any, means: Any, variances: Any, mean: Any, rstd: Any, *rest: Any

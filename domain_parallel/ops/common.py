@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from .. import compat
 from ..comm.grid import Grid
 from ..comm.move import indices
 from ..core.call import Call
 from ..core.carrier import Carrier, spec, value_of, wrap, wrap_piece
+from ..core.function import override
 from ..core.spec import Form, Spec
 from ..layout.cut import Layout, Shape
 from ..layout.factors import Labels
@@ -41,6 +44,14 @@ def accumulating(dtype: torch.dtype) -> torch.dtype:
 def cast(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Spares the call, which on a hot path costs as much as a small kernel."""
     return piece if piece.dtype is dtype else piece.to(dtype)
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with size one in the dims that only repeat, or the tensor itself if it has none."""
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
+        if size > 1 and not stride:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
 
 
 def piece_of(tensor: torch.Tensor, layout: Layout, grid: Grid) -> torch.Tensor:
@@ -95,9 +106,32 @@ def sharded(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
 
 
 def require(condition: torch.Tensor, grid: Grid, error: Exception) -> None:
-    """Raise on every rank, not only on the one that holds the bad value."""
-    if not grid.outside and not bool(condition.all()):
-        raise error
+    """Raise on every rank, not only on the one that holds the bad value.
+
+    A GPU asserts it in a kernel, as torch's own index checks do, so that the host need not wait for the answer.
+    """
+    if grid.outside:
+        return
+    holds = whole_of(condition.all(), grid)
+    if holds.is_cpu:
+        if not bool(holds):
+            raise error
+        return
+    try:
+        aten._assert_async.msg(holds, str(error))
+    except RuntimeError as failure:
+        raise error from failure
+
+
+def without_cudnn(*functions: Callable[..., Any]) -> None:
+    """Make these functions of torch, when given a ShardTensor, use torch's own ops instead of cuDNN's."""
+
+    def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with compat.without_cudnn():
+            return function(*args, **kwargs)
+
+    for function in functions:
+        override(function)(functools.partial(run, function))
 
 
 def spatial_dims(call: Call, x: Spec) -> range:

@@ -37,6 +37,7 @@ FORMULAS: dict[compat.Op, Callable[..., Any]] = {
     aten.rot90.default: _rotated,
     aten.channel_shuffle.default: lambda x, groups: x.unflatten(1, (groups, -1)).transpose(1, 2).clone().flatten(1, 2),
     aten._weight_norm_interface.default: _weight_norm,
+    aten._masked_scale.default: lambda x, mask, scale: x * mask * scale,
     aten._is_all_true.default: torch.all,
     aten._is_any_true.default: torch.any,
     aten.normal.Tensor_float: lambda mean, std=1, **options: torch.empty_like(mean).normal_(0, std, **options) + mean,

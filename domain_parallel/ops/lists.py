@@ -87,6 +87,7 @@ class _Element:
             self.values = {name: value_of(tensor, self.grid) for name, tensor in tensors.items()}
         except LayoutError as error:
             raise LayoutError(f"{op}, element {at}: {error}") from None
+        self.device = others[0].device
         for target in (tensors[name] for name in self.written):
             if not _is_plain(target) and _grid(target) is not self.grid:
                 raise LayoutError(
@@ -133,7 +134,7 @@ class _Element:
     def result(self, named: Named, piece: Tensor | None) -> Tensor:
         metas = {name: [value.spec.form.meta()] for name, value in self.values.items()}
         if piece is None or not all(value.spec.form.is_contiguous for value in self.values.values()):
-            form = Form.of(_run(self.op, {**_chosen(named, [self.at]), **metas})[0], self.grid.device)
+            form = Form.of(_run(self.op, {**_chosen(named, [self.at]), **metas})[0], self.device)
         else:
             form = Form.contiguous(self.plan.outputs[0].shape, piece.dtype, piece.device)
         layout = self.plan.outputs[0]

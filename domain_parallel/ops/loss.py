@@ -6,17 +6,20 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from .. import compat
 from ..core.call import Call, Runner, rule
 from ..core.runners import composed
 from ..core.spec import Spec
-from .common import accumulating, aten, is_split, positions, require, sharded
+from .common import accumulating, aten, is_split, positions, require, sharded, without_cudnn
 from .pointwise import pointwise
 
 Tensor = torch.Tensor
 NO_REDUCTION, MEAN = 0, 1  # torch's codes for the reduction of a loss
 LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"]
+
+without_cudnn(F.ctc_loss, torch.ctc_loss)  # even asking cuDNN whether it applies would gather
 
 
 @rule(

@@ -48,25 +48,48 @@ def _in_blocks(product: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.T
     return torch.cat(terms, -1) if len(terms) > 1 else terms[0]
 
 
-@rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
-def product(call: Call, a: Spec, b: Spec) -> Runner:
+@rule(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype, aten.mv, aten.dot, aten.vdot)
+def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> Runner:
     *inputs, output = _labels(call.op.overloadpacket)
     in_blocks = b.ndim > 1 and a.layout.is_spread and any(map(b.layout.spreads, (b.ndim - 1, b.ndim - 2)))
-    otherwise = (lambda a, b: _in_blocks(call.op, a, b)) if in_blocks else None
+    otherwise = (lambda a, b, *_: _in_blocks(lambda x, y: call.op(x, y, *dtype), a, b)) if in_blocks else None
     return factored(call, inputs, [output], linear=[(0,), (1,)], otherwise=otherwise)
 
 
-@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
-def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, **scales: Any) -> Runner:
+@rule(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype, aten.addmv)
+def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, *dtype: torch.dtype, **scales: Any) -> Runner:
     plain = WITH_BIAS[call.op.overloadpacket]
     *inputs, output = _labels(plain)
 
-    def steps(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
-        result = plain(a, b) if alpha == 1 else plain(a, b) * alpha
+    def steps(bias: torch.Tensor, *operands: Any, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+        result = plain(*operands) if alpha == 1 else plain(*operands) * alpha
         return result if beta == 0 else torch.add(result, bias, alpha=beta)
 
     names = [broadcast(bias.shape, call.result.shape, output), *inputs]
     return factored(call, names, [output], reduction=None, otherwise=steps)
+
+
+@rule(aten._scaled_mm.default)
+def scaled_product(call: Call, a: Spec, b: Spec, scale_a: Spec, scale_b: Spec, *others: Any) -> Runner | None:
+    """A float8 product, with a scale for each operand, or for each row of `a` and column of `b`.
+
+    The kernel wants the other two dims in multiples of 16, so only the rows may be split for it.
+    """
+    if scale_a.layout.numel > 1 and (scale_a.shape, scale_b.shape) != ((a.shape[0], 1), (1, b.shape[1])):
+        return None
+
+    def kernel(a: torch.Tensor, b: torch.Tensor, scale: torch.Tensor, *args: Any) -> torch.Tensor:
+        return call.op(a.contiguous(), b.T.contiguous().T, scale.contiguous(), *args)
+
+    def steps(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any = None, *_: Any) -> torch.Tensor:
+        result = (a.float() * scale_a) @ (b.float() * scale_b)
+        return result if bias is None else result + bias
+
+    inputs: list[Labels] = [(None,) * operand.ndim for operand in call.specs]
+    inputs[0], inputs[2] = (0, None), (0, None) if scale_a.layout.numel > 1 else inputs[2]
+    return factored(
+        call, inputs, [(0, None)], kernel=kernel, otherwise=steps if call.result.dtype.itemsize > 1 else None
+    )
 
 
 @rule(aten._euclidean_dist, aten._cdist_forward)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..comm.move import Route, indices
+from ..comm.move import Route
 from ..core.call import Call, Runner, rule
 from ..core.carrier import wrap_piece
 from ..core.factored import factored
@@ -67,6 +67,8 @@ class _Pool:
             Route(self.grid, self.y, self._outputs),
         )
         self.inputs, self.outputs = self._inputs(self.grid.me), self._outputs(self.grid.me)
+        own = self.y.box(self.grid.me) if "kernel_size" not in named else None
+        self.taps = {d: w[own[d][0].start : own[d][0].stop].T.to(x.form.device) for d, w in self.windows.items() if own}
         self.straddled = []  # the dims along which a window that touches this rank's rows reaches past them
         for dim in self.spatial if self.outputs else ():
             (held,), (rows,) = self.x.runs(dim, self.grid.me), self.outputs[dim]  # type: ignore[index]
@@ -115,7 +117,7 @@ class _Pool:
         for dim in reversed(self.spatial) if box and mine else ():
             assert box and mine
             values, places, stride = best, where, math.prod(self.x.shape[dim + 1 :])
-            for tap, rows in enumerate(self.windows[dim].to(x.device)[indices(mine[dim], x.device)].T):
+            for tap, rows in enumerate(self.taps[dim]):
                 value, place = (tensor.index_select(dim, rows - box[dim][0].start) for tensor in (values, places))
                 place += (rows * stride).view(-1, *[1] * (x.ndim - dim - 1))
                 better = (value > best) | value.isnan() if tap else None

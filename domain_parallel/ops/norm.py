@@ -31,7 +31,9 @@ def _widened(call: Call) -> Any:
         return call.op(*substitute(args, {}, wide)[0])
 
     return (
-        kernel if any(accumulating(s.dtype) != s.dtype for s in call.specs) and call.grid.device.type == "cpu" else None
+        kernel
+        if any(accumulating(s.dtype) != s.dtype for s in call.specs) and call.specs[0].form.device.type == "cpu"
+        else None
     )
 
 

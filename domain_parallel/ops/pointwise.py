@@ -14,11 +14,11 @@ from ..core.factored import factored
 from ..core.runners import direct
 from ..core.spec import Spec
 from ..core.value import Value
-from .common import aten, broadcast, labels, wrapped
+from .common import aten, broadcast, labels, unexpanded, wrapped
 from .view import rebind
 
 UNTAGGED = {
-    "_to_copy",
+    "_pin_memory",
     "_conj_physical",
     "copy",
     "copy_",
@@ -30,7 +30,6 @@ UNTAGGED = {
     "floor_divide",
     "masked_fill",
     "hardswish",
-    "log_sigmoid_forward",
     "_prelu_kernel",
     "_prelu_kernel_backward",
     "elu_backward",
@@ -73,6 +72,41 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Runner:
     outputs = [broadcast(form.shape, shape) if form else () for form in call.results]
     inputs = [broadcast(spec.shape, shape) for spec in call.specs]
     return factored(call, inputs, outputs, linear=_linear_in(call), elementwise=True)
+
+
+@rule(aten._to_copy.default)
+def to_copy(call: Call, x: Spec, **options: Any) -> Runner:
+    """Between devices, values that only repeat, as those of `torch.zeros` do, travel once."""
+    if call.result.device == x.form.device:
+        return pointwise(call)
+
+    def kernel(piece: torch.Tensor, **options: Any) -> torch.Tensor:
+        moved = call.op(unexpanded(piece), **options)
+        return moved if moved.shape == piece.shape else moved.expand(piece.shape).contiguous()
+
+    return factored(call, [labels(x.ndim)], [labels(x.ndim)], kernel=kernel)
+
+
+@rule(aten.log_sigmoid_forward.default)
+def log_sigmoid(call: Call, x: Spec) -> Runner:
+    """A GPU's kernel leaves the second result empty. Here it has the piece's shape, so that it can be moved."""
+
+    def kernel(piece: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        out, buffer = call.op(piece)
+        return out, buffer if buffer.shape == out.shape else buffer.new_empty(()).expand(out.shape)
+
+    return factored(call, [labels(x.ndim)], [labels(x.ndim)] * 2, kernel=kernel)
+
+
+@rule(aten.record_stream.default)
+def record_stream(call: Call, x: Spec, stream: Any) -> Runner:
+    """Marks this rank's piece, if it has one yet."""
+    return lambda args, kwargs, values: None if x.deferred else values[0].piece.record_stream(args[1])
+
+
+@rule(aten.is_pinned.default)
+def is_pinned(call: Call, x: Spec, *device: Any) -> Runner:
+    return lambda args, kwargs, values: not x.deferred and (x.idle or call.op(values[0].piece, *args[1:]))
 
 
 @rule(aten.linalg_cross)

@@ -2,63 +2,72 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import compat
 from ..comm.move import indices
 from ..core.call import Call, Runner, rule
 from ..core.carrier import spec, wrap_piece
 from ..core.runners import composed, direct
 from ..core.spec import Spec
-from .common import accumulating, aten
+from ..devices import block_size
+from ..layout.cut import Runs
+from .common import aten
+from .random_bits import as_unit, draw_key, random_bits, with_chance
 
-BLOCK = 1 << 16  # elements hashed at once, to stay in cache
+BLOCK_ON_CPU = 1 << 16  # elements hashed at once, to stay in cache
 
-Shaper = Callable[[torch.Tensor], torch.Tensor]
-
-
-def _signed(word: int) -> int:
-    return word - (1 << 64) * (word >> 63)
-
-
-def _shifted(words: torch.Tensor, bits: int) -> torch.Tensor:
-    return (words >> bits).bitwise_and_((1 << (64 - bits)) - 1)
+Shaper = Callable[[torch.Tensor], torch.Tensor]  # from random bits to values
 
 
-def unit(counters: torch.Tensor, key: int) -> torch.Tensor:
-    """SplitMix64, as float64 in the open interval from 0 to 1."""
-    words = counters.mul_(_signed(0x9E3779B97F4A7C15)).add_(key)
-    words.bitwise_xor_(_shifted(words, 30)).mul_(_signed(0xBF58476D1CE4E5B9))
-    words.bitwise_xor_(_shifted(words, 27)).mul_(_signed(0x94D049BB133111EB))
-    words.bitwise_xor_(_shifted(words, 31))
-    return _shifted(words, 12).double().add_(0.5).mul_(2.0**-52)
+def _counters(of: Spec) -> tuple[torch.Tensor, torch.Tensor]:
+    """A column and a row, whose sum has the global index of each element of this rank's piece."""
+    dims: list[tuple[Runs, int]] = [((range(1),), 1)]
+    for dim, extent in enumerate(of.shape):
+        runs, (outer, size) = of.layout.runs(dim, of.grid.me), dims[-1]
+        if size == 1:
+            dims[-1] = runs, extent
+        elif runs == (range(extent),) and len(outer) == 1 and dim < of.ndim - 1:  # merging dims saves launches
+            dims[-1] = (range(outer[0].start * extent, outer[0].stop * extent),), size * extent
+        else:
+            dims.append((runs, extent))
+    *outer_dims, (last, width) = dims
+    rows = indices(outer_dims[0][0] if outer_dims else (range(1),), of.form.device)
+    for runs, extent in outer_dims[1:]:
+        rows = torch.add(indices(runs, of.form.device), rows[:, None], alpha=extent).flatten()
+    return rows[:, None] * width, indices(last, of.form.device)
 
 
-def draw_key(generator: torch.Generator | None = None) -> Any:
-    """Every rank takes one key from the generator for each op, even if it holds nothing. A traced key is a tensor."""
-    key = torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else "cpu")
-    return key if compat.is_tracing() else int(key)
+def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: Shaper) -> torch.Tensor:
+    of = spec(like)
+    key, device = draw_key(of.form.device, generator), of.form.device
+    if of.idle:
+        return wrap_piece(torch.empty(of.local_shape, dtype=dtype, device=device), of.layout.complete, of.grid)
+    rows, columns = _counters(of)
+    size = block_size(device, BLOCK_ON_CPU)
+    if len(rows) * len(columns) <= size:
+        piece = shaper(random_bits(key, rows, columns)).to(dtype)
+    else:
+        piece, height = rows.new_empty(len(rows), len(columns), dtype=dtype), max(1, size // len(columns))
+        for top, left in itertools.product(range(0, len(rows), height), range(0, len(columns), size)):
+            down, across = slice(top, top + height), slice(left, left + size)
+            piece[down, across] = shaper(random_bits(key, rows[down], columns[across]))
+    return wrap_piece(piece.view(of.local_shape), of.layout.complete, of.grid)
 
 
-def _draw(like: torch.Tensor, dtype: torch.dtype, generator: torch.Generator | None, shaper: Shaper) -> torch.Tensor:
-    key, of = draw_key(generator), spec(like)
-    layout, device = of.layout.complete, of.form.device
-    piece = torch.empty(of.local_shape, dtype=dtype, device=device)
-    if not of.idle:
-        *outer, columns = [indices(layout.runs(dim, of.grid.me), device) for dim in range(of.ndim)] or [
-            piece.new_zeros(1).long()
-        ]
-        starts = columns.new_zeros(1)
-        for held, extent in zip(outer, of.shape[1:], strict=True):
-            starts = ((starts[:, None] + held) * extent).flatten()
-        rows = max(1, BLOCK // len(columns))
-        for block, part in zip(piece.view(-1, len(columns)).split(rows), starts.split(rows), strict=True):
-            block.copy_(shaper(unit(part[:, None] + columns, key)))
-    return wrap_piece(piece, layout, of.grid)
+def _draw(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: Shaper) -> torch.Tensor:
+    """`shaper` takes uniform numbers."""
+    return _draw_bits(like, dtype, generator, lambda bits: shaper(as_unit(bits)))
+
+
+def _chance(like: torch.Tensor, p: float, generator: Any = None) -> torch.Tensor:
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"bernoulli_ expects p in [0, 1], but got {p}")
+    return _draw_bits(like, torch.bool, generator, lambda bits: with_chance(bits, p))
 
 
 def _uniform(x: torch.Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> torch.Tensor:
@@ -77,9 +86,7 @@ def _normal(x: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any 
 def _bernoulli(x: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> torch.Tensor:
     if isinstance(p, torch.Tensor):
         return x.copy_(_draw(x, torch.float64, generator, lambda u: u) < p)
-    if not 0 <= p <= 1:
-        raise RuntimeError(f"bernoulli_ expects p in [0, 1], but got {p}")
-    return x.copy_(_draw(x, torch.bool, generator, lambda u: u < p))
+    return x.copy_(_chance(x, p, generator))
 
 
 @rule(aten.uniform_, aten.normal_, aten.bernoulli_)
@@ -136,7 +143,7 @@ def bernoulli(call: Call, p: Spec, **options: Any) -> Runner | None:
 def dropout(call: Call, x: Spec, p: float, train: bool | None) -> Runner | None:
     def run(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
         p = 0 if train is False else p
-        kept = _bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
-        return (x * kept).to(accumulating(x.dtype)) * (1 / (1 - p) if p < 1 else 0), kept
+        kept = _chance(x, 1 - p)
+        return aten.native_dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept  # it masks and scales
 
     return None if x.loose else composed(call, run)

@@ -15,6 +15,7 @@ from ..core.carrier import value_of, wrap_piece
 from ..core.factored import factored
 from ..core.runners import composed
 from ..core.spec import Spec
+from ..devices import table_on
 from ..layout.cut import along
 from .common import accumulating, aten, labels, piece_of, wrapped
 
@@ -100,7 +101,7 @@ def moments(x: torch.Tensor, dims: tuple[int, ...], grid: Grid) -> tuple[torch.T
             math.prod(len(layout.span(s, c)) / s.period for s in crossed) for c in along(grid.shape, axes, grid.me)
         ]
         centres, spreads = gather_stacks(grid, [centre, spread], axes)
-        weights = torch.tensor(shares, dtype=centre.real.dtype, device=piece.device).view(-1, *[1] * of.ndim)
+        weights = table_on(piece.device, tuple(shares), centre.real.dtype).view(-1, *[1] * of.ndim)
         # Relative to one rank's mean, so that a large common offset costs no digits.
         origin = centres[shares.index(max(shares))].nan_to_num(0, 0, 0)
         shift = (weights * (centres - origin)).sum(0)

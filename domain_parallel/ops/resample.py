@@ -124,7 +124,15 @@ class _Band:
     """
 
     def __init__(
-        self, grid: Grid, linear: _Map, dim: int, others: tuple[int, ...], source: Layout, target: Layout, dtype: Any
+        self,
+        grid: Grid,
+        linear: _Map,
+        dim: int,
+        others: tuple[int, ...],
+        source: Layout,
+        target: Layout,
+        dtype: Any,
+        device: torch.device,
     ) -> None:
         self.at = dim - len(source.shape) + len(linear.inputs)
         rows, columns, values = _matrix(linear, self.at, dtype)
@@ -161,13 +169,13 @@ class _Band:
                 needed = torch.isin(rows, wrong)
                 rows, columns, values = rows[needed], columns[needed], values[needed]
                 own = wrong[(wrong >= outputs.start) & (wrong < outputs.stop)]
-                self.wrong = (own - outputs.start).to(grid.device)
+                self.wrong = (own - outputs.start).to(device)
         computed, rows = rows.unique(return_inverse=True)
-        self.computed = (computed - (held if self.grows else reached).start).to(grid.device)
+        self.computed = (computed - (held if self.grows else reached).start).to(device)
         columns = columns - (reached if self.grows else held).start
         parts = rows, columns, values.view(-1, *[1] * (len(self.shape) - dim - 1))
         # In chunks, so that no temporary outgrows the piece.
-        self.chunks = list(zip(*(part.to(grid.device).split(len(held)) for part in parts))) if len(rows) else []
+        self.chunks = list(zip(*(part.to(device).split(len(held)) for part in parts))) if len(rows) else []
 
     def _try_kernel(self, entries: Entries, inputs: range, outputs: range) -> Tensor | None:
         """The rows that the kernel would get wrong, if they are few. It is then `self.local`."""
@@ -251,7 +259,11 @@ def resample(call: Call, x: Spec, *args: Any) -> Runner | None:
             target = scaled(layout, dim, shape[dim], grid.habits, forward)
             sizes = tuple(n if d in crossed else shape[d] for d, n in enumerate(target.shape))
             target = target.with_splits(target.splits, sizes)
-            piece, layout, others = _band(grid, linear, dim, others, layout, target, dtype)(piece), target, ()
+            piece, layout, others = (
+                _band(grid, linear, dim, others, layout, target, dtype, piece.device)(piece),
+                target,
+                (),
+            )
         return wrap_piece(piece / divisor if divisor else piece, layout, grid)
 
     return composed(call, steps, [like_kernel(call.result, x)])

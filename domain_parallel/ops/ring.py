@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 
-from .. import compat
 from ..comm.grid import Grid
 from ..comm.move import Route, indices, move
 from ..comm.wire import Exchange
@@ -18,31 +18,19 @@ from ..core.spec import Spec
 from ..layout.attention import HEADS, TOKENS, WIDTH, Ring, Tile
 from ..layout.cut import Coordinate, Layout
 from ..layout.factors import project_result
+from .attention_kernels import Kernel, by_token
+from .attention_masks import Mask
 from .common import accumulating, broadcast, piece_of
 from .scores import Scores
 
 Tensor = torch.Tensor
 
 
-def _masked_weights(lse: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """A block's true log-sum-exp under a mask, and the one to merge it by.
-
-    Kernels report 0 for a row with nothing to attend to. And a finite mask such as -1e9 swallows both the scores and
-    their number, where one device averages over all keys that share the row's highest value.
-    """
-    peak = bias.amax(-1)
-    lse = lse.masked_fill(peak == -math.inf, -math.inf)
-    swallowed = (lse == peak) & (peak < -1 / torch.finfo(lse.dtype).eps) & peak.isfinite()
-    compact = bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride()[:-1])]
-    count = (compact == compact.amax(-1, keepdim=True)).sum(-1).double()
-    return lse, torch.where(swallowed, count.log() - 1e7 - 1e3 * (-peak).double().log(), lse)
-
-
 def _share(new: Tensor, old: Tensor) -> Tensor:
     return (new - old).sigmoid_().nan_to_num_(0)[..., None]
 
 
-def _by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
+def _empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Unset memory in the order that the kernels' results have, so that those are sent without a copy."""
     batch, heads, tokens, width = shape
     return like.new_empty(batch, tokens, heads, width).transpose(HEADS, TOKENS)
@@ -63,27 +51,27 @@ class _Sum:
 
     def total(self) -> Tensor:
         if self._total is None:
-            self._total = _by_token(self.like, self.shape).zero_()
+            self._total = _empty_by_token(self.like, self.shape).zero_()
         return self._total
 
 
-def _tile_of(mask: Tensor, tile: Tile) -> Tensor:
-    mask = mask[(None,) * (4 - mask.ndim)]
-    return mask if mask.shape[-1] == 1 else mask[..., tile.global_keys]
+@functools.lru_cache(maxsize=256)
+def _planned(
+    grid: Grid, q: Layout, k: Layout, causal: bool, ordered: bool, masked: bool
+) -> tuple[Ring, dict[Layout, Route]]:
+    """The ring, and the routes that fold its tokens."""
+    ring = Ring(q, k, grid.me, causal, ordered, masked)
+    folded = (ring.q, ring.k, ring.rows) if ring.folded else ()
+    return ring, {layout: Route(grid, layout, functools.partial(ring.folded_box, layout)) for layout in folded}
 
 
 class RingAttention:
     """One call's two passes. The results of the blocks are merged by their log-sum-exp."""
 
-    def __init__(
-        self, grid: Grid, q: Spec, k: Spec, mask: Spec | None, causal: bool, scores: Scores | None = None
-    ) -> None:
-        """With `scores`, those are built in blocks instead of calling the fused kernels."""
+    def __init__(self, grid: Grid, q: Spec, k: Spec, mask: Spec | None, causal: bool, kernel: Kernel) -> None:
         self.grid, self.wide, self.default_scale = grid, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
-        ring = Ring(q.layout, k.layout, grid.me, causal, ordered=bool(mask or scores), masked=bool(mask))
-        self.ring, self.scores = ring, scores
-        folded = (ring.q, ring.k, ring.rows) if ring.folded else ()
-        self.folds = {layout: Route(grid, layout, functools.partial(ring.folded_box, layout)) for layout in folded}
+        self.kernel, ordered = kernel, mask is not None or isinstance(kernel, Scores)
+        self.ring, self.folds = _planned(grid, q.layout, k.layout, causal, ordered, mask is not None)
         self.mask: Layout | None = None  # pending over the cuts that it is broadcast along, as its gradient is
         if mask is not None:
             self.mask = project_result(self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum")
@@ -95,11 +83,11 @@ class RingAttention:
                 piece = self.folds[layout].start(piece).assemble(piece.shape)
             yield piece if piece.stride(-1) == 1 else piece.contiguous()
 
-    def _read_mask(self, mask: Tensor | None, q: Tensor) -> Tensor | None:
+    def _read_mask(self, mask: Tensor | None, q: Tensor) -> Mask | None:
         if mask is None or self.mask is None:
             return None
         piece = piece_of(mask, self.mask.complete, self.grid)[(None,) * (4 - mask.ndim)]
-        return piece.expand(-1, -1, q.shape[TOKENS], self.ring.k.shape[TOKENS]) if q.numel() else None
+        return Mask(piece, q.dtype) if q.numel() else None
 
     def _result(self, piece: Tensor, layout: Layout, home: Layout) -> Tensor:
         if layout in self.folds:
@@ -111,14 +99,14 @@ class RingAttention:
     ) -> tuple[Exchange, list[Tensor]]:
         """Start to send a pair of blocks, and to receive from `source` a pair shaped like the keys of `owner`."""
         shape = self.ring.k.local_shape(owner) if source and owner else None
-        arriving = [_by_token(t, shape) for t in sent if shape]
+        arriving = [_empty_by_token(t, shape) for t in sent if shape]
         sends = [(to, t.transpose(HEADS, TOKENS)) for t in sent if to]
         return Exchange(self.grid, sends, [(source, t.transpose(HEADS, TOKENS)) for t in arriving if source]), arriving
 
     def _blocks(self, k: Tensor, v: Tensor) -> Iterator[list[Tensor]]:
         """The keys and values of each step. The next ones travel while the caller works."""
         block, steps = [k, v], self.ring.steps[1:]
-        own = [t.transpose(HEADS, TOKENS).contiguous().transpose(HEADS, TOKENS) for t in block if steps]
+        own = [by_token(tensor) for tensor in block if steps]
         for owner, reader in steps:
             exchange, arriving = self._pass_on(own, reader, owner, owner)
             yield block
@@ -127,13 +115,16 @@ class RingAttention:
         del own
         yield block
 
-    def _options(self, tile: Tile, mask: Tensor | None, scale: float | None) -> tuple[Tensor | None, bool, float]:
-        bias = None if mask is None else mask[:, :, tile.queries, tile.global_keys]
-        return bias, tile.causal, self.default_scale if scale is None else scale
+    def _kernel_for(self, tile: Tile, device: torch.device, grad_mask: Tensor | None = None) -> Kernel:
+        if not isinstance(self.kernel, Scores):
+            return self.kernel
+        counters = self._counters(tile, device) if self.kernel.dropout else None
+        grad_bias = None if grad_mask is None else Mask.tile_of(grad_mask, tile)
+        return dataclasses.replace(self.kernel, counters=counters, grad_bias=grad_bias)
 
-    def _counters(self, tile: Tile) -> tuple[Tensor, Tensor]:
+    def _counters(self, tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
         """Their sum is the global index of each of a tile's scores."""
-        q, keys, device = self.ring.q, self.ring.k.shape[TOKENS], self.grid.device
+        q, keys = self.ring.q, self.ring.k.shape[TOKENS]
         runs = q.runs(0, self.grid.me), q.runs(HEADS, self.grid.me), self.ring.tokens(q, self.grid.me)
         batch, heads, queries = (indices(along_dim, device) for along_dim in runs)
         rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
@@ -142,29 +133,24 @@ class RingAttention:
     def forward(self, *tensors: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
         ring = self.ring
         q, k, v = self._read(tensors, ring.q, ring.k, ring.k)
-        mask, out = self._read_mask(attn_mask, q), None
+        mask, out, scale = self._read_mask(attn_mask, q), None, self.default_scale if scale is None else scale
+        q = mask.queries(q) if mask else q
         lse = q.new_full(ring.rows.local_shape(self.grid.me), -math.inf, dtype=self.wide)
-        leads = lse if mask is None else lse.to(torch.float64, copy=True)
         for (owner, _), block in zip(ring.steps, self._blocks(k, v), strict=True):
             for tile in ring.tiles(owner):
-                rows, options = (slice(None), slice(None), tile.queries), self._options(tile, mask, scale)
+                rows, bias = (slice(None), slice(None), tile.queries), mask.bias(tile) if mask else None
                 keys, values = (tensor[:, :, tile.keys] for tensor in block)
-                if self.scores:
-                    part, weight = self.scores.forward(self._counters(tile), q[rows], keys, values, *options)
-                else:
-                    part, weight = compat.fused_attention(q[rows], keys, values, *options)
-                lead = weight
-                if options[0] is not None:
-                    weight, lead = _masked_weights(weight, options[0])
+                part, weight = self._kernel_for(tile, q.device).forward(q[rows], keys, values, bias, tile.causal, scale)
+                if mask and bias is not None:
+                    blind = mask.blind(bias)
+                    part, weight = part.masked_fill_(blind[..., None], 0), weight.masked_fill(blind, -math.inf)
                 if out is None and part.shape == q.shape:
-                    out = part.to(self.wide)
+                    out, lse = part.to(self.wide), lse.copy_(weight)
                 else:
                     out = torch.zeros_like(q, dtype=self.wide) if out is None else out
-                    out[rows].lerp_(part.to(self.wide), _share(lead, leads[rows]).to(self.wide))
-                del part
-                if leads is not lse:
-                    leads[rows] = torch.logaddexp(leads[rows], lead)
-                lse[rows] = torch.logaddexp(lse[rows], weight)
+                    out[rows].lerp_(part.to(self.wide), _share(weight, lse[rows]))
+                    torch.logaddexp(lse[rows], weight, out=lse[rows])
+                del part, bias
         out = torch.zeros_like(q) if out is None else out.to(q.dtype)
         lse.masked_fill_(lse == -math.inf, 0)
         return self._result(out, ring.q, ring.q_home), self._result(lse, ring.rows, ring.rows)
@@ -185,18 +171,15 @@ class RingAttention:
         grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)
         mask, returning, grad_mask = self._read_mask(attn_mask, q), None, None
         grad_q, *totals = (_Sum(tensor, self.wide) for tensor in (q, k, v))
-        if self.mask and self.scores and self.scores.learns_mask:
+        q, factor = mask.queries(q) if mask else q, self.default_scale if scale is None else scale
+        if self.mask and isinstance(self.kernel, Scores) and self.kernel.learns_mask:
             grad_mask = q.new_zeros(self.mask.local_shape(self.grid.me), dtype=self.wide)
 
         def work(tile: Tile, block: Sequence[Tensor], shares: Sequence[_Sum]) -> None:
             rows, keys = (slice(None), slice(None), tile.queries), (slice(None), slice(None), tile.keys)
             operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
-            options = self._options(tile, mask, scale)
-            if self.scores:
-                into = None if grad_mask is None else _tile_of(grad_mask, tile)
-                parts = self.scores.backward(self._counters(tile), *operands, *options, into)
-            else:
-                parts = compat.fused_attention_backward(*operands, *options)
+            kernel, bias = self._kernel_for(tile, q.device, grad_mask), mask.bias(tile) if mask else None
+            parts = kernel.backward(*operands, bias=bias, causal=tile.causal, scale=factor)
             for total, part, tokens in zip((grad_q, *shares), parts, (tile.queries, tile.keys, tile.keys), strict=True):
                 total.add(part, tokens)
 

@@ -14,6 +14,7 @@ from ..comm.move import move
 from ..comm.pattern import Pattern
 from ..core.call import Call
 from ..core.carrier import value_of, wrap_piece
+from ..core.mixed_devices import result_device
 from ..core.patterns import remembered
 from ..core.value import Value
 from ..layout.cut import Coordinate, Layout
@@ -54,6 +55,7 @@ class Rows:
 
     def __init__(self, call: Call, access: Access, indices: Sequence[Tensor], wraps: bool = False) -> None:
         self.op, self.grid, self.access, self.wraps = call.op, call.grid, access, wraps
+        self.device = result_device(call.op, call.specs)
         self.indices = [value_of(index, self.grid) for index in indices]
         self.dim = min(access.entries, default=min(access.rows[0], len(access.shape)))
 
@@ -70,11 +72,11 @@ class Rows:
         for dim in self.access.rows:
             if dim in aligned:
                 at = self.access.entries.index(aligned[dim])
-                piece = expanded(entries.runs(at, grid.me), grid.device).view(-1, *[1] * (len(shape) - at - 1))
+                piece = expanded(entries.runs(at, grid.me), self.device).view(-1, *[1] * (len(shape) - at - 1))
             else:
                 index = next(given).fresh()
                 piece = index.read(project(entries, broadcast(index.spec.shape, entries.shape), index.spec.shape))
-            pieces.append((piece.new_empty(0) if 0 in shape else piece.expand(shape).reshape(-1)).to(grid.device))
+            pieces.append((piece.new_empty(0) if 0 in shape else piece.expand(shape).reshape(-1)).to(self.device))
         return Pattern(grid, plan.rows, entries, pieces, flag)
 
     def _pattern(self, plan: Plan) -> Pattern:
@@ -91,7 +93,7 @@ class Rows:
         layout, habits = value.spec.layout.complete, grid.habits
         plan = plan_reading(self.access, layout, self._layouts(), value.spec.deferred, habits, habits.generation)
         if grid.outside:
-            return wrap_piece(torch.empty(0, dtype=table.dtype, device=grid.device), plan.data, grid)
+            return wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.data, grid)
         pattern, (rows, data) = self._pattern(plan), self._flats(plan)
         return wrap_piece(data.undo(pattern.read(rows.of(value.fresh().read(plan.table)), self.dim)), plan.data, grid)
 
@@ -113,9 +115,9 @@ class Rows:
         """Overwrite the rows with `source`, a number or a tensor that broadcasts, or else combine it into them."""
         grid, value, data = self.grid, value_of(table, self.grid), None
         if not isinstance(source, Tensor):
-            source = torch.empty((), dtype=table.dtype, device=grid.device).fill_(source)
+            source = torch.empty((), dtype=table.dtype, device=self.device).fill_(source)
         if source.numel() == 1:
-            source = value_of(source, grid).read(grid.whole(source.shape)).to(grid.device, table.dtype)
+            source = value_of(source, grid).read(grid.whole(source.shape)).to(self.device, table.dtype)
         else:
             data = value_of(sharded(source, grid).expand(self.access.shape), grid)
         if in_place:
@@ -124,7 +126,11 @@ class Rows:
             value.prepare_write(False)
         plan = self._plan_writing(value, data and data.fresh())
         if grid.outside:
-            return table if in_place else wrap_piece(torch.empty(0, dtype=table.dtype), plan.table, grid)
+            return (
+                table
+                if in_place
+                else wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.table, grid)
+            )
         pattern, (flat_table, flat_data) = self._pattern(plan), self._flats(plan)
         values = flat_data.of(data.fresh().read(plan.data)) if data else source.reshape(())
         directly = in_place and plan.table == value.spec.layout

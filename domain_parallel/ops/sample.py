@@ -127,7 +127,7 @@ class _Sampler:
             yield slots, functools.reduce(torch.mul, (tap.weight for tap in taps))[:, None], taps
 
     def result(self, piece: Tensor | None, layout: Layout) -> Tensor:
-        piece = torch.empty(0, device=self.grid.device) if piece is None else piece
+        piece = torch.empty(0, device=self.field.spec.form.device) if piece is None else piece
         return wrap_piece(piece.to(self.field.spec.dtype), layout, self.grid)
 
 

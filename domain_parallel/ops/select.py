@@ -200,7 +200,7 @@ def bincount(call: Call, index: Spec, weights: Spec | None = None, minlength: in
         lowest, highest = map(int, index.aminmax())
         if lowest < 0:
             raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
-        form = Form.contiguous((max(highest + 1, minlength),), dtype, call.grid.device)
+        form = Form.contiguous((max(highest + 1, minlength),), dtype, index.device)
         rows = Rows(call, Access((0,), (0,), tuple(index.shape)), [index])
         zeros = constant(form, 0, call.grid.whole(form.shape), call.grid)
         return rows.write(zeros, 1 if weights is None else weights.to(dtype), False, "sum")

@@ -8,20 +8,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .. import compat
 from ..comm.move import indices
+from ..devices import block_size
 from ..layout.neighborhoods import Neighborhood
+from .attention_kernels import EFFICIENT, ON_CPU, Kernel
 from .common import accumulating
 from .scores import Scores
 
 Tensor = torch.Tensor
 
 TILE_SIDES = {1: 32, 2: 8, 3: 4}  # by the grid's dims
-ELEMENTS_AT_ONCE_ON_CPU, ELEMENTS_AT_ONCE = 1 << 20, 1 << 25
+ELEMENTS_ON_CPU = 1 << 20
+MOST_TILES = 65535  # a CUDA kernel's grid has no more blocks along the batch
 
 
 class Tiles(NamedTuple):
@@ -76,8 +78,8 @@ class TiledAttention:
         tables = [_along(axis, rows, side, q.device) for axis, rows in zip(self.axes, self.queries)]
         counts = [len(table[0]) for table in tables]
         queries, keys = (math.prod(table[at].shape[1] for table in tables) for at in (0, 2))
-        budget = ELEMENTS_AT_ONCE_ON_CPU if q.device.type == "cpu" else ELEMENTS_AT_ONCE
-        at_once = max(1, budget // (keys * (queries + 2 * q[0].numel())))
+        at_once = block_size(q.device, ELEMENTS_ON_CPU) // (keys * (queries + 2 * q[0].numel()))
+        at_once = min(max(at_once, 1), MOST_TILES)
         for numbers in torch.arange(math.prod(counts), device=q.device).split(at_once):
             origin = numbers.new_zeros(len(numbers), 1)
             tiles = Tiles(origin, origin == 0, origin, q.new_zeros(len(numbers), 1, 1))
@@ -99,17 +101,16 @@ class TiledAttention:
         )
 
     @staticmethod
-    def _kernels(q: Tensor) -> tuple[Any, Any]:
-        if q.device.type == "cpu" or q.dtype != torch.float64:
-            return compat.fused_attention, compat.fused_attention_backward
-        scores: Any = Scores(0.0, 0, False)
-        return functools.partial(scores.forward, None), functools.partial(scores.backward, None, grad_bias=None)
+    def _kernel(q: Tensor) -> Kernel:
+        if q.device.type == "cpu":
+            return ON_CPU
+        return Scores() if q.dtype == torch.float64 else EFFICIENT
 
     def forward(self, *blocks: Tensor) -> tuple[Tensor, Tensor]:
         """Takes queries, keys and values. Gives the result, and the log-sum-exp with a last dim of 1."""
         q, k, v = map(_rows, blocks)
         out, lse = torch.empty_like(q), torch.empty_like(q[..., :1], dtype=accumulating(q.dtype))
-        kernel, _ = self._kernels(q)
+        kernel = self._kernel(q).forward
         for queries, _, keys, bias in self._tiles(q):
             part, weight = kernel(_take(q, queries), _take(k, keys), _take(v, keys), bias[:, None], False, self.scale)
             out.index_copy_(0, queries.flatten(), _untiled(part))
@@ -120,12 +121,14 @@ class TiledAttention:
         """Takes the result's gradient, and the operands and results of `forward`. Sums in float32 or wider."""
         grad, q, k, v, out, lse = map(_rows, blocks)
         totals = [torch.zeros_like(rows, dtype=lse.dtype) for rows in (q, k, v)]
-        _, kernel = self._kernels(q)
+        kernel = self._kernel(q).backward
         for queries, real, keys, bias in self._tiles(q):
             parts = kernel(
                 _take(grad, queries).mul_(real[:, None, :, None]),
                 *(_take(q, queries), _take(k, keys), _take(v, keys), _take(out, queries), _take(lse, queries)[..., 0]),
-                *(bias[:, None], False, self.scale),
+                bias=bias[:, None],
+                causal=False,
+                scale=self.scale,
             )
             for total, index, part in zip(totals, (queries, keys, keys), parts, strict=True):
                 total.index_add_(0, index.flatten(), _untiled(part).to(total.dtype))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 import torch
 
@@ -38,6 +40,13 @@ def _among_first_copies(points: Array, k: int) -> Array:
     return wanted
 
 
+def _workers() -> int:
+    """Torch's threads, of which torchrun gives a rank one. Beside a GPU, a rank has its share of the cores to spare."""
+    if not torch.cuda.is_initialized() or not hasattr(os, "sched_getaffinity"):
+        return torch.get_num_threads()
+    return max(torch.get_num_threads(), len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
 class Tree:
     """Points whose global indices count from `start`. With `k`, no query may ask for more neighbours than that."""
 
@@ -57,7 +66,7 @@ class Tree:
             tied_at_end = []
             for rows in np.array_split(unsettled, 1 + len(unsettled) * width // BUDGET):
                 far, found = self._tree.query(
-                    queries[rows], width, distance_upper_bound=reach * SLACK + 1e-150, workers=torch.get_num_threads()
+                    queries[rows], width, distance_upper_bound=reach * SLACK + 1e-150, workers=_workers()
                 )
                 tied_at_end.append(rows[np.isfinite(far[:, -1]) & (far[:, -1] <= far[:, k - 1] * SLACK)])
                 found, beyond = self._indices[found], far > reach

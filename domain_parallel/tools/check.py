@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import pickle
 import sys
 import tempfile
@@ -21,7 +20,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import errors
 from ..comm import collective, job
-from ..comm.grid import default_device_type, grid_of, playing, world_size
+from ..comm.grid import grid_of, playing, world_size
+from ..comm.rendezvous import default_device_type, join
 from ..core.boundary import to_plain
 from ..errors import DivergenceError, Gather, LayoutError
 from ..layout.balance import balanced_sizes
@@ -221,7 +221,8 @@ def _finding(event: Event, blamed: str, of: str, ours: Any, theirs: Any, layout:
 
 
 def _on_these_ranks(model: nn.Module, name: str, inputs: Inputs, split: Any, tolerance: float | None) -> Verdict:
-    devices = [int(os.environ.get("LOCAL_RANK", "0"))] if default_device_type() == "cuda" else []
+    join()  # which picks this rank's GPU
+    devices = [torch.cuda.current_device()] if default_device_type() == "cuda" else []
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
         mesh = inputs.mesh or init_mesh(inputs.domain, inputs.data)
         if math.prod(mesh.shape) != world_size():

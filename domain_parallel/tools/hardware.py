@@ -7,6 +7,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .. import compat
 from ..comm.wire import Round
 
@@ -45,9 +47,9 @@ def flops_of(op: compat.Op, args: Any, kwargs: Any, result: Any) -> int:
     """Of products, convolutions and attention. Other kernels count as bound by memory."""
     from torch.utils import flop_counter  # slow to import
 
-    if op is compat.flash_attention:
+    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
         return flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
-    if op is compat.flash_attention_backward:
+    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
         return flop_counter.sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
     formula = flop_counter.flop_registry.get(op.overloadpacket)
     return formula(*args, **kwargs, out_val=result) if formula else 0

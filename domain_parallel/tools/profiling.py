@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from ..comm import wire
+from ..comm.backends import backends
 
 WARM_UP, TRACED = 2, 3  # steps. The first ones make plans, and are not typical
 
@@ -19,10 +21,10 @@ class Stopwatch(wire.Tap):
     """Adds up the time for which messages hold this rank up. On a GPU they hold up the stream, not the host."""
 
     def __init__(self) -> None:
-        self._start, self._seconds, self._events = time.perf_counter(), 0.0, list[Any]()
+        self._start, self._seconds, self._events = time.perf_counter(), 0.0, deque[Any]()
 
     def wait(self, round: wire.Round, handle: Any) -> None:
-        if (round.sends or round.receives)[0][1].is_cpu:
+        if round.device.type == "cpu" or backends().carrier_for(round.device).type == "cpu":
             start = time.perf_counter()
             self.inner.wait(round, handle)
             self._seconds += time.perf_counter() - start
@@ -34,14 +36,15 @@ class Stopwatch(wire.Tap):
         self._events.append((before, after))
 
     def settle(self) -> None:
-        """Waits for the device. Call it after each step."""
-        for before, after in self._events:
-            after.synchronize()
+        """Counts the waits that the device has behind it, without waiting for it. Call it after each step."""
+        while self._events and self._events[0][1].query():
+            before, after = self._events.popleft()
             self._seconds += before.elapsed_time(after) / 1000
-        self._events.clear()
 
     def share(self) -> float:
         """Of the time since it was made."""
+        if self._events:
+            self._events[-1][1].synchronize()
         self.settle()
         return self._seconds / (time.perf_counter() - self._start)
 

@@ -18,7 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import shard_alike
 from ..data.batches import Batch
-from ..ops.random import unit
+from ..devices import upload
+from ..ops.random_bits import as_unit, random_bits
 from .grid_task import GridTask, Predictor
 from .loss import mean_square
 from .model import takes_condition
@@ -62,8 +63,10 @@ class Diffusion(GridTask):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         target = batch.target
-        sigma = (LOG_SIGMA[0] + LOG_SIGMA[1] * torch.randn(len(target), device=target.device)).exp()
-        angle, noise = per_example(sigma.atan(), target), torch.randn_like(target)
+        # Both draws come from the CPU's generator, so that a run has the same losses on any kind of device.
+        sigma = upload((LOG_SIGMA[0] + LOG_SIGMA[1] * torch.randn(len(target), device="cpu")).exp(), target.device)
+        noise = torch.empty_like(target).normal_(generator=torch.default_generator)
+        angle = per_example(sigma.atan(), target)
         output = network(model, batch.input, angle.cos() * target + angle.sin() * noise, sigma)
         return mean_square(output - (angle.sin() * target - angle.cos() * noise), batch.weight)
 
@@ -92,5 +95,7 @@ class Diffusion(GridTask):
         noise = np.empty((len(own), *counters.shape), np.float32)
         for row, place in zip(noise, own):
             key = np.random.default_rng([self.config.seed, member, step, *place]).integers(1 << 62)
-            row[...] = torch.special.ndtri(unit(torch.tensor(counters), int(key))).numpy()
+            row[...] = torch.special.ndtri(
+                as_unit(random_bits(int(key), torch.tensor(0), torch.tensor(counters)))
+            ).numpy()
         return self.slabs.join(noise, len(places), shape[1:])

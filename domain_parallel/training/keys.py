@@ -48,6 +48,7 @@ CHECKS: dict[str, Check] = {
     "mesh.latency_us": NOT_NEGATIVE,
     "run.debug": SWITCH,
     "train.profile": SWITCH,
+    "train.tf32": SWITCH,
     "model.padding": NOT_NEGATIVE,
     "run.tensorboard": SWITCH,
     "task.history": (lambda value: type(value) is int and value >= 0, "a whole number of frames"),

@@ -16,6 +16,8 @@ from torch.distributed.tensor import Partial
 
 from .. import ShardTensor, reduce_together
 from ..comm import job, signals
+from ..comm.grid import grid_of
+from ..devices import table_on
 from .learner import Learner
 from .saver import Saver
 
@@ -93,8 +95,8 @@ def tell(
     metrics: dict[str, Tensor], has_problem: bool, signal: int, mesh: DeviceMesh
 ) -> tuple[ShardTensor, dict[str, Tensor]]:
     """A step's one message. Gives the numbers of ranks with a problem and with each signal, and the metrics."""
-    flags = [has_problem, *(signal == number for number in signals.STOPS)]
-    own = torch.tensor(flags, dtype=torch.int32, device=mesh.device_type)
+    flags = has_problem, *(signal == number for number in signals.STOPS)
+    own = table_on(grid_of(mesh).device, flags, torch.int32)
     return reduce_together((ShardTensor.from_local(own, mesh, [Partial()] * mesh.ndim, "chunk", own.shape), metrics))
 
 
@@ -103,8 +105,12 @@ def agree(
 ) -> tuple[dict[str, float], int]:
     """Completes a step's metrics, raises any rank's problem, and gives any rank's signal, or 0."""
     counts, metrics = tell(metrics, problem.error is not None, request.number, mesh)
-    problems, *stops = counts.to_local().tolist()
+    numbers = [
+        value.full_tensor() if isinstance(value, ShardTensor) else value for value in (counts, *metrics.values())
+    ]
+    problems, *others = torch.cat([value.double().view(-1) for value in numbers]).tolist()  # the one wait for a GPU
+    stops, values = others[: len(signals.STOPS)], others[len(signals.STOPS) :]
     if problems:
         problem.raise_everywhere()
     stop = next((number for number, count in zip(signals.STOPS, stops) if count), 0)
-    return {name: value.item() for name, value in metrics.items()}, stop
+    return dict(zip(metrics, values, strict=True)), stop

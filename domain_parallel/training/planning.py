@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import LayoutError, check, parallelize, shard
 from ..comm import job
-from ..comm.grid import default_device_type, playing
+from ..comm.grid import playing
+from ..comm.rendezvous import default_device_type
 from ..sharding import mesh_axes
 from ..tools.choice import Option, Ranking, rank_options
 from ..tools.explain import explain_stage, hollow_copy, stand_in, take_first_step

@@ -15,8 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from domain_parallel.models import POINT_MODELS
 
-from .. import partition
+from .. import ShardTensor, partition
 from ..comm import job
+from ..comm.collective import start_reduce
+from ..comm.grid import grid_of
 from ..data.arrays import Limit
 from ..data.examples import Block
 from ..data.points.clouds import Clouds
@@ -130,8 +132,11 @@ class PointTask(Task[list[Group]]):
         loss = sum(others, first)
         if self.shares.replicas == 1 or not any(group.blocks for group in batch):
             return loss
-        own = loss.item()  # gradients are averaged over the replicas later; the value that is logged, here
-        return loss + (job.total(np.array([own])).item() / job.size() - own)
+        # Gradients are averaged over the replicas later; the value that is logged, here.
+        own = (loss.full_tensor() if isinstance(loss, ShardTensor) else loss).detach()
+        grid = grid_of(self.shares.slabs.mesh)
+        assert grid.data_axis is not None
+        return loss + (start_reduce(grid, own, (grid.data_axis,))() / self.shares.replicas - own)
 
     def _predictions(self, model: nn.Module, clouds: Clouds) -> Iterator[tuple[Sequence[int], Predicted]]:
         """Each batch's indices, and this replica's part of it, in the data's units."""

@@ -10,6 +10,7 @@ from ..comm import job
 from .opening import build_mesh, check_same_data, check_same_keys, open_task
 from .request import config_for, read_request
 from .terminal import Terminal, duration
+from .tf32 import tf32
 from .trained import load_run
 
 
@@ -34,6 +35,7 @@ def run(words: Sequence[str]) -> None:
 
     terminal, start = Terminal(silent=job.rank() > 0), time.monotonic()
     terminal.rows([*task.describe(), ("model", f"{config.model.name}, from step {trained.step:,} of {config.run.dir}")])
-    with torch.no_grad(), terminal.progress(0, len(task), "predicting", "example") as show:
+    progress = terminal.progress(0, len(task), "predicting", "example")
+    with torch.no_grad(), tf32(config.train.get("tf32")), progress as show:
         task.predict(model, config.predict.output, lambda done: show(done, None))
     terminal.rows([("output", f"{config.predict.output}, in {duration(time.monotonic() - start)}")])

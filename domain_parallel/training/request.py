@@ -13,7 +13,7 @@ from .config import as_path, literal, load_config
 FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
 # and these do unless they are given.
 KEPT = (
-    *("seed", "task.members", "task.sampler_steps", "train.batch_size"),
+    *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32"),
     *("data.positions", "data.axes", "data.join", "data.limit_gb"),
 )
 OWN = ("output", "steps", "start", "coarse")
@@ -74,7 +74,7 @@ def config_for(request: Request, run: DictConfig) -> DictConfig:
 
     config = OmegaConf.create(literal(stored | {"predict": request.wanted}))
     for key in (*FRESH, *(key for key in KEPT if key in given)):
-        OmegaConf.update(config, key, literal(OmegaConf.select(checked, key)), merge=False)
+        OmegaConf.update(config, key, literal(OmegaConf.select(checked, key)), merge=False, force_add=True)
     if request.wanted["coarse"] is not None and config.data.coarsen == 1:
         raise UserError("coarse is for a run that downscales, and this one has no data.coarsen.")
     if "train.batch_size" in given:

@@ -32,6 +32,7 @@ FREE = (
     "train.activation_checkpointing",
     "train.accumulate",
     "train.profile",
+    "train.tf32",
 )
 
 

@@ -30,6 +30,7 @@ from .saver import Saver
 from .schedule import Schedule, batches
 from .task import Task
 from .terminal import Terminal, duration
+from .tf32 import tf32
 from .trained import load_run
 
 
@@ -37,7 +38,7 @@ def run(config: DictConfig) -> None:
     """Trains from the start, or from the newest checkpoint in `run.dir`, and then scores the model."""
     job.set_timeout(config.run.timeout)
     choice = take_best_mesh(config) if config.mesh.domain == AUTO else ""
-    with debug() if config.run.debug else contextlib.nullcontext():
+    with debug() if config.run.debug else contextlib.nullcontext(), tf32(config.train.tf32):
         train_and_score(config, choice)
 
 

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
@@ -16,6 +15,7 @@ from ..arrays import Limit
 from ..examples import Block
 from ..slabs import Slabs
 from ..statistics import MOST_EXAMPLES, Scaler, Statistics, moments
+from ..uploading import Upload
 from .clouds import Cloud, Clouds
 
 
@@ -58,28 +58,31 @@ class Shares:
         return plans[self.replica] + [([smallest], 0.0)] * (max(map(len, plans)) - len(plans[self.replica]))
 
     def join(self, values: np.ndarray, cloud: Cloud) -> ShardTensor:
-        """Nothing is sent."""
-        shapes = [(*values.shape[:2], n) for n in np.diff(cloud.cut(self.pieces)).tolist()]
-        local = torch.from_numpy(values).to(self.domain.device_type)
-        return ShardTensor.from_local(local, self.domain, [Shard(2)], {0: shapes}, (*values.shape[:2], cloud.points))
+        """The float32 tensor of which `values` are this rank's rows. Nothing is sent."""
+        return self._wrap(self.slabs.uploader.start(values)(), cloud)
+
+    def _wrap(self, local: Tensor, cloud: Cloud) -> ShardTensor:
+        shapes = [(*local.shape[:2], n) for n in np.diff(cloud.cut(self.pieces)).tolist()]
+        return ShardTensor.from_local(local, self.domain, [Shard(2)], {0: shapes}, (*local.shape[:2], cloud.points))
 
     def prefetch(
         self, clouds: Clouds, batches: Iterable[Sequence[int]], statistics: Statistics
     ) -> Generator[list[Group], None, None]:
         """The groups of each batch, read one batch ahead. Closing it ends its thread."""
 
-        def read(group: list[int]) -> tuple[list[Block], list[np.ndarray]]:
+        def read(group: list[int]) -> tuple[list[Block], list[Upload]]:
             blocks = [self.read(clouds, index) for index in group]
             given, target = (np.concatenate([block[side] for block in blocks]) for side in (0, 1))
             wanted = statistics.target.for_model(target) if target.shape[1] else target.astype(np.float32)
-            return blocks, [statistics.input.for_model(given), wanted, np.isfinite(target).astype(np.float32)]
+            arrays = statistics.input.for_model(given), wanted, np.isfinite(target)
+            return blocks, [self.slabs.uploader.start(array) for array in arrays]
 
         thread = ThreadPoolExecutor(1, "prefetch")
         plans = (self.plan(clouds, indices) for indices in batches)
         reads = ([(group, weight, thread.submit(read, group)) for group, weight in plan] for plan in plans)
 
-        def assemble(group: list[int], weight: float, blocks: list[Block], arrays: list[np.ndarray]) -> Group:
-            given, target, known = (self.join(array, clouds.samples[group[0]]) for array in arrays)
+        def assemble(group: list[int], weight: float, blocks: list[Block], uploads: list[Upload]) -> Group:
+            given, target, known = (self._wrap(upload(), clouds.samples[group[0]]) for upload in uploads)
             return Group(given, target, known, weight, group if weight else [], blocks)
 
         try:

@@ -1,0 +1,81 @@
+"""Recurrent layers on a GPU, where torch has fused cells and cuDNN. On the CPU they arrive as simpler ops already.
+
+A cell's `workspace` holds what its backward op reads, in the order that torch's kernels use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core.call import Call, Runner, rule
+from ..core.runners import direct
+from .common import accumulating, aten, without_cudnn
+
+Tensor = torch.Tensor
+
+# cuDNN's ops hand an opaque buffer from one pass to the other. Without it, a layer is a loop over cells.
+without_cudnn(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _gru(given: Tensor, hidden: Tensor, h: Tensor, given_bias: Any = None, hidden_bias: Any = None) -> list[Any]:
+    inputs, states = _biased(given, given_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
+    reset, update = (inputs[0] + states[0]).sigmoid_(), (inputs[1] + states[1]).sigmoid_()
+    new = inputs[2].addcmul(reset, states[2]).tanh_()
+    return [new.addcmul(update, h - new), torch.cat([reset, update, new, h, states[2]], 1)]
+
+
+def _gru_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> list[Any]:
+    reset, update, new, h, state = workspace.chunk(5, 1)
+    of_new = aten.tanh_backward(grad * (1 - update), new)
+    shared = aten.sigmoid_backward(of_new * state, reset), aten.sigmoid_backward(grad * (h - new), update)
+    gates = torch.cat([*shared, of_new], 1), torch.cat([*shared, of_new * reset], 1)
+    return [*gates, grad * update, *(of_gates.sum(0) if has_bias else None for of_gates in gates)]
+
+
+def _lstm(given: Tensor, hidden: Tensor, c: Tensor, given_bias: Any = None, hidden_bias: Any = None) -> list[Any]:
+    i, f, g, o = _biased(_biased(given + hidden, given_bias), hidden_bias).chunk(4, 1)
+    i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+    c = (f * c).addcmul(i, g)
+    return [o * c.tanh(), c, torch.cat([i, f, g, o], 1)]
+
+
+def _lstm_backward(of_h: Any, of_c: Any, before: Tensor, c: Tensor, workspace: Tensor, has_bias: bool) -> list[Any]:
+    (i, f, g, o), squashed = workspace.chunk(4, 1), c.tanh()
+    of_h = torch.zeros_like(c) if of_h is None else of_h
+    of_c = _biased(aten.tanh_backward(of_h * o, squashed), of_c)
+    sigmoid = aten.sigmoid_backward
+    parts = (
+        sigmoid(of_c * g, i),
+        sigmoid(of_c * before, f),
+        aten.tanh_backward(of_c * i, g),
+        sigmoid(of_h * squashed, o),
+    )
+    gates = torch.cat(parts, 1)
+    return [gates, of_c * f, gates.sum(0) if has_bias else None]
+
+
+CELLS: dict[Any, Callable[..., list[Any]]] = {
+    aten._thnn_fused_gru_cell.default: _gru,
+    aten._thnn_fused_gru_cell_backward.default: _gru_backward,
+    aten._thnn_fused_lstm_cell.default: _lstm,
+    aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_backward,
+}
+
+
+@rule(*CELLS)
+def cell(call: Call, *args: Any) -> Runner:
+    """Like torch's kernels, it computes half types in float32."""
+    dtype = call.specs[0].dtype
+
+    def run(*args: Any) -> tuple[Tensor | None, ...]:
+        wide = (arg.to(accumulating(dtype)) if isinstance(arg, Tensor) else arg for arg in args)
+        return tuple(None if result is None else result.to(dtype) for result in CELLS[call.op](*wide))
+
+    return direct(run)

@@ -1,0 +1,84 @@
+"""The ops that `SyncBatchNorm` is made of.
+
+The module takes statistics of its input, combines them over a process group, and applies them. Those of a ShardTensor
+span its mesh already, and come back as plain tensors for the module to send. Combining equal ones changes nothing,
+so the module is right on one global batch, and also on replicas that have samples of their own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..comm.grid import world_size
+from ..core.call import Call, Runner, rule
+from ..core.runners import direct
+from ..core.spec import Spec
+from .batch_norm import geometry
+from .common import accumulating, aten, whole_of
+from .norm import cut_like, sums
+from .reduce import moments
+
+Tensor = torch.Tensor
+
+
+def _plain(call: Call, statistic: Tensor) -> Tensor:
+    return whole_of(statistic, call.grid).reshape(-1).clone()
+
+
+@rule(aten.batch_norm_stats.default)
+def statistics(call: Call, x: Spec, eps: float) -> Runner:
+    def run(tensor: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        mean, variance = moments(tensor, geometry(x)[0], call.grid)
+        return _plain(call, mean), _plain(call, variance).add_(eps).rsqrt_()
+
+    return direct(run)
+
+
+@rule(aten.batch_norm_gather_stats_with_counts.default)
+def combine(call: Call, x: Spec, *args: Any) -> Runner:
+    def run(_: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+        *operands, counts = (whole_of(arg, call.grid) if isinstance(arg, Tensor) else arg for arg in args)
+        if len(counts) == world_size():  # each rank of the mesh has counted the same points
+            counts = counts / len(call.grid.ranks)
+        return call.op(counts.new_empty(1, x.shape[1], dtype=x.dtype), *operands, counts)  # it reads only the dtype
+
+    return direct(run)
+
+
+@rule(aten.batch_norm_elemt.default)
+def normalise(call: Call, x: Spec, *args: Any) -> Runner:
+    shape = geometry(x)[1]
+
+    def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, rstd: Tensor, _: float) -> Tensor:
+        out = (x - mean.view(shape)).mul_((rstd if weight is None else rstd * weight).view(shape))
+        return (out if bias is None else out.add_(bias.view(shape))).to(x.dtype)
+
+    return direct(run)
+
+
+@rule(aten.batch_norm_backward_reduce.default)
+def backward_sums(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
+    dims, shape, _ = geometry(x)
+
+    def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *wanted: bool) -> tuple[Any, ...]:
+        grad, dtype = cut_like(grad, x), accumulating(x.dtype) if weight is None else weight.dtype
+        level, slope = (_plain(call, total) for total in sums(grad, grad * (x - mean.view(shape)), dims))
+        found = level, slope, (slope * rstd).to(dtype), level.to(dtype, copy=True)
+        return tuple(result if is_wanted else None for result, is_wanted in zip(found, (wanted[0], *wanted)))
+
+    return direct(run)
+
+
+@rule(aten.batch_norm_backward_elemt.default)
+def backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
+    shape = geometry(x)[1]
+
+    def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *totals: Tensor) -> Tensor:
+        level, slope, counts = totals
+        level, slope = (total.view(shape) / counts.sum() for total in (level, slope * rstd.square()))
+        inner = cut_like(grad, x) - torch.addcmul(level, x - mean.view(shape), slope)
+        return inner.mul_((rstd if weight is None else rstd * weight).view(shape)).to(x.dtype)
+
+    return direct(run)
