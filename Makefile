@@ -5,7 +5,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 MODELS_VENV ?= .ci/venv/models
 
-.PHONY: demo test test-slow test-models op-table benchmark lint setup
+.PHONY: demo test test-slow test-standin test-gpu test-models op-table benchmark lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/domain-parallel train mesh.domain=2
@@ -17,12 +17,20 @@ test: $(VENV)/.installed
 test-slow: $(VENV)/.installed
 	$(BIN)/python -m pytest tests/slow
 
+# The CUDA path without a GPU, on the stand-in of tests/standin. Skipped where g++ cannot build it.
+test-standin: $(VENV)/.installed
+	$(BIN)/python -m pytest --device standin
+
+# The same tests on this machine's GPUs: over NCCL if there are four, and otherwise shared, over gloo.
+test-gpu: $(VENV)/.installed
+	$(BIN)/python -m pytest --device cuda
+
 # Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
 test-models: $(MODELS_VENV)/.installed-models
 	$(MODELS_VENV)/bin/python -m pytest tests/test_other_models.py tests/test_dtensor.py tests/test_edges.py \
 		tests/test_tensor.py tests/test_ops.py tests/test_lists.py tests/test_parameters.py -k "not uneven and not on_one_rank"
 
-# In the environment that has PhysicsNeMo, so that all libraries run on one torch.
+# In the environment that has PhysicsNeMo, so that all libraries run on one torch. On GPUs if there are any.
 benchmark: $(MODELS_VENV)/.installed-models
 	$(MODELS_VENV)/bin/python benchmarks/run.py
 

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from measure import device
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
-from workloads import OVERLAPPING, WORKLOADS
+from workloads import OVERLAPPING, STRETCH_ON_GPUS, WORKLOADS
 
 TOLERANCE = 2e-3  # of a tensor's largest value, in float32
 
 
 @functools.cache
 def mesh() -> DeviceMesh:
-    return init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("domain",))
+    return init_device_mesh(device(), (dist.get_world_size(),), mesh_dim_names=("domain",))
 
 
 class Whole:
@@ -91,11 +92,13 @@ class Step:
         self, library: str, work: str, dim: int | None = None, scale: float = 1, compiled: bool = False
     ) -> None:
         """`scale` stretches the dim that the workload cuts."""
+        scale *= STRETCH_ON_GPUS if device() == "cuda" else 1
         build, shape, usual = (WORKLOADS | OVERLAPPING)[work]
         self.library = contender(library)
         torch.manual_seed(0)
         model, x = build(), torch.randn([int(size * scale) if d == usual else size for d, size in enumerate(shape)])
-        self.model, self.x = self.library.prepare(model), self.library.cut(x, usual if dim is None else dim)
+        self.model = self.library.prepare(model.to(device()))
+        self.x = self.library.cut(x.to(device()), usual if dim is None else dim)
         self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
         self.parameters = dict(self.model.named_parameters())
 
@@ -114,12 +117,13 @@ class Step:
         self.model.zero_grad()
 
     def answers(self) -> dict[str, Any]:
-        found = {"the output": complete(self._run())}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            found = {"the output": complete(self._run())}
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 found[f"the gradient of {name}"] = complete(parameter.grad)
         self.model.zero_grad()
-        return {name: tensor.resolve_conj().numpy() for name, tensor in found.items()}
+        return {name: tensor.numpy(force=True) for name, tensor in found.items()}
 
     def bytes_held(self) -> int:
         """Before a step: this rank's input and parameters."""
@@ -153,7 +157,7 @@ class TinyOps:
     COUNT = 4
 
     def __init__(self, library: str) -> None:
-        self.x = contender(library).cut(torch.randn(16, 16), 0)
+        self.x = contender(library).cut(torch.randn(16, 16).to(device()), 0)
 
     def _run(self) -> tuple[Tensor, ...]:
         x = self.x
@@ -162,4 +166,4 @@ class TinyOps:
     __call__ = _run
 
     def answers(self) -> dict[str, Any]:
-        return {f"op {at}": complete(result).numpy() for at, result in enumerate(self._run())}
+        return {f"op {at}": complete(result).numpy(force=True) for at, result in enumerate(self._run())}

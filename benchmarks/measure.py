@@ -38,12 +38,21 @@ class Failure(Exception):
     """A rank raised, died or hung. The last line of the message says why."""
 
 
-def _serve(rank: int, size: int, store: str, pipe: Connection) -> None:
+def _backend(device: str, ranks: int) -> str:
+    """NCCL refuses two ranks on one GPU."""
+    return "gloo" if device == "cpu" else f"cpu:gloo,cuda:{'nccl' if torch.cuda.device_count() >= ranks else 'gloo'}"
+
+
+def _serve(rank: int, size: int, store: str, pipe: Connection, device: str) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if platform.system() == "Linux" else "lo0")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(minutes=10)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    if device == "cuda":
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    backend = _backend(device, size)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     while True:
         function, args = pipe.recv()
         try:
@@ -52,17 +61,30 @@ def _serve(rank: int, size: int, store: str, pipe: Connection) -> None:
             pipe.send((False, traceback.format_exc()))
 
 
+def device() -> str:
+    """In a rank: what its team computes on."""
+    return "cpu" if dist.get_backend() == "gloo" else "cuda"
+
+
+def _finish_kernels() -> None:
+    if device() == "cuda":
+        torch.cuda.synchronize()
+
+
 def _prepare(build: Callable[..., Step], *args: Any) -> None:
     _steps.clear()
+    torch.cuda.empty_cache()  # other teams use the same GPUs
     torch.manual_seed(0)
     _steps.append(build(*args))
 
 
 def _time(count: int, clock: Callable[[], float]) -> float:
-    dist.barrier()
+    _finish_kernels()
+    dist.all_reduce(torch.zeros(1))  # a barrier on the host
     start = clock()
     for _ in range(count):
         _steps[0]()
+    _finish_kernels()
     return (clock() - start) / count
 
 
@@ -72,6 +94,11 @@ def _apply(function: Callable[[Step], Any]) -> Any:
 
 def peak_bytes(step: Step) -> int:
     """The most that torch's allocator holds during a step, beyond what it held before."""
+    if device() == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
@@ -81,8 +108,8 @@ def peak_bytes(step: Step) -> int:
 class Team:
     """Starts its ranks on first use, and again after a failure."""
 
-    def __init__(self, ranks: int, patience: float = 300) -> None:
-        self.ranks, self.patience = ranks, patience
+    def __init__(self, ranks: int, patience: float = 300, device: str = "cpu") -> None:
+        self.ranks, self.patience, self.device = ranks, patience, device
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
 
@@ -93,7 +120,7 @@ class Team:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()
-            args = rank, self.ranks, f"{self._folder.name}/store", theirs
+            args = rank, self.ranks, f"{self._folder.name}/store", theirs, self.device
             self._processes.append(context.Process(target=_serve, args=args))
             self._processes[-1].start()
             theirs.close()
@@ -166,11 +193,16 @@ def ratio(above: list[float], below: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
-def hardware() -> str:
+def hardware(device: str = "cpu") -> str:
+    version = torch.__version__.split("+")[0]
+    if device == "cuda":
+        count = torch.cuda.device_count()
+        carrier = "NCCL" if count >= 4 else "NCCL, or gloo where ranks share a GPU" if count > 1 else "gloo"
+        return f"{count} {torch.cuda.get_device_name()}, torch {version}, {carrier}"
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cores} cores of {name[1] if name else platform.machine()}, torch {torch.__version__.split('+')[0]}, gloo"
+    return f"{cores} cores of {name[1] if name else platform.machine()}, torch {version}, gloo"
 
 
 def table(head: list[str], rows: list[list[str]]) -> str:

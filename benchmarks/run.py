@@ -1,4 +1,7 @@
-"""Takes the figures of docs/benchmarks.md, and writes them there. Run it on a machine that does nothing else."""
+"""Takes the figures of docs/benchmarks.md, and writes them there. Run it on a machine that does nothing else.
+
+Where there are GPUs it takes those of docs/gpu-benchmarks.md instead, unless DOMAIN_PARALLEL_DEVICE=cpu.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
+import os
 import statistics
 import textwrap
 from collections.abc import Callable, Iterator
@@ -17,7 +21,8 @@ from contenders import Step, TinyOps, first_difference
 from measure import Failure, Team, hardware, interleaved, ratio, table, write_between_markers
 from workloads import OVERLAPPING, WORKLOADS
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+DEVICE = os.environ.get("DOMAIN_PARALLEL_DEVICE") or ("cuda" if torch.cuda.device_count() else "cpu")
+PAGE = Path(__file__).parent.parent / "docs" / ("benchmarks.md" if DEVICE == "cpu" else "gpu-benchmarks.md")
 PEERS = {"PhysicsNeMo": "physicsnemo", "DTensor": "torch"}
 COLOURS = {"ours": "#0072b2", "PhysicsNeMo": "#e69f00", "DTensor": "#999999"}
 
@@ -25,7 +30,7 @@ COLOURS = {"ours": "#0072b2", "PhysicsNeMo": "#e69f00", "DTensor": "#999999"}
 @contextlib.contextmanager
 def teams_of(**ranks: int) -> Iterator[dict[str, Team]]:
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(Team(count)) for name, count in ranks.items()}
+        yield {name: stack.enter_context(Team(count, device=DEVICE)) for name, count in ranks.items()}
 
 
 def _prepare_checked(team: Team, expected: dict[str, Any], kind: Any, *args: Any) -> str | None:
@@ -74,7 +79,7 @@ def speed(works: list[str], rounds: int) -> str:
             for name, reason in failures.items():
                 notes.setdefault((name, f"`{reason.replace('`', '')}`"), []).append(work)
             print(*rows[-1], sep="  ", flush=True)
-    if works == list(WORKLOADS):
+    if works == list(WORKLOADS) and DEVICE == "cpu":
         _plot(found)
     failed = table(
         ["Library", "Fails on", "With"], sorted([name, "; ".join(on), why] for (name, why), on in notes.items())
@@ -199,16 +204,9 @@ def planning(works: list[str], rounds: int) -> str:
     )
 
 
-SECTIONS: list[Callable[[list[str], int], str]] = [
-    speed,
-    tiny_ops,
-    memory,
-    one_rank,
-    growth,
-    overlap,
-    compiled,
-    planning,
-]
+SECTIONS: list[Callable[[list[str], int], str]] = [speed, tiny_ops, memory, one_rank]
+if DEVICE == "cpu":
+    SECTIONS += [growth, overlap, compiled, planning]
 
 
 def main() -> None:
@@ -230,7 +228,7 @@ def main() -> None:
     if not options.work and "speed" in (options.sections or sections):
         installed = importlib.util.find_spec("physicsnemo")
         peer = f", PhysicsNeMo {importlib.metadata.version('nvidia-physicsnemo')}" if installed else ""
-        write_between_markers(PAGE, "hardware", f"Taken on {hardware()}{peer}.")
+        write_between_markers(PAGE, "hardware", f"Taken on {hardware(DEVICE)}{peer}.")
 
 
 if __name__ == "__main__":

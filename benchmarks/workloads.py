@@ -81,6 +81,8 @@ class Workload(NamedTuple):
     dim: int  # that is cut
 
 
+STRETCH_ON_GPUS = 8  # of the dim that is cut
+
 WORKLOADS = {
     "conv net, 64x64": Workload(conv_net, (1, 32, 64, 64), 2),
     "conv net, 256x256": Workload(conv_net, (1, 32, 256, 256), 2),

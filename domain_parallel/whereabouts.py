@@ -35,7 +35,8 @@ class Whereabouts(NamedTuple):
 
 def _is_users(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
-    return module.partition(".")[0] not in _LIBRARIES or module.startswith(_USERS)
+    is_library = module.partition(".")[0] in _LIBRARIES and not module.startswith(_USERS)
+    return not is_library and frame.f_code.co_name not in _DOORS  # another's mode or subclass only passes ops on
 
 
 def whereabouts(frame: FrameType | None = None) -> Whereabouts:

@@ -208,7 +208,9 @@ case("attention, learned bias", attend, HEADS3, HEADS3, HEADS3, Input((3, 19, 19
 case("attention, split bias", attend, HEADS4, HEADS4, HEADS4, Input((2, 1, 19, 19), (2, 0)))
 case("attention, bias of keys", attend, HEADS3, HEADS3, HEADS3, Input((2, 1, 1, 19)))
 case(
-    "attention, finite mask", lambda q: attend(*[q.detach()] * 3, torch.ones(19, 19).tril(5).double() * -1e300), HEADS3
+    "attention, finite mask",
+    lambda q: attend(*[q.detach()] * 3, torch.ones(19, 19, dtype=q.dtype).tril(5) * (torch.finfo(q.dtype).min / 4)),
+    HEADS3,
 )
 module("transformer layer", lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True), TOKENS)
 
@@ -254,13 +256,13 @@ class MakesItsOwnGrid(nn.Module):
         self.mix = nn.Linear(2, 4)
 
     def spectral(self, x):
-        kept = torch.zeros(2, 4, 15, 7, dtype=torch.complex128)
+        kept = torch.zeros(2, 4, 15, 7, dtype=x.dtype.to_complex())
         kept[:, :, :3, :3] = fft.rfft2(x)[:, :, :3, :3]
         return fft.irfft2(kept)
 
     def forward(self, x):
         grid = torch.stack(torch.meshgrid(torch.linspace(0, 1, 15), torch.arange(12.0), indexing="ij"), -1)
-        x = x + self.mix(grid.double()).permute(2, 0, 1) * torch.ones(3).sum()
+        x = x + self.mix(grid.to(x.dtype)).permute(2, 0, 1) * torch.ones(3).sum()
         return checkpoint(self.spectral, x, use_reentrant=False)
 
 
@@ -318,13 +320,16 @@ for name, field in {"space": FIELD, "channels": Input(FIELD.shape, (1, 3)), "bat
 module("batch norm, evaluating", lambda: nn.BatchNorm2d(4).eval(), FIELD)
 module("rms norm", lambda: nn.RMSNorm((15, 12)), FIELD)
 
+module("recurrent cell", lambda: nn.GRUCell(3, 4), Input((30, 3), (0,)))
+module("recurrent layer", lambda: nn.RNN(6, 4), Input((3, 23, 6), (1,)))
+
 # Scans, picks and masks
 case("scans", lambda x: (x.cumsum(2), x.flatten(2).cumsum(-1), x.logcumsumexp(3), x.tanh().cumprod(2)), FIELD)
 case("sorting", lambda x: (*x.sort(2), *x.cummax(3), *x.median(2), x.prod(3)), FIELD)
 case("top k", lambda x: (*x.topk(3, 2), *x.flatten().topk(5, largest=False), *x.topk(2, 1)), FIELD)
 case(
     "cross entropy",
-    lambda x, y: F.cross_entropy(x, y.argmax(1), torch.arange(4.0).double(), ignore_index=2),
+    lambda x, y: F.cross_entropy(x, y.argmax(1), torch.arange(4.0).to(x.dtype), ignore_index=2),
     FIELD,
     ELSEWHERE,
 )

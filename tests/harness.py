@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import domain_parallel as dp
@@ -75,11 +76,19 @@ def assert_same(got, expected, name="", **tolerance):
         assert_close(whole(got).detach(), expected.detach(), equal_nan=True, msg=lambda m: f"{name}: {m}", **tolerance)
 
 
-def _run(program, inputs):
+def _peak(tensor):
+    return tensor.detach().abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0
+
+
+def _run(program, inputs, scales=None):
+    """The reference, which runs first, fills `scales`. They keep the loss from amplifying rounding errors."""
     outputs = tree_leaves(program(*inputs))
     real = [torch.view_as_real(o.resolve_conj()) if o.is_complex() else o for o in outputs if o.requires_grad]
+    if scales == []:
+        scales += [max(_peak(o) / 3, 1) for o in real]
     if real:
-        sum((o * (o.detach() + 0.3).cos()).sum() for o in real).backward()
+        weights = (o.detach() / scales[at] if scales else o.detach() for at, o in enumerate(real))
+        sum((o * (weight + 0.3).cos()).sum() for o, weight in zip(real, weights)).backward()
     found = {f"output {i}": output for i, output in enumerate(outputs)}
     found |= {f"gradient of input {i}": tensor.grad for i, tensor in enumerate(inputs)}
     if isinstance(program, torch.nn.Module):
@@ -103,18 +112,19 @@ def check(program, inputs, cut, gathers=False, relative=None, **tolerance):
             program.double()
         mesh = next(tensor.device_mesh for tensor in sharded if isinstance(tensor, dp.ShardTensor))
         parallel = dp.parallelize(copy.deepcopy(program), mesh)
-    expected = _run(program, values)
+    scales = [] if relative else None
+    expected = _run(program, values, scales)
     with contextlib.nullcontext() if gathers else dp.strict():
-        found = _run(parallel, sharded)
+        found = _run(parallel, sharded, scales)
     for index, tensor in enumerate(sharded):
         if tensor.grad is not None:
             assert type(tensor.grad) is type(tensor), f"gradient of input {index} is a {type(tensor.grad)}"
             assert not inputs[index].dims or tensor.grad.sharding_shapes() == tensor.sharding_shapes()
-    peaks = {name: t.abs().max().item() for name, t in expected.items() if relative and t is not None and t.numel()}
+    inexact = {name: t for name, t in expected.items() if t is not None and (t.is_floating_point() or t.is_complex())}
+    peaks = {name: _peak(tensor) for name, tensor in inexact.items() if relative}
     for name, reference in expected.items():
-        if name in peaks:
-            tolerance = {"rtol": 0, "atol": relative * max(peaks[name], max(peaks.values()) / 100)}
-        assert_same(found[name], reference, name, **tolerance)
+        own = {"rtol": 0, "atol": relative * max(peaks[name], max(peaks.values()) / 100)} if name in peaks else None
+        assert_same(found[name], reference, name, **own or tolerance)
     return found
 
 
@@ -149,3 +159,21 @@ def kernels():
     for event in profile.function_events:
         if not any(child.name == "PythonSubclass" for child in event.cpu_children):
             names.append(event.name)
+
+
+@contextlib.contextmanager
+def largest_tensor():
+    """Like `largest_allocation`, on any device: the largest storage that an op on plain tensors returns."""
+    result = [0]
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if dp.ShardTensor in types:
+                return NotImplemented
+            outputs = op(*args, **kwargs or {})
+            real = (t for t in tree_leaves(outputs) if type(t) is torch.Tensor and not t.is_meta)
+            result[0] = max(result + [t.untyped_storage().nbytes() for t in real])
+            return outputs
+
+    with Watch():
+        yield result

@@ -162,6 +162,7 @@ def _preload():
     import torch._dynamo
 
     torch.set_num_threads(1)
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))  # or autograd's threads race to renew the pool
     start = torch.multiprocessing.start_processes
     torch.multiprocessing.start_processes = functools.partial(start, start_method="fork")
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -25,6 +26,32 @@ def device():
     return "cpu" if kind() == "cpu" else "cuda"
 
 
+def has_nccl_for(ranks):
+    """Whether the messages of so many ranks stay on the devices."""
+    return kind() in ("standin", "cuda-nccl") or (kind() == "cuda" and torch.cuda.device_count() >= ranks)
+
+
+@contextlib.contextmanager
+def syncs():
+    """Gives a list that, after the block, names each place where the host waited for the device or copied to it."""
+    found = []
+    if kind() == "standin":
+        from standin_counts import counting_syncs
+
+        with counting_syncs() as counts:
+            yield found
+        found += counts.elements()
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found += [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing CUDA operation" in str(w.message)]
+
+
 def backend_for(rank, size):
     """Picks this rank's GPU, and returns the backend for `init_process_group`."""
     if kind() == "cpu":
@@ -44,9 +71,11 @@ class _TensorsOnDevice(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        is_open = (
-            not torch.compiler.is_dynamo_compiling() and func in _device_constructors() and not kwargs.get("device")
-        )
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if func in (torch.Tensor.numpy, torch.Tensor.__array__) and _is_the_tests_own(sys._getframe(1)):
+            args = args[0].cpu(), *args[1:]
+        is_open = func in _device_constructors() and not kwargs.get("device")
         if is_open and _is_the_tests_own(sys._getframe(1)) and not _copies_a_tensor(func, args):
             kwargs = {**kwargs, "device": "cuda"}
         return func(*args, **kwargs)
@@ -58,7 +87,7 @@ def _copies_a_tensor(func, args):
 
 def _is_the_tests_own(frame):
     """Whether a test makes the tensor, itself or by building a model."""
-    while frame.f_code.co_name == "__torch_function__":
+    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "__array__"):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
     if module.startswith(("domain_parallel.models", "torch.nn.modules")):

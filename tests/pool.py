@@ -1,4 +1,4 @@
-"""Real gloo ranks that live for the whole test run."""
+"""Real ranks that live for the whole test run."""
 
 import datetime
 import importlib
@@ -19,12 +19,15 @@ import torch.distributed as dist
 from domain_parallel.comm import wire
 
 
-def _serve(rank, size, store, pipe, seconds):
+def _serve(rank, size, store, pipe, seconds, joins):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=seconds)
     backend = machine.backend_for(rank, size)
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    if joins:
+        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    else:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     wire.current = checked = nccl_rules.Checked()
     while True:
         function, args = pipe.recv()
@@ -38,10 +41,13 @@ def _serve(rank, size, store, pipe, seconds):
 
 
 class Pool:
-    """Starts its ranks on first use, and again after a failure has left them out of step."""
+    """Starts its ranks on first use, and again after a failure has left them out of step.
 
-    def __init__(self, size, seconds=120):
-        self.size, self.seconds, self.pipes, self.processes = size, seconds, [], []
+    Unless it `joins` them in a process group, they have only the numbers that torchrun would give them.
+    """
+
+    def __init__(self, size, seconds=120, joins=True):
+        self.size, self.seconds, self.joins, self.pipes, self.processes = size, seconds, joins, [], []
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
@@ -49,7 +55,7 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            args = (rank, self.size, f"{self.folder.name}/store", theirs, self.seconds)
+            args = (rank, self.size, f"{self.folder.name}/store", theirs, self.seconds, self.joins)
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             theirs.close()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -30,7 +30,13 @@ TAKES_DTENSORS = "domain_parallel.takes_dtensors"
 _OURS = ("domain_parallel.core", "domain_parallel.ops", "domain_parallel.product", "domain_parallel.compiling")
 _REPEATING = ("ExpandBackward0", "RepeatBackward0")
 
-_passes: list[Buckets | None] = []  # a stack: reentrant checkpointing nests backward passes
+
+class _Running(NamedTuple):
+    buckets: Buckets | None
+    shared_by: Grid | None  # the ranks that all run this pass, where parameters on a GPU have to be kept equal
+
+
+_passes: list[_Running] = []  # a stack: reentrant checkpointing nests backward passes
 _to_average: dict[Replicas, None] = {}  # when the outermost pass ends
 
 
@@ -47,9 +53,12 @@ class _Completed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
-        buckets = _passes[-1] if _passes and ctx.leaf is not None else None
-        if isinstance(grad, Carrier) and ctx.leaf is not None and _may_drift(ctx.leaf) and not grad._value.spec.loose:
-            grad = as_mean_of_ranks(grad, grad._value.spec.grid)
+        buckets, grid = _passes[-1] if _passes and ctx.leaf is not None else (None, None)
+        if grad is not None and ctx.leaf is not None and _may_drift(ctx.leaf):
+            if isinstance(grad, Carrier) and not grad._value.spec.loose:
+                grad = as_mean_of_ranks(grad, grad._value.spec.grid)
+            elif grid and not (grid := _holders(ctx.leaf, grid)).outside:
+                grad = as_mean_of_ranks(grad, grid)
         if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
             return None
         share = share_to_average(ctx.leaf, grad) if buckets else None
@@ -60,17 +69,25 @@ def _may_drift(leaf: torch.Tensor) -> bool:
     return not leaf.is_cpu and leaf in replicated_over and not torch.is_grad_enabled()
 
 
+def _involves_other_ranks(nodes: list[Any]) -> bool:
+    """Not so if the only ShardTensors came from factories: one rank may run a model on a plain tensor by itself."""
+    return any(not operand.loose for node in nodes for operand in history.operands_of(node))
+
+
 def _computed_by_each_rank(nodes: list[Any]) -> list[Any]:
     """The nodes of the parameters on a GPU that get a gradient from plain ops, as a conditioning network's do."""
     children = (child for node in nodes if not _module_of(node).startswith(_OURS) for child, _ in node.next_functions)
     return [child for child in dict.fromkeys(children) if hasattr(child, "variable") and _may_drift(child.variable)]
 
 
+def _holders(leaf: torch.Tensor, grid: Grid) -> Grid:
+    """The ranks of a pass's mesh that have a copy of the parameter."""
+    return grid if {*grid.ranks.values()} <= {*replicated_over[leaf].ranks.values()} else replicated_over[leaf]
+
+
 def _equalised(leaf: torch.Tensor, grid: Grid, buckets: Buckets | None, grads: Gradients) -> Gradients:
     """Average a plain gradient over the ranks: in a bucket if it may wait, and otherwise now."""
-    if not {*grid.ranks.values()} <= {*replicated_over[leaf].ranks.values()}:
-        grid = replicated_over[leaf]
-    if grads[0] is None or grid.outside:
+    if grads[0] is None or (grid := _holders(leaf, grid)).outside:
         return grads
     grad = as_mean_of_ranks(grads[0], grid)
     return (None if buckets and buckets.accept(leaf, grad) else to_plain(grad),)
@@ -205,8 +222,9 @@ def run_backward(
         _to_average.update((replicas_of[leaf], None) for leaf in found if leaf in replicas_of)
     with contextlib.ExitStack() as stack:
         _guard(nodes, grid, stack)
+        is_shared = replicated_over and (_involves_other_ranks(nodes) or (_passes and _passes[-1].shared_by))
         with torch.set_grad_enabled(create_graph):
-            drifting = _computed_by_each_rank(nodes) if replicated_over else []
+            drifting = _computed_by_each_rank(nodes) if is_shared else []
         for node in drifting:
             stack.enter_context(node.register_prehook(functools.partial(_equalised, node.variable, grid, buckets)))
         if buckets and nodes:  # queued first, so that the callbacks of others find the gradients in place
@@ -216,7 +234,7 @@ def run_backward(
         stack.enter_context(Factories.resumed(grid))
         # A process has one device. On a thread of its own, the pass would lose the user's line from its stack.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        _passes.append(buckets)
+        _passes.append(_Running(buckets, grid if is_shared else None))
         stack.callback(_passes.pop)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
     for replicas in sorted(_to_average, key=lambda replicas: replicas.number) if not _passes else ():

@@ -103,6 +103,8 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
         q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
+        if mask is not None and mask.is_floating_point():  # in float16, -1e9 then masks as -inf does
+            mask = mask.to(q.dtype) if mask.requires_grad else unexpanded(mask).to(q.dtype).expand(mask.shape)
     if len(devices := {str(tensor.device) for tensor in (q, k, v, mask) if tensor is not None}) > 1:
         raise RuntimeError(f"scaled_dot_product_attention: the tensors must be on one device, not on {sorted(devices)}")
 

@@ -48,7 +48,7 @@ class Mask:
 
     def blind(self, bias: Tensor) -> Tensor:
         """The rows of a tile that attend to none of its keys. Kernels give them a log-sum-exp of 0, or a NaN."""
-        return bias.amax(-1) < -2 * self._huge
+        return bias.amax(-1).to(accumulating(self.dtype)) < -2 * self._huge
 
     @staticmethod
     def tile_of(gradient: Tensor, tile: Tile) -> Tensor:

@@ -5,19 +5,40 @@ A cell's `workspace` holds what its backward op reads, in the order that torch's
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .. import compat
+from ..core.boundary import on_grid
 from ..core.call import Call, Runner, rule
+from ..core.carrier import Carrier
+from ..core.function import override
 from ..core.runners import direct
-from .common import accumulating, aten, without_cudnn
+from .common import accumulating, aten
 
 Tensor = torch.Tensor
 
-# cuDNN's ops hand an opaque buffer from one pass to the other. Without it, a layer is a loop over cells.
-without_cudnn(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+LAYERS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+STEPS = torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell
+
+
+def _with_split_state(function: Callable[..., Any], x: Tensor, state: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch adds the input's terms in place to the state's, so a plain first state would make it gather.
+
+    cuDNN's ops hand an opaque buffer from one pass to the other. Without it, a layer is a loop over cells.
+    """
+    if isinstance(x, Carrier) and (function in STEPS or isinstance(args[1], bool)):  # a packed sequence has no cut
+        grid = x._value.spec.grid
+        state = on_grid(state, grid) if isinstance(state, Tensor) else [on_grid(part, grid) for part in state]
+    with compat.without_cudnn():
+        return function(x, state, *args, **kwargs)
+
+
+for _function in (*LAYERS, *STEPS):
+    override(_function)(functools.partial(_with_split_state, _function))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Partial
+from torch.distributed.tensor import DTensor, Partial
 
 from .. import ShardTensor, reduce_together
 from ..comm import job, signals
@@ -105,9 +105,7 @@ def agree(
 ) -> tuple[dict[str, float], int]:
     """Completes a step's metrics, raises any rank's problem, and gives any rank's signal, or 0."""
     counts, metrics = tell(metrics, problem.error is not None, request.number, mesh)
-    numbers = [
-        value.full_tensor() if isinstance(value, ShardTensor) else value for value in (counts, *metrics.values())
-    ]
+    numbers = [v.full_tensor() if isinstance(v, ShardTensor | DTensor) else v for v in (counts, *metrics.values())]
     problems, *others = torch.cat([value.double().view(-1) for value in numbers]).tolist()  # the one wait for a GPU
     stops, values = others[: len(signals.STOPS)], others[len(signals.STOPS) :]
     if problems:

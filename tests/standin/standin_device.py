@@ -56,6 +56,8 @@ def _exchange(index):
 
 
 class Stream(torch.Stream):
+    cuda_stream = 0
+
     def __new__(cls, *args, **kwargs):
         return super().__new__(cls, "cuda")
 

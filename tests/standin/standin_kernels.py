@@ -161,6 +161,17 @@ def layer_norm_backward(grad, x, shape, mean, *args):
     return tuple(g if g is None else g.to(x.dtype) for g in grads)
 
 
+for _name in ("_softmax", "_log_softmax"):  # only CUDA has `half_to_float`
+
+    @kernel(_name)
+    def softmax(x, dim, half_to_float, op=getattr(aten, _name)):  # noqa: B008
+        return on_cpu(op, x.float() if half_to_float else x, dim, False)
+
+    @kernel(f"{_name}_backward_data")
+    def softmax_backward(grad, out, dim, dtype, op=getattr(aten, f"{_name}_backward_data")):  # noqa: B008
+        return on_cpu(op, grad, out, dim, grad.dtype).to(dtype)
+
+
 @kernel("cudnn_batch_norm")
 def batch_norm(x, *args):
     return *aten.native_batch_norm(x, *args), x.new_empty(0, dtype=torch.uint8)
