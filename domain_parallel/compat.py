@@ -116,10 +116,10 @@ class _GrouplessMesh(DeviceMesh):
         )
 
 
-def mesh_without_groups(rank: int, shape: Sequence[int], names: tuple[str, ...]) -> DeviceMesh:
-    """A CPU mesh as `rank` would see it. It needs no process group."""
+def mesh_without_groups(rank: int, shape: Sequence[int], names: tuple[str, ...], device_type: str) -> DeviceMesh:
+    """A mesh as `rank` would see it. It needs no process group."""
     ranks = torch.arange(math.prod(shape)).view(*shape)
-    return _GrouplessMesh("cpu", ranks, mesh_dim_names=names, _init_backend=False, _rank=rank)
+    return _GrouplessMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=rank)
 
 
 def default_store() -> torch.distributed.Store:

@@ -20,7 +20,8 @@ class Nearness(nn.Module):
     def __init__(self, dims: int, heads: int, slices: int) -> None:
         super().__init__()
         sharpness = 4 * slices ** (2 / dims) * torch.linspace(0, -1, heads).exp().repeat_interleave(slices)
-        self.register_buffer("centres", torch.quasirandom.SobolEngine(dims).draw(heads * slices), persistent=False)
+        centres = torch.quasirandom.SobolEngine(dims).draw(heads * slices).to(sharpness.device)
+        self.register_buffer("centres", centres, persistent=False)
         self.register_buffer("sharpness", sharpness, persistent=False)
 
     def forward(self, positions: Tensor) -> Tensor:

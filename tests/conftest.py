@@ -29,6 +29,7 @@ def _runs_here(item):
     if item.path.parent.name == "cuda":
         return machine.kind() != "cpu" and not (item.get_closest_marker("standin_only") and machine.kind() != "standin")
     has_ranks = {"ranks", "one_rank"} & set(item.fixturenames)
+    has_ranks = has_ranks or item.get_closest_marker("any_device")
     return machine.kind() == "cpu" or (has_ranks and not item.get_closest_marker("cpu_only"))
 
 

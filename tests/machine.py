@@ -98,3 +98,8 @@ def _is_the_tests_own(frame):
 def tensors_on_device():
     """In this block, the tensors and models that tests make are on the device, so one test serves every device."""
     return contextlib.nullcontext() if kind() == "cpu" else _TensorsOnDevice()
+
+
+def tensors_where_torch_puts_them():
+    """Suspends `tensors_on_device`."""
+    return contextlib.nullcontext() if kind() == "cpu" else torch.overrides._pop_mode_temporarily()

@@ -7,6 +7,7 @@ import re
 import warnings
 from pathlib import Path
 
+import machine
 import torch
 from harness import cut_up, whole
 from pool import Pool
@@ -24,7 +25,7 @@ UNDEFINED = re.compile("empty|rand|dropout|bernoulli|uniform|normal\\b|cauchy|ex
 def database():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.full_name: op for op in op_db if op.supported_dtypes("cpu")}
+    return {op.full_name: op for op in op_db if op.supported_dtypes("cpu") and "jiterator" not in op.name}
 
 
 def _evaluate(op, args, kwargs):
@@ -54,7 +55,7 @@ def _samples(op, count):
     )
     tracked = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     torch.manual_seed(0)
-    samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=tracked), 200))
+    samples = list(itertools.islice(op.sample_inputs(machine.device(), dtype, requires_grad=tracked), 200))
     return [((s.input, *s.args), s.kwargs) for s in samples[:: max(1, len(samples) // count)][:count]]
 
 

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import machine
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,7 +36,8 @@ class Compiled(nn.Module):
     def forward(self, x):
         if not isinstance(x, dp.ShardTensor):
             return self.module(x)
-        return torch.compile(dp.parallelize(self.module, x.device_mesh), **self.options)(x)
+        with machine.tensors_where_torch_puts_them():  # dynamo cannot trace the mode of the tests
+            return torch.compile(dp.parallelize(self.module, x.device_mesh), **self.options)(x)
 
 
 def check_compiled(module, cut, field=FIELD, falls_back=False, **options):
@@ -104,7 +106,7 @@ def test_each_cut_gets_a_program_of_its_own_and_sends_what_eager_mode_does():
 @on_ranks
 def test_random_draws_are_those_of_eager_mode():
     def noisy(x):
-        return F.dropout(x, 0.3) + torch.randn(2, 1, 1, 1)
+        return F.dropout(x, 0.3) + torch.randn(2, 1, 1, 1, device=x.device)
 
     x, compiled = cut_up(FIELD.make(), (2,), "thin"), torch.compile(noisy, backend="aot_eager", fullgraph=True)
     torch.manual_seed(1)

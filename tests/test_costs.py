@@ -10,7 +10,6 @@ from torch import fft, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import domain_parallel as dp
-from domain_parallel import compat
 from domain_parallel.comm import traffic, wire
 from domain_parallel.core import dispatch, history
 
@@ -197,8 +196,9 @@ class Order(wire.Tap, TorchDispatchMode):
             return NotImplemented
         if self.heavy in func.name() and not args[0].is_meta:
             self.count += 1
-            if func is compat.flash_attention:
-                self.work += args[0].shape[2] * args[1].shape[2] / (2 if len(args) > 4 and args[4] else 1)
+            named = dict(zip((argument.name for argument in func._schema.arguments), args))
+            if "query" in named:
+                self.work += named["query"].shape[2] * named["key"].shape[2] / (2 if named.get("is_causal") else 1)
         return func(*args, **(kwargs or {}))
 
     def start(self, round):

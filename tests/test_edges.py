@@ -39,8 +39,8 @@ class Forward(nn.Module):
 @on_ranks
 def factories_replay_under_checkpointing():
     def block(x):
-        rows, columns = torch.meshgrid(torch.linspace(0, 1, 9), torch.linspace(1, 2, 9), indexing="ij")
-        return (x * (rows * columns).sum() * torch.linspace(0, 1, 9).expand(x.shape).sin()).tanh()
+        rows, columns = torch.meshgrid(*(torch.linspace(n, n + 1, 9, device=x.device) for n in (0, 1)), indexing="ij")
+        return (x * (rows * columns).sum() * torch.linspace(0, 1, 9, device=x.device).expand(x.shape).sin()).tanh()
 
     for reentrant in (False, True):
         check(Forward(lambda x, r=reentrant: checkpoint(block, x, use_reentrant=r)), [SQUARE], "grid")
@@ -60,7 +60,7 @@ def rank_local_work_inside_forward_stays_local():
 @on_ranks
 def factory_tensors_serve_where_plain_memory_is_needed():
     def forward(x):
-        total, written, parameter = torch.ones(4), torch.zeros(4), nn.Parameter(torch.tensor([0.0] * 4))
+        total, written, parameter = torch.ones(4), torch.zeros(4, device="cpu"), nn.Parameter(torch.tensor([0.0] * 4))
         dist.all_reduce(total)
         written.numpy()[:] = 2
         parameter.data = torch.ones(4)

@@ -18,11 +18,13 @@ def run_example(name):
     return printed.getvalue()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(ranks, name):
     assert all(text.endswith("same as on one device\n") for text in ranks.run(run_example, name))
 
 
+@pytest.mark.any_device
 def test_the_readme_program_runs_under_torchrun(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "program.py").write_text("".join(blocks))

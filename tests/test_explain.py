@@ -60,6 +60,7 @@ def peak_of(step):
 
 
 @pytest.mark.filterwarnings("ignore::domain_parallel.GatherWarning")
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", RUNS)
 @on_ranks
 def test_bytes_are_those_of_a_real_run_and_memory_is_near(name):

@@ -54,7 +54,11 @@ def foreach_calls(count):
     further = {
         "unary": [[]],
         "binary": [lists[:1], scalars[:1], scalars[1:], [lambda _: torch.tensor(2.0)]],
-        "pointwise": [lists, *([*lists, scalar] for scalar in scalars), [*lists, lambda _: torch.arange(count) / 2]],
+        "pointwise": [
+            lists,
+            *([*lists, scalar] for scalar in scalars),
+            [*lists, lambda _: torch.arange(count).cpu() / 2],
+        ],
         "reduce": [[], *([lambda _, order=order: order] for order in (0, 1, 3.5, -1, math.inf, -math.inf))],
         "other": [lists, [lists[0], scalars[0]]],
     }

@@ -80,12 +80,12 @@ def test_operands_may_be_cut_differently_or_plain(dims):
 
 @on_ranks
 def test_only_the_halo_travels():
-    q, k, v = (cut_up(torch.randn(1, 80, 10, 2, 4), [1], "uneven").requires_grad_() for _ in range(3))
+    q, k, v = (cut_up(torch.randn(1, 80, 10, 1, 8), [1], "uneven").requires_grad_() for _ in range(3))
     with traffic() as forward:
         out = dp.neighborhood_attention(q, k, v, 5, periodic=True)
     with traffic() as backward:
         out.backward(torch.ones_like(out))
-    assert forward.bytes == 2 * 4 * (10 * 2 * 4 * 4) and backward.bytes == 2 * forward.bytes
+    assert forward.bytes == 2 * 4 * (10 * 8 * 4) and backward.bytes == 2 * forward.bytes
     assert out.sharding_shapes() == q.sharding_shapes()
 
 

@@ -234,7 +234,7 @@ def test_predict_runs_only_a_class_that_the_user_names(ranks, tmp_path):
     words = [f"run.dir={tmp_path}", f"output={tmp_path}/out.nc"]
     assert "add model._target_=jobs.Net" in ranks.run(predict, *words)[0]
     assert "cannot change" in ranks.run(predict, *words, TINY[0], "model.dropout=0")[0]
-    assert "2 on cpu" in succeed(*words, TINY[0], "mesh.domain=2", command="predict").stdout
+    assert re.search("ranks +2 on", succeed(*words, TINY[0], "mesh.domain=2", command="predict").stdout)
     assert opened(tmp_path / "out.nc").y.shape == (2, 7, 5)
 
 

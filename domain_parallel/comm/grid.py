@@ -93,13 +93,13 @@ _played: list[tuple[int, int]] = []  # during a dry run: the rank that this proc
 
 
 @contextlib.contextmanager
-def playing(rank: int, shape: Shape, names: tuple[str, ...]) -> Iterator[DeviceMesh]:
+def playing(rank: int, shape: Shape, names: tuple[str, ...], device_type: str = "cpu") -> Iterator[DeviceMesh]:
     """Be one rank of a job that does not exist, on a CPU mesh without process groups. Real meshes are set aside."""
     real = dict(_grids)
     _grids.clear()
     _played.append((rank, math.prod(shape)))
     try:
-        yield compat.mesh_without_groups(rank, shape, names)
+        yield compat.mesh_without_groups(rank, shape, names, device_type)
     finally:
         _played.pop()
         _grids.clear()
@@ -133,6 +133,10 @@ def _let_gloo_wait_its_turn() -> None:
         with contextlib.suppress(OSError):  # only a matter of speed; threads come and go
             if name.read_text().startswith("gloo_tcp_loop"):
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def is_playing() -> bool:
+    return bool(_played)
 
 
 def this_rank() -> int:

@@ -1,6 +1,7 @@
 """Operands on different devices, as torch treats them.
 
-Meta kernels see no devices, and a real kernel would raise only on the ranks that hold a piece.
+Meta kernels see no devices, and a real kernel would raise only on the ranks that hold a piece. `explain` plays on
+the CPU whatever devices a model names, so there they may be mixed.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import compat
+from ..comm.grid import is_playing
 from .spec import Spec
 
 aten: Any = torch.ops.aten
@@ -41,6 +43,8 @@ def _is_scalar_on_host(spec: Spec) -> bool:
 def result_device(op: compat.Op, specs: Sequence[Spec]) -> torch.device:
     if op.overloadpacket in CROSSING:
         return specs[0].form.device
+    if is_playing() and any(spec.form.device == spec.grid.device for spec in specs):
+        return specs[0].grid.device
     return next((spec.form.device for spec in specs if spec.form.device.type != "cpu"), specs[0].form.device)
 
 
@@ -53,7 +57,7 @@ def indexes_from_host(op: compat.Op, specs: Sequence[Spec], indices: Any) -> boo
 
 def require_one_device(op: compat.Op, specs: Sequence[Spec]) -> None:
     """Raise torch's error unless all operands are on one device. A scalar on the CPU that is only read is free."""
-    if op.namespace != "aten" or op.overloadpacket in CROSSING:
+    if op.namespace != "aten" or op.overloadpacket in CROSSING or is_playing():
         return
     is_fixed = bool(compat.written_arguments(op)) or op.overloadpacket in INDEXING
     placed = [spec for at, spec in enumerate(specs) if not _is_scalar_on_host(spec) or (is_fixed and at == 0)]

@@ -132,9 +132,13 @@ class _Element:
                 value.write(piece)
 
     def result(self, named: Named, piece: Tensor | None) -> Tensor:
-        metas = {name: [value.spec.form.meta()] for name, value in self.values.items()}
+        metas: Named = {name: [value.spec.form.meta()] for name, value in self.values.items()}
         if piece is None or not all(value.spec.form.is_contiguous for value in self.values.values()):
-            form = Form.of(_run(self.op, {**_chosen(named, [self.at]), **metas})[0], self.device)
+            chosen = _chosen(named, [self.at])
+            metas |= {
+                name: arg.to("meta") for name, arg in chosen.items() if isinstance(arg, Tensor) and not arg.is_cpu
+            }
+            form = Form.of(_run(self.op, {**chosen, **metas})[0], self.device)
         else:
             form = Form.contiguous(self.plan.outputs[0].shape, piece.dtype, piece.device)
         layout = self.plan.outputs[0]

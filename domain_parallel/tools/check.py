@@ -141,7 +141,7 @@ class _Comparison:
             self.remarks.append("The model does not run in float64, so small faults may pass for rounding.")
         if self.draws:
             self.remarks.append("The model draws random numbers, so the whole run is on a mesh of one rank.")
-            with playing(0, (1,), ("domain",)) as alone, errors.listening(lambda gather: None):
+            with playing(0, (1,), ("domain",), self.mesh.device_type) as alone, errors.listening(lambda gather: None):
                 trace = self._whole(alone)
         return trace
 

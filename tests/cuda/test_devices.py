@@ -167,3 +167,10 @@ def test_one_rank_may_train_on_a_plain_tensor_by_itself():
         if dist.get_rank() == 0:
             model(torch.randn(13, 4)).backward()
     assert sent.messages == 0
+
+
+@on_ranks
+def test_explain_takes_a_model_that_names_its_device():
+    model = Program(lambda x: x + torch.arange(x.shape[1], device="cuda") + torch.ones(()).cuda(), nn.Linear(1, 1))
+    plan = dp.explain(model, torch.empty(40, 30, device="meta").requires_grad_(), domain=8, dim=0, quiet=True)
+    assert "40x30" in str(plan)

@@ -100,7 +100,7 @@ vars(torch.cuda).update(
     current_device=lambda: native.standin_device(),
     set_device=_set_device,
     _exchange_device=_exchange,
-    _maybe_exchange_device=_exchange,
+    _maybe_exchange_device=lambda index: _exchange(index),  # dynamo wants two functions
     synchronize=lambda device=None: note_sync("synchronize"),
     is_bf16_supported=lambda *_, **__: True,
     is_current_stream_capturing=lambda: False,
