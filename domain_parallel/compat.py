@@ -371,13 +371,17 @@ def hide_from_dynamo(paths: Sequence[Any], but: Sequence[Callable[..., Any]]) ->
     trace_rules.get_torch_obj_rule_map.cache_clear()
 
 
+_ignored_modes: set[type] = set()
+
+
 def ignore_mode_in_dynamo(kind: type) -> None:
     """Under any function mode, dynamo steps into torch's Python methods, some of which it cannot trace."""
     from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 
     def in_mode(self: Any) -> bool:
-        return any(type(getattr(mode, "value", None)) is not kind for mode in self.mode_stack)
+        return any(type(getattr(mode, "value", None)) not in _ignored_modes for mode in self.mode_stack)
 
+    _ignored_modes.add(kind)
     SymbolicTorchFunctionState.in_torch_function_mode = in_mode  # type: ignore[method-assign]
 
 

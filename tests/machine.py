@@ -9,6 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
+from domain_parallel import compat
+
 VARIABLE = "TEST_DEVICE"
 KINDS = {
     "cpu": "CPUs, over gloo",
@@ -97,9 +99,7 @@ def _is_the_tests_own(frame):
 
 def tensors_on_device():
     """In this block, the tensors and models that tests make are on the device, so one test serves every device."""
-    return contextlib.nullcontext() if kind() == "cpu" else _TensorsOnDevice()
-
-
-def tensors_where_torch_puts_them():
-    """Suspends `tensors_on_device`."""
-    return contextlib.nullcontext() if kind() == "cpu" else torch.overrides._pop_mode_temporarily()
+    if kind() == "cpu":
+        return contextlib.nullcontext()
+    compat.ignore_mode_in_dynamo(_TensorsOnDevice)
+    return _TensorsOnDevice()

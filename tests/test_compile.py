@@ -3,7 +3,6 @@
 import copy
 import warnings
 
-import machine
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,8 +35,7 @@ class Compiled(nn.Module):
     def forward(self, x):
         if not isinstance(x, dp.ShardTensor):
             return self.module(x)
-        with machine.tensors_where_torch_puts_them():  # dynamo cannot trace the mode of the tests
-            return torch.compile(dp.parallelize(self.module, x.device_mesh), **self.options)(x)
+        return torch.compile(dp.parallelize(self.module, x.device_mesh), **self.options)(x)
 
 
 def check_compiled(module, cut, field=FIELD, falls_back=False, **options):
