@@ -14,7 +14,7 @@ from torch import nn
 
 import domain_parallel as dp
 from domain_parallel import compat
-from domain_parallel.comm import grid
+from domain_parallel.comm import environment
 
 
 def one_reads(x, rank):
@@ -91,8 +91,8 @@ def test_programs_that_agree_pass():
 
 def wait_in_vain():
     x = dp.shard(torch.ones(1, 1, 8), dp.init_mesh(), 2)
-    os.environ[grid.TIMEOUT_VARIABLE] = "0.2"
-    grid.timeout.cache_clear()
+    os.environ[environment.TIMEOUT_VARIABLE] = "0.2"
+    environment.timeout.cache_clear()
     if dist.get_rank():
         compat.default_store().wait(["gave up"])
     with pytest.raises(dp.DivergenceError) if dist.get_rank() == 0 else contextlib.suppress(RuntimeError) as caught:

@@ -50,7 +50,7 @@ def with_gradients(function, operands, *options, **more):
 
 
 def test_values_and_gradients_are_those_under_a_mask(monkeypatch):
-    monkeypatch.setattr(tiles, "ELEMENTS_AT_ONCE_ON_CPU", 20_000)
+    monkeypatch.setattr(tiles, "ELEMENTS_ON_CPU", 20_000)
     for seed in range(45):
         grid, window = random_window(seed)
         operands = [torch.randn(2, *grid, 3, width, dtype=torch.float64) for width in (4, 4, 3 + seed % 4)]
