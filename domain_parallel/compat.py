@@ -200,6 +200,8 @@ def run_on_meta(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if op._overloadname == "dtype" and op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
         *operands, dtype = args  # not all of these have a meta kernel
         return op.overloadpacket.default(*(operand.to(dtype) for operand in operands), **kwargs)
+    if op is torch.ops.aten._pin_memory.default:
+        return args[0].clone()
     return op(*args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,3 +45,19 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cpu" or not tensor.numel():
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def ask_early(flag: torch.Tensor) -> Callable[[], bool]:
+    """Start to bring a flag to the host. By the time that the result is called, the device has usually sent it."""
+    if compat.is_tracing():  # a compiled graph must serve either answer
+        return lambda: True
+    if flag.is_cpu:
+        return flag.__bool__
+    answer, arrived = flag.to("cpu", non_blocking=True), torch.Event(flag.device)
+    arrived.record()
+
+    def read() -> bool:
+        arrived.synchronize()
+        return bool(answer)
+
+    return read

@@ -38,12 +38,12 @@ _prepared: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionar
 class _Mark:
     """Lists a module as prepared, and with it each copy that is made of it."""
 
-    def __init__(self, module: nn.Module, has_data_axis: bool) -> None:
-        self.module, self.has_data_axis = weakref.ref(module), has_data_axis
+    def __init__(self, module: nn.Module, has_data_axis: bool, is_new_copy: bool = False) -> None:
+        self.module, self.has_data_axis, self.is_new_copy = weakref.ref(module), has_data_axis, is_new_copy
         _prepared[module] = None
 
     def __reduce__(self) -> Any:
-        return _Mark, (self.module(), self.has_data_axis)
+        return _Mark, (self.module(), self.has_data_axis, True)
 
 
 def _note_replicas(module: nn.Module, grid: Grid) -> None:
@@ -85,6 +85,9 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     grid = next((spec.grid for spec in specs if not spec.loose), None)
     if grid is not None and torch.is_grad_enabled():
         _note_replicas(module, grid)
+        if vars(module)[MARK].is_new_copy:
+            vars(module)[MARK].is_new_copy = False
+            _keep_equal(module, grid)
     _modes.append(Factories(grid).__enter__() if grid and len(grid.ranks) > 1 and not grid.outside else None)
 
 
@@ -127,8 +130,14 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
         raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {grid}.")
     _check_same_model(grid, state)
     collective.broadcast(grid, list(state.values()), list(grid.ranks)[src_mesh_rank])
+    _keep_equal(module, grid)
+
+
+def _keep_equal(module: nn.Module, grid: Grid) -> None:
+    """On GPUs, average even those gradients of the plain parameters that each rank computes for itself."""
     if grid.device.type != "cpu" and len(grid.ranks) > 1:
-        replicated_over.update((tensor, grid) for tensor in state.values() if isinstance(tensor, nn.Parameter))
+        plain = _plain_state(module).values()
+        replicated_over.update((tensor, grid) for tensor in plain if isinstance(tensor, nn.Parameter))
 
 
 def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:

@@ -212,6 +212,12 @@ case(
     lambda q: attend(*[q.detach()] * 3, torch.ones(19, 19, dtype=q.dtype).tril(5) * (torch.finfo(q.dtype).min / 4)),
     HEADS3,
 )
+case(
+    "attention, swallowed rows and a learned bias",
+    lambda q, k, v, bias: attend(q, k, v, bias.index_fill(0, torch.tensor([2, 11]), torch.finfo(q.dtype).min / 4)),
+    *[HEADS3] * 3,
+    Input((19, 19)),
+)
 module("transformer layer", lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True), TOKENS)
 
 # Fourier transforms

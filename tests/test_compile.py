@@ -149,3 +149,13 @@ def test_samples_on_the_domain_mesh_are_averaged_over_the_data_axis():
     torch.compile(model, backend="eager", fullgraph=True)(x).square().mean().backward()
     whole(samples).square().mean().backward()
     assert_same(model.weight.grad, whole.weight.grad)
+
+
+@on_ranks
+def test_a_second_derivative_is_refused_and_not_dropped():
+    x = cut_up(FIELD.make(), (2,), "uneven").requires_grad_()
+    y = x.sin() + torch.compile(lambda x: x.cos(), backend="eager")(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert_same(slope, (x.cos() - x.sin()).full_tensor())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(slope.sum(), x)

@@ -258,6 +258,16 @@ def each_rank_saves_and_loads_its_piece():
 
 
 @on_ranks
+def a_second_derivative_through_attention_is_refused_and_not_dropped():
+    for dropout in (0.0, 0.1):
+        x = cut_up(torch.randn(1, 3, 12, 8), (2,), "uneven").requires_grad_()
+        u = x.sin() + F.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="not implemented"):
+            torch.autograd.grad(slope.sum(), x)
+
+
+@on_ranks
 def sync_module_takes_the_named_rank():
     layer = nn.Linear(1, 1)
     nn.init.constant_(layer.weight, dist.get_rank())

@@ -47,6 +47,8 @@ def is_launched() -> bool:
 def _from_slurm() -> dict[str, str]:
     """Empty outside a step of several tasks. A batch script has SLURM_NTASKS too, but is one process."""
     variables = os.environ
+    if "SLURM_PTY_PORT" in variables and any(map(os.isatty, range(3))):  # the shell of `srun --pty`, not a step in it
+        return {}
     step = variables.get("SLURM_STEP_ID") or variables.get("SLURM_STEPID") or ""
     tasks = variables.get("SLURM_STEP_NUM_TASKS") or variables.get("SLURM_NTASKS") or "1"
     if not step.isdecimal() or int(step) >= FIRST_SPECIAL_STEP or int(tasks) < 2:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -18,6 +17,7 @@ from ..comm.grid import Grid
 from ..core.boundary import moved, plain_gradient
 from ..core.carrier import Carrier
 from ..core.factories import Factories
+from ..core.first_order import without_derivative
 from ..errors import ON_PURPOSE, report_gather
 from .graphs import Untraceable
 from .tracing import Slot, Trace, piece_in, settled, trace
@@ -56,6 +56,9 @@ class _Program:
         return tuple(next(results) if isinstance(result, Slot) else result for result in self.trace.results)
 
 
+NO_SECOND_DERIVATIVE = "torch.compile has no second derivative. Leave the part that is differentiated twice uncompiled."
+
+
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: _Program, *inputs: Tensor) -> Any:
@@ -69,12 +72,19 @@ class _Run(torch.autograd.Function):
         saved = [*(pieces[at] for at in program.trace.graphs.kept_inputs), *made[count:]]
         # Autograd counts the writes to a ShardTensor, and not those to its piece.
         ctx.count = len(saved)
-        ctx.save_for_backward(*saved, *([*inputs, *outputs][at] for at in program.trace.watched))
-        return tuple(outputs)
+        link = torch.empty(0, device="cpu")  # a last output, through which the gradients depend on all inputs
+        ctx.save_for_backward(*saved, *([*inputs, *outputs][at] for at in program.trace.watched), link)
+        return *outputs, link
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Any:  # type: ignore[override]
+        *saved, link = ctx.saved_tensors
+        with torch.no_grad():
+            results = _Run._gradients(ctx, saved[: ctx.count], grads[:-1])
+        return None, *without_derivative(results, [link, *grads], NO_SECOND_DERIVATIVE)
+
+    @staticmethod
+    def _gradients(ctx: Any, saved: list[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
         program, given = ctx.program, []
         for grad, slot, (shape, dtype, device) in zip(grads, program.slots, ctx.like, strict=True):
             if slot.requires_grad:
@@ -85,8 +95,8 @@ class _Run(torch.autograd.Function):
                     piece = grad._value.fresh().read(slot.spec.layout) if isinstance(grad, Carrier) else grad
                     piece = torch.zeros(shape, dtype=dtype, device=device) if piece is None else piece
                     given.append(piece.detach().resolve_conj().contiguous())
-        pieces = iter(program.backward([*ctx.saved_tensors[: ctx.count], *given]))
-        return None, *(slot and slot.around(next(pieces)) for slot in program.trace.gradients)
+        pieces = iter(program.backward([*saved, *given]))
+        return [slot and slot.around(next(pieces)) for slot in program.trace.gradients]
 
 
 def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:

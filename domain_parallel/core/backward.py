@@ -57,7 +57,7 @@ class _Completed(torch.autograd.Function):
         if grad is not None and ctx.leaf is not None and _may_drift(ctx.leaf):
             if isinstance(grad, Carrier) and not grad._value.spec.loose:
                 grad = as_mean_of_ranks(grad, grad._value.spec.grid)
-            elif grid and not (grid := _holders(ctx.leaf, grid)).outside:
+            elif grid and grad.layout == torch.strided and not (grid := _holders(ctx.leaf, grid)).outside:
                 grad = as_mean_of_ranks(grad, grid)
         if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
             return None
@@ -87,7 +87,7 @@ def _holders(leaf: torch.Tensor, grid: Grid) -> Grid:
 
 def _equalised(leaf: torch.Tensor, grid: Grid, buckets: Buckets | None, grads: Gradients) -> Gradients:
     """Average a plain gradient over the ranks: in a bucket if it may wait, and otherwise now."""
-    if grads[0] is None or (grid := _holders(leaf, grid)).outside:
+    if grads[0] is None or grads[0].layout != torch.strided or (grid := _holders(leaf, grid)).outside:
         return grads
     grad = as_mean_of_ranks(grads[0], grid)
     return (None if buckets and buckets.accept(leaf, grad) else to_plain(grad),)

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd.function import once_differentiable
 
 from .. import compat
 from ..core.boundary import to_plain
 from ..core.call import Call, Runner, rule
 from ..core.carrier import Carrier, grid_in, spec, value_of, wrap_piece
+from ..core.first_order import without_derivative
 from ..core.function import override
 from ..core.runners import composed
 from ..core.spec import Form, Spec, copy_form
 from ..layout.attention import HEADS, TOKENS, WIDTH
-from .attention_kernels import ALIGNMENT, CUDNN, FLASH, ON_CPU, Kernel, kernel_for, wants_math
+from .attention_kernels import ALIGNMENT, CUDNN, FLASH, ON_CPU, Kernel, has_fused_kernels, kernel_for, wants_math
 from .common import accumulating, aten, piece_of, unexpanded
 from .random_bits import draw_key
 from .ring import RingAttention
@@ -26,6 +26,10 @@ from .scores import Scores
 Tensor = torch.Tensor
 
 FLASH_ON_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
+NO_SECOND_DERIVATIVE = (
+    "scaled_dot_product_attention: the second derivative is not implemented for this kernel. "
+    "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+)
 
 _multi_head = compat.with_visible_inner_calls(F.multi_head_attention_forward)
 
@@ -55,11 +59,11 @@ class _OnKernel(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         *saved, mask = ctx.saved_tensors
-        with compat.below_autograd():
+        with torch.no_grad(), compat.below_autograd():
             grads = ctx.ring.backward(grad, *saved, attn_mask=mask, scale=ctx.scale)
+        grads = without_derivative(grads, (grad, *saved[:3], mask), NO_SECOND_DERIVATIVE)
         return *grads, *[None] * (7 - len(grads))
 
 
@@ -137,7 +141,8 @@ def scaled_dot_product_attention(
     kernel = ON_CPU if device == "cpu" else kernel_for(q, k, mask is not None, is_causal)
     if kernel is None:
         return unfused()
-    if dropout_p or learns_mask or (device != "cpu" and q.dtype == torch.float64):
+    has_wider_mask = mask is not None and mask.dtype not in (torch.bool, q.dtype) and mask.itemsize > q.itemsize
+    if dropout_p or learns_mask or (device != "cpu" and (has_wider_mask or not has_fused_kernels(q))):
         kernel = Scores(dropout_p, draw_key(q.device) if dropout_p else 0, learns_mask)
     if kernel is ON_CPU:
         out = FLASH_ON_CPU(q, k, v, 0.0, is_causal, attn_mask=mask, scale=factor)[0]

@@ -121,6 +121,13 @@ class Cudnn(Efficient):
 ON_CPU, EFFICIENT, FLASH, CUDNN = Kernel(), Efficient(), Flash(), Cudnn()
 
 
+def has_fused_kernels(q: Tensor) -> bool:
+    """Whether this GPU has any for the dtype. None takes float64, and bfloat16 needs Ampere or later."""
+    if q.dtype == torch.bfloat16 and q.is_cuda:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return q.dtype != torch.float64
+
+
 def wants_math() -> bool:
     """Whether `sdpa_kernel` asks for the unfused form, which alone has a second derivative."""
     flags = torch.backends.cuda

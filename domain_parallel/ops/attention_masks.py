@@ -28,23 +28,31 @@ class Mask:
     """
 
     def __init__(self, piece: Tensor, dtype: torch.dtype) -> None:
-        self.piece, self.dtype = piece, dtype
-        self._huge = 1 / torch.finfo(accumulating(dtype)).eps
-        self._swallowed: Tensor | None = None
+        wide = accumulating(dtype)
+        self.piece, self.dtype = piece, wide if piece.dtype == wide else dtype
+        self._huge = 1 / torch.finfo(wide).eps
+        self.swallowed: Tensor | None = None  # for each row
         if piece.dtype != torch.bool:
             peak = piece.amax(-1, keepdim=True)
-            self._swallowed = (peak < -self._huge) & (peak > -math.inf)
-            self._lift = peak.where(self._swallowed, 0)
+            self.swallowed = (peak < -self._huge) & (peak > -math.inf)
+            self._lift = peak.where(self.swallowed, 0)
 
     def queries(self, q: Tensor) -> Tensor:
         """The queries to attend with."""
-        return q if self._swallowed is None else q.masked_fill(self._swallowed, 0)
+        return q if self.swallowed is None else q.masked_fill(self.swallowed, 0)
+
+    def undo_lift(self, lse: Tensor) -> Tensor:
+        """From now on act as the user's mask, and give the log-sum-exp that a kernel finds under that."""
+        if self.swallowed is None:
+            return lse
+        self.swallowed = None
+        return lse + self._lift[..., 0].to(lse.dtype)
 
     def bias(self, tile: Tile) -> Tensor:
         part = _part(self.piece, tile.queries, tile.global_keys)
         if part.dtype == torch.bool:
             return torch.full(part.shape, -math.inf, dtype=self.dtype, device=part.device).masked_fill_(part, 0)
-        return (part - _part(self._lift, tile.queries)).to(self.dtype)
+        return (part if self.swallowed is None else part - _part(self._lift, tile.queries)).to(self.dtype)
 
     def blind(self, bias: Tensor) -> Tensor:
         """The rows of a tile that attend to none of its keys. Kernels give them a log-sum-exp of 0, or a NaN."""

@@ -18,7 +18,6 @@ from .common import aten, broadcast, labels, unexpanded, wrapped
 from .view import rebind
 
 UNTAGGED = {
-    "_pin_memory",
     "_conj_physical",
     "copy",
     "copy_",
@@ -102,6 +101,13 @@ def log_sigmoid(call: Call, x: Spec) -> Runner:
 def record_stream(call: Call, x: Spec, stream: Any) -> Runner:
     """Marks this rank's piece, if it has one yet."""
     return lambda args, kwargs, values: None if x.deferred else values[0].piece.record_stream(args[1])
+
+
+@rule(aten._pin_memory.default)
+def pin_memory(call: Call, x: Spec, *device: Any) -> Runner:
+    """Torch's kernel keeps the strides, and a piece of a constant has strides of zero."""
+    names = [labels(x.ndim)]
+    return factored(call, names, names, kernel=lambda piece, *args: call.op(piece.contiguous(), *args))
 
 
 @rule(aten.is_pinned.default)

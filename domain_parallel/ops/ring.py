@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +15,18 @@ from ..comm.move import Route, indices, move
 from ..comm.wire import Exchange
 from ..core.carrier import wrap_piece
 from ..core.spec import Spec
+from ..devices import ask_early
 from ..layout.attention import HEADS, TOKENS, WIDTH, Ring, Tile
 from ..layout.cut import Coordinate, Layout
 from ..layout.factors import project_result
-from .attention_kernels import Kernel, by_token
+from .attention_kernels import ON_CPU, Kernel, by_token
 from .attention_masks import Mask
 from .common import accumulating, broadcast, piece_of
 from .scores import Scores
 
 Tensor = torch.Tensor
+
+NO_WEIGHT = 1e30  # as a log-sum-exp, it takes its row out of a backward pass
 
 
 def _share(new: Tensor, old: Tensor) -> Tensor:
@@ -72,6 +75,7 @@ class RingAttention:
         self.grid, self.wide, self.default_scale = grid, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
         self.kernel, ordered = kernel, mask is not None or isinstance(kernel, Scores)
         self.ring, self.folds = _planned(grid, q.layout, k.layout, causal, ordered, mask is not None)
+        self._has_swallowed_rows: Callable[[], bool] = lambda: False
         self.mask: Layout | None = None  # pending over the cuts that it is broadcast along, as its gradient is
         if mask is not None:
             self.mask = project_result(self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum")
@@ -135,6 +139,8 @@ class RingAttention:
         q, k, v = self._read(tensors, ring.q, ring.k, ring.k)
         mask, out, scale = self._read_mask(attn_mask, q), None, self.default_scale if scale is None else scale
         q = mask.queries(q) if mask else q
+        if mask and mask.swallowed is not None and self.kernel is not ON_CPU:
+            self._has_swallowed_rows = ask_early(mask.swallowed.any())
         lse = q.new_full(ring.rows.local_shape(self.grid.me), -math.inf, dtype=self.wide)
         for (owner, _), block in zip(ring.steps, self._blocks(k, v), strict=True):
             for tile in ring.tiles(owner):
@@ -171,7 +177,12 @@ class RingAttention:
         grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)
         mask, returning, grad_mask = self._read_mask(attn_mask, q), None, None
         grad_q, *totals = (_Sum(tensor, self.wide) for tensor in (q, k, v))
-        q, factor = mask.queries(q) if mask else q, self.default_scale if scale is None else scale
+        if (
+            mask and self.kernel is ON_CPU
+        ):  # so that swallowed rows get the gradient that this kernel gives on the whole
+            lse = mask.undo_lift(lse)
+        swallowed = mask.swallowed if mask and self._has_swallowed_rows() else None
+        given, q, factor = q, mask.queries(q) if mask else q, self.default_scale if scale is None else scale
         if self.mask and isinstance(self.kernel, Scores) and self.kernel.learns_mask:
             grad_mask = q.new_zeros(self.mask.local_shape(self.grid.me), dtype=self.wide)
 
@@ -180,6 +191,20 @@ class RingAttention:
             operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
             kernel, bias = self._kernel_for(tile, q.device, grad_mask), mask.bias(tile) if mask else None
             parts = kernel.backward(*operands, bias=bias, causal=tile.causal, scale=factor)
+            if (
+                swallowed is not None
+            ):  # their queries are zero above, and owe the keys a gradient. Here the keys are zero.
+                only = swallowed.expand(*lse.shape, 1)[rows]
+                operands = (
+                    grad[rows],
+                    given[rows],
+                    torch.zeros_like(operands[2]),
+                    *operands[3:5],
+                    lse[rows].where(only[..., 0], NO_WEIGHT),
+                )
+                parts[1] += self._kernel_for(tile, q.device).backward(*operands, bias=bias, causal=False, scale=factor)[
+                    1
+                ]
             for total, part, tokens in zip((grad_q, *shares), parts, (tile.queries, tile.keys, tile.keys), strict=True):
                 total.add(part, tokens)
 

@@ -15,7 +15,7 @@ import torch
 from ..comm.move import indices
 from ..devices import block_size
 from ..layout.neighborhoods import Neighborhood
-from .attention_kernels import EFFICIENT, ON_CPU, Kernel
+from .attention_kernels import EFFICIENT, ON_CPU, Kernel, has_fused_kernels
 from .common import accumulating
 from .scores import Scores
 
@@ -104,7 +104,7 @@ class TiledAttention:
     def _kernel(q: Tensor) -> Kernel:
         if q.device.type == "cpu":
             return ON_CPU
-        return Scores() if q.dtype == torch.float64 else EFFICIENT
+        return EFFICIENT if has_fused_kernels(q) else Scores()
 
     def forward(self, *blocks: Tensor) -> tuple[Tensor, Tensor]:
         """Takes queries, keys and values. Gives the result, and the log-sum-exp with a last dim of 1."""

@@ -96,9 +96,19 @@ def test_masks_of_any_convention_and_shape(name):
 @pytest.mark.parametrize("value", [-math.inf, LEAST])
 @on_ranks
 def test_a_row_that_is_masked_whole_gives_what_the_formula_gives(value):
-    q, mask = torch.randn(2, 3, TOKENS, 16), above_diagonal(value).index_fill(0, torch.tensor([0, 20]), value)
-    program = against_the_formula(torch.float32, KERNELS["efficient"], mask)
-    assert_same(program(*[cut_up(q, (2,), "uneven")] * 3), program(q, q, q), rtol=1e-4, atol=1e-4)
+    mask = above_diagonal(value).index_fill(0, torch.tensor([0, 20]), value)
+    for dtype, kernel in ((torch.float32, "efficient"), (torch.bfloat16, "cudnn")):
+        program = against_the_formula(dtype, KERNELS[kernel], mask)
+        check(program, operands(), "uneven", relative=max(4 * torch.finfo(dtype).eps, 1e-4))
+
+
+@on_ranks
+def test_a_mask_in_float32_is_not_rounded_to_the_operands_dtype():
+    q, mask = torch.randn(2, 3, TOKENS, 16).bfloat16(), torch.randn(TOKENS, TOKENS) + 300
+    expected = attend(*[q.float()] * 3, mask - 300).bfloat16()
+    for device in ("cuda", "cpu"):
+        found = attend(*[cut_up(q, (2,), "uneven").to(device)] * 3, mask.to(device))
+        assert_same(found, expected.to(device), rtol=0, atol=0.04)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -29,6 +29,7 @@ MIXED = {
     "a mask": lambda x: assigned(x, torch.arange(13, device="cpu") % 3 == 1),
     "indices": lambda x: x[:, torch.tensor([3, 0, 0], device="cpu")],
     "a copy": lambda x: x.clone().copy_(torch.arange(4.0, device="cpu")),
+    "pinned": lambda x: x.cpu().pin_memory().to(x.device, non_blocking=True),
     "there and back": lambda x: (x.cpu().roll(2, 0).cumsum(0), x.cpu().sum(0).cuda() + x),
 }
 REFUSED = {
@@ -67,7 +68,8 @@ def test_a_factorys_tensor_stays_deferred_on_its_way_to_the_device():
     def program(x):
         rows, columns = (torch.linspace(0, 1, size, device="cpu") for size in x.shape)
         grid = torch.stack(torch.meshgrid(rows, columns, indexing="ij")).to(x.device)
-        return x + torch.zeros(x.shape, device="cpu").to(x.device) + grid[0] * grid[1]
+        pinned = torch.ones(x.shape[1], device="cpu").pin_memory().to(x.device, non_blocking=True)
+        return x + torch.zeros(x.shape, device="cpu").to(x.device) + grid[0] * grid[1] + pinned
 
     x = torch.randn(400, 300)
     pieces, model = dp.shard(x, mesh_of(4), 0), dp.parallelize(Program(program), mesh_of(4))
@@ -140,12 +142,13 @@ class Conditioned(nn.Module):
         return (x * self.both + sum(shifts)).square().mean()
 
 
-@pytest.mark.parametrize("options", [{}, {"shard_parameters": True}], ids=str)
+@pytest.mark.parametrize("kind", ["plain", "sharded", "copied"])
 @pytest.mark.parametrize("domain, data", [(4, 1), (2, 2)])
 @on_ranks
-def test_replicated_parameters_stay_equal_to_the_bit(domain, data, options):
+def test_replicated_parameters_stay_equal_to_the_bit(domain, data, kind):
     mesh, plain = mesh_of(domain, data), Conditioned()
-    model = dp.parallelize(copy.deepcopy(plain), mesh, **options)
+    model = dp.parallelize(copy.deepcopy(plain), mesh, shard_parameters=kind == "sharded")
+    model = copy.deepcopy(model) if kind == "copied" else model
     optimizers = [torch.optim.AdamW(module.parameters(), 0.01) for module in (plain, model)]
     for _ in range(4):
         x = torch.randn(4, 13, 4)
