@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 MODELS_VENV ?= .ci/venv/models
+# What runs on GPUs and on their stand-in. `DEVICE_TESTS=tests` takes every test that has ranks, and three times as long.
+DEVICE_TESTS ?= tests/cuda $(addprefix tests/test_,$(addsuffix .py,lists parameters edges models neighborhood examples))
 
 .PHONY: demo test test-slow test-standin test-gpu test-models op-table benchmark lint setup
 
@@ -19,11 +21,11 @@ test-slow: $(VENV)/.installed
 
 # The CUDA path without a GPU, on the stand-in of tests/standin. Skipped where g++ cannot build it.
 test-standin: $(VENV)/.installed
-	$(BIN)/python -m pytest --device standin
+	$(BIN)/python -m pytest --device standin $(DEVICE_TESTS)
 
 # The same tests on this machine's GPUs: over NCCL if there are four, and otherwise shared, over gloo.
 test-gpu: $(VENV)/.installed
-	$(BIN)/python -m pytest --device cuda
+	$(BIN)/python -m pytest --device cuda $(DEVICE_TESTS)
 
 # Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
 test-models: $(MODELS_VENV)/.installed-models
