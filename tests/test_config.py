@@ -53,6 +53,12 @@ def test_a_runs_own_config_gives_the_same_run(tmp_path, words):
     assert (changed.model.name, changed.model.depth, changed.seed, changed.task) == ("unet", 3, 3, config.task)
 
 
+def test_a_choice_and_dotted_keys_of_the_same_group_both_count(tmp_path):
+    write(tmp_path, {"a.yaml": "task.steps: 2\nmodel: dit\nmodel.width: 32\ntask: forecast"})
+    expected = load_config(["model=dit", "model.width=32", "task=forecast", "task.steps=2"])
+    assert load_config([str(tmp_path / "a.yaml")]) == expected
+
+
 def test_a_folder_brings_its_own_options_and_may_be_incomplete(tmp_path):
     files = {
         "train.yaml": "defaults: [{model: wide}, {data: sea}, _self_]\nseed: 5",

@@ -119,6 +119,14 @@ def read_text(file: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _move_choices_to_defaults(content: dict[Any, Any]) -> None:
+    """Beside `model.width: 32`, turn `model: dit` into an entry of `defaults`, or the section would replace it."""
+    for group in dict.fromkeys(str(key).partition(".")[0] for key in content if "." in str(key)):
+        if isinstance(content.get(group), str):
+            listed = content.get("defaults") or []
+            content["defaults"] = [*(listed if isinstance(listed, list) else [listed]), {group: content.pop(group)}]
+
+
 def parsed(text: str, file: Path) -> dict[str, Any]:
     """With keys such as `train.epochs` nested."""
     try:
@@ -132,6 +140,7 @@ def parsed(text: str, file: Path) -> dict[str, Any]:
         if not isinstance(loaded, DictConfig):
             raise OSError
         content = cast(dict[Any, Any], OmegaConf.to_container(loaded))
+        _move_choices_to_defaults(content)
         nested = OmegaConf.create({key: value for key, value in content.items() if "." not in str(key)})
         for key in (key for key in content if "." in str(key)):
             OmegaConf.update(nested, str(key), content[key])
