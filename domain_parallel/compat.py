@@ -244,11 +244,10 @@ def allow_foreach(kind: type) -> None:
         sys.modules[module]._foreach_supported_types.append(kind)
 
 
-def wrap_total_norm(wrapper: Callable[..., Any]) -> None:
-    """Send the norm that `clip_grad_norm_` takes through `wrapper(total_norm, tensors, ...)`."""
-    total_norm = torch.nn.utils.get_total_norm
-    wrapped = functools.wraps(total_norm)(lambda *args, **kwargs: wrapper(total_norm, *args, **kwargs))
-    torch.nn.utils.clip_grad._get_total_norm = torch.nn.utils.get_total_norm = wrapped
+def replace_total_norm(function: Callable[..., Any]) -> None:
+    """Make `function` torch's `get_total_norm`, also for `clip_grad_norm_`."""
+    function.__doc__ = torch.nn.utils.get_total_norm.__doc__
+    torch.nn.utils.clip_grad._get_total_norm = torch.nn.utils.get_total_norm = function
 
 
 def foreach_norm(tensors: Sequence[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,20 +13,27 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import compat
-from .comm.grid import Grid, grid_of
+from .comm.grid import Grid, any_grids, grid_of
 from .core import boundary
 from .core.tensor import ShardTensor
 from .errors import LayoutError
 from .ops.lists import everywhere, is_mixture
 
+_torchs_norm = torch.nn.utils.get_total_norm
 
-def _total_norm(
-    torchs: Callable[..., torch.Tensor], tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any
-) -> Any:
+
+def get_total_norm(*args: Any, **kwargs: Any) -> Any:
+    # Dynamo traces this function. A program that has given us no mesh thus compiles as it does without us.
+    if torch.compiler.is_dynamo_compiling() and not any_grids():
+        return _torchs_norm(*args, **kwargs)
+    return _total_norm(*args, **kwargs)
+
+
+def _total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
     """A plain tensor, which can then scale gradients of every kind."""
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
     if not is_mixture(tensors):
-        return torchs(tensors, norm_type, *args, **kwargs)
+        return _torchs_norm(tensors, norm_type, *args, **kwargs)
     with torch.no_grad():
         adopted = [ShardTensor.from_dtensor(t) if isinstance(t, DTensor) else t for t in tensors]
         by_mesh: dict[Grid | None, list[torch.Tensor]] = {}
@@ -40,7 +47,7 @@ def _total_norm(
                 "the ranks of that mesh, or move the loss to a mesh of all ranks with .redistribute()."
             )
         norms = [*plain, *(norm for stack in stacks if stack is not None for norm in stack)]
-        return torchs(norms, norm_type, *args, **kwargs)
+        return _torchs_norm(norms, norm_type, *args, **kwargs)
 
 
 def _conform_state(optimizer: Optimizer, parameter: torch.Tensor) -> None:
@@ -85,5 +92,5 @@ def follow(replacements: Mapping[Any, torch.Tensor]) -> None:
 @functools.cache
 def install() -> None:
     compat.allow_foreach(ShardTensor)
-    compat.wrap_total_norm(_total_norm)
+    compat.replace_total_norm(get_total_norm)
     register_optimizer_step_pre_hook(_before_step)

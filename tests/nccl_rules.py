@@ -41,6 +41,8 @@ class Checked(wire.Wire):
 
 def checked_batch(ops, start=dist.batch_isend_irecv):
     assert not any(op.tag or op.tensor.is_complex() for op in ops), "NCCL has neither tags nor complex types"
+    for op in ops:  # the peer may be taking the other way
+        op.tag = wire.TAG if op.tensor.is_cpu else 0
     return start(ops)
 
 

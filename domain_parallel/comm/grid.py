@@ -119,6 +119,10 @@ def forget_grids() -> None:
     _grids.clear()
 
 
+def any_grids() -> bool:
+    return bool(_grids)
+
+
 def several_grids() -> bool:
     return len(_grids) > 1
 

@@ -1,4 +1,4 @@
-"""The one place where messages start and are waited for, within NCCL's rules: matched by order, untagged, real."""
+"""The one place where messages start and are waited for, within NCCL's rules: matched by order, and real."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from .grid import Grid, this_rank
 Message = tuple[Coordinate, torch.Tensor]
 
 ALL = -1  # the peer of a collective's tensors
+TAG = 0x5AD0  # of all our messages over gloo, which keeps them apart from the user's. On GPUs a group of ours does.
 
 
 class Round(NamedTuple):
@@ -97,8 +98,8 @@ class Wire:
     def start_on_host(self, round: Round) -> list[Any]:
         """Gloo sends any dtype as bytes, and torch's checks of a batch take longer than a send."""
         group: Any = dist.group.WORLD
-        receives = [group.recv([buffer], peer, 0) for peer, buffer in round.receives]
-        return receives + [group.send([tensor], peer, 0) for peer, tensor in round.sends]
+        receives = [group.recv([buffer], peer, TAG) for peer, buffer in round.receives]
+        return receives + [group.send([tensor], peer, TAG) for peer, tensor in round.sends]
 
     def start_on_device(self, round: Round) -> list[Any]:
         group = backends().exchange_group

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from .. import compat, parallel
+from .. import compat, optimizers, parallel
+from ..comm.grid import any_grids
 from ..core.factories import Factories
 from ..core.tensor import ShardTensor
 from ..neighborhood import neighborhood_attention
@@ -19,7 +20,7 @@ def _hook_up() -> None:
     compat.ignore_mode_in_dynamo(Factories)
     # Under dynamo a ShardTensor looks plain, so code that tells the two apart must run outside it.
     ours = [path for path in Path(parallel.__file__).parent.iterdir() if path.name != "models"]
-    compat.hide_from_dynamo(ours, but=parallel.HOOKS)
+    compat.hide_from_dynamo(ours, but=(*parallel.HOOKS, optimizers.get_total_norm, any_grids))
     torch.compiler.allow_in_graph(neighborhood_attention)
 
 

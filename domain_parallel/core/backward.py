@@ -15,7 +15,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import compat
-from ..comm.grid import Grid
+from ..comm.grid import Grid, any_grids
 from . import boundary, history
 from .boundary import conformed, from_dtensor, plain_gradient, to_plain
 from .buckets import Buckets, as_mean_of_ranks, bucketed, replicated_over, share_to_average
@@ -201,6 +201,8 @@ def run_backward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    if not any_grids():  # a program without meshes keeps torch's speed
+        return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
     with compat.no_torch_function():
         nodes = _nodes(roots)
     if (grid := _grid((*roots, *grads), nodes)) is None:

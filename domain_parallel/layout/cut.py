@@ -132,6 +132,12 @@ class Layout(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def largest_numel(self) -> int:
+        """The most elements that a rank holds. Unlike the size of its own piece, every rank finds the same."""
+        cuts = [split for split in self.splits if split.dim is not None and split.period]
+        return self.numel * math.prod(max(cut.sizes) for cut in cuts) // math.prod(cut.period for cut in cuts)
+
+    @property
     def split_axes(self) -> Axes:
         return tuple(sorted(axis for split in self.splits for axis in split.axes))
 

@@ -130,6 +130,8 @@ class _Element:
                 value.written()
             else:
                 value.write(piece)
+            if not _is_plain(target) and "_foreach_" in self.op.name():  # torch leaves this to a list op's kernel
+                torch.autograd.graph.increment_version(target)
 
     def result(self, named: Named, piece: Tensor | None) -> Tensor:
         metas: Named = {name: [value.spec.form.meta()] for name, value in self.values.items()}
