@@ -104,6 +104,7 @@ vars(torch.cuda).update(
     synchronize=lambda device=None: note_sync("synchronize"),
     is_bf16_supported=lambda *_, **__: True,
     is_current_stream_capturing=lambda: False,
+    empty_cache=lambda: None,
     mem_get_info=lambda device=None: (80 << 30, 80 << 30),
     get_device_capability=lambda device=None: (9, 0),
     default_generators=(_generator,) * COUNT,
