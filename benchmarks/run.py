@@ -24,6 +24,7 @@ from workloads import OVERLAPPING, WORKLOADS
 DEVICE = os.environ.get("DOMAIN_PARALLEL_DEVICE") or ("cuda" if torch.cuda.device_count() else "cpu")
 PAGE = Path(__file__).parent.parent / "docs" / ("benchmarks.md" if DEVICE == "cpu" else "gpu-benchmarks.md")
 PEERS = {"PhysicsNeMo": "physicsnemo", "DTensor": "torch"}
+ABSENT = "not installed"
 COLOURS = {"ours": "#0072b2", "PhysicsNeMo": "#e69f00", "DTensor": "#999999"}
 
 
@@ -59,7 +60,7 @@ def _contest(teams: dict[str, Team], rounds: int, kind: Any, *args: Any) -> tupl
     expected, failures = _reference(teams["whole"], kind, *args), {}
     for name in teams.keys() - {"whole"}:
         if name in PEERS and not importlib.util.find_spec(PEERS[name]):
-            failures[name] = "not installed"
+            failures[name] = ABSENT
         elif reason := _prepare_checked(teams[name], expected, kind, name, *args):
             # DTensor's convolution takes a cut of the last dim only.
             is_grid = kind is Step and len(WORKLOADS[args[0]].shape) > 3
@@ -74,7 +75,10 @@ def speed(works: list[str], rounds: int) -> str:
         for work in works:
             times, failures = _contest(teams, rounds, Step, work)
             found[work] = {name: ratio(times["whole"], times[name]) / 2 for name in times}
-            cells = ["fails" if name in failures else f"{found[work][name]:.2f}" for name in COLOURS]
+            absent = {name: failures.pop(name) for name, reason in list(failures.items()) if reason == ABSENT}
+            cells = [
+                absent.get(name) or ("fails" if name in failures else f"{found[work][name]:.2f}") for name in COLOURS
+            ]
             rows.append([work, f"{1e3 * statistics.median(times['whole']):,.0f} ms", *cells])
             for name, reason in failures.items():
                 notes.setdefault((name, f"`{reason.replace('`', '')}`"), []).append(work)
