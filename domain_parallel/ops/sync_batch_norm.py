@@ -42,6 +42,8 @@ def combine(call: Call, x: Spec, *args: Any) -> Runner:
         *operands, counts = (whole_of(arg, call.grid) if isinstance(arg, Tensor) else arg for arg in args)
         if len(counts) == world_size():  # each rank of the mesh has counted the same points
             counts = counts / len(call.grid.ranks)
+        elif len(counts) == len(call.grid.ranks):  # the module's group is the mesh, if its ranks all report the same
+            counts = torch.where((operands[0] == operands[0][0]).all(), counts / len(counts), counts)
         return call.op(counts.new_empty(1, x.shape[1], dtype=x.dtype), *operands, counts)  # it reads only the dtype
 
     return direct(run)

@@ -96,6 +96,16 @@ def test_sync_batch_norm_equals_batch_norm_of_the_whole_batch(own_samples):
         assert_same(synced.get_buffer(name), buffer, name)
 
 
+@pytest.mark.parametrize("axis", ["domain", "data"])
+@on_ranks
+def test_sync_batch_norm_over_one_axis_counts_each_point_once(axis):
+    mesh, x, plain = mesh_of(2, 2), torch.randn(2, 3, 5), nn.BatchNorm1d(3)
+    synced, own = nn.SyncBatchNorm(3, process_group=mesh.get_group(axis)), x.chunk(2)[mesh.get_coordinate()[0]]
+    synced(dp.shard(own, mesh["domain"], 2))
+    plain(own if axis == "domain" else x)
+    assert_same(synced.running_var, plain.running_var)
+
+
 @pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
 @on_ranks
 def test_products_with_an_output_dtype(dims):
