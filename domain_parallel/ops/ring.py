@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..comm.grid import Grid
+from ..comm.grid import Grid, is_playing
 from ..comm.move import Route, indices, move
 from ..comm.wire import Exchange
 from ..core.carrier import wrap_piece
@@ -139,7 +139,7 @@ class RingAttention:
         q, k, v = self._read(tensors, ring.q, ring.k, ring.k)
         mask, out, scale = self._read_mask(attn_mask, q), None, self.default_scale if scale is None else scale
         q = mask.queries(q) if mask else q
-        if mask and mask.swallowed is not None and self.kernel is not ON_CPU:
+        if mask and mask.swallowed is not None and self.kernel is not ON_CPU and not is_playing():
             self._has_swallowed_rows = ask_early(mask.swallowed.any())
         lse = q.new_full(ring.rows.local_shape(self.grid.me), -math.inf, dtype=self.wide)
         for (owner, _), block in zip(ring.steps, self._blocks(k, v), strict=True):
@@ -177,9 +177,7 @@ class RingAttention:
         grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)
         mask, returning, grad_mask = self._read_mask(attn_mask, q), None, None
         grad_q, *totals = (_Sum(tensor, self.wide) for tensor in (q, k, v))
-        if (
-            mask and self.kernel is ON_CPU
-        ):  # so that swallowed rows get the gradient that this kernel gives on the whole
+        if mask and self.kernel is ON_CPU:  # swallowed rows then get the gradient that this kernel gives on the whole
             lse = mask.undo_lift(lse)
         swallowed = mask.swallowed if mask and self._has_swallowed_rows() else None
         given, q, factor = q, mask.queries(q) if mask else q, self.default_scale if scale is None else scale
@@ -191,20 +189,12 @@ class RingAttention:
             operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
             kernel, bias = self._kernel_for(tile, q.device, grad_mask), mask.bias(tile) if mask else None
             parts = kernel.backward(*operands, bias=bias, causal=tile.causal, scale=factor)
-            if (
-                swallowed is not None
-            ):  # their queries are zero above, and owe the keys a gradient. Here the keys are zero.
-                only = swallowed.expand(*lse.shape, 1)[rows]
-                operands = (
-                    grad[rows],
-                    given[rows],
-                    torch.zeros_like(operands[2]),
-                    *operands[3:5],
-                    lse[rows].where(only[..., 0], NO_WEIGHT),
-                )
-                parts[1] += self._kernel_for(tile, q.device).backward(*operands, bias=bias, causal=False, scale=factor)[
-                    1
-                ]
+            if swallowed is not None:
+                # With zero queries, these rows gave the keys no gradient. Zero keys give the same scores, and do.
+                only_these = lse[rows].where(swallowed.expand(*lse.shape, 1)[rows][..., 0], NO_WEIGHT)
+                again = grad[rows], given[rows], torch.zeros_like(operands[2]), operands[3], out[rows], only_these
+                kernel = self._kernel_for(tile, q.device)
+                parts[1] += kernel.backward(*again, bias=bias, causal=tile.causal, scale=factor)[1]
             for total, part, tokens in zip((grad_q, *shares), parts, (tile.queries, tile.keys, tile.keys), strict=True):
                 total.add(part, tokens)
 
