@@ -34,6 +34,20 @@ torch.backends.cuda.can_use_flash_attention = standin_kernels.can_use_flash
 torch.backends.cuda.can_use_cudnn_attention = standin_kernels.can_use_cudnn
 
 
+def _by_cells(layer):
+    """There is no cuDNN here, so a recurrent layer on plain tensors is a loop over cells."""
+
+    def run(x, *args):
+        with torch.backends.cudnn.flags(enabled=False) if type(x) is torch.Tensor else contextlib.nullcontext():
+            return layer(x, *args)
+
+    return run
+
+
+for _name in ("gru", "rnn_tanh", "rnn_relu"):
+    setattr(torch._VF, _name, _by_cells(getattr(torch, _name)))
+
+
 # torch.cuda
 
 

@@ -203,6 +203,29 @@ def grid_sample_backward(x, points, grad):
     return aten.grid_sampler_2d_backward(grad, x, points, 0, 0, True, [True] * 2)
 
 
+# ATen/native/cuda/RNN.cu
+
+
+@kernel("_thnn_fused_gru_cell")
+def gru_cell(from_input, from_state, state, input_bias=None, state_bias=None):
+    dtype, (*gates, state) = state.dtype, _wide(from_input, from_state, state)
+    if input_bias is not None:
+        gates = gates[0] + input_bias, gates[1] + state_bias
+    (ir, iz, i_n), (hr, hz, hn) = (part.chunk(3, 1) for part in gates)
+    r, z = (ir + hr).sigmoid(), (iz + hz).sigmoid()
+    n = (i_n + r * hn).tanh()
+    return (n + z * (state - n)).to(dtype), torch.cat([r, z, n, state, hn], 1).to(dtype)
+
+
+@kernel("_thnn_fused_gru_cell_backward")
+def gru_cell_backward(grad, workspace, has_bias):
+    dtype, grad, (r, z, n, state, hn) = grad.dtype, *_wide(grad), _wide(*workspace.chunk(5, 1))
+    dz, dn = grad * (state - n) * z * (1 - z), grad * (1 - z) * (1 - n * n)
+    dr = dn * hn * r * (1 - r)
+    gates = [torch.cat([dr, dz, last], 1).to(dtype) for last in (dn, dn * r)]
+    return *gates, (grad * z).to(dtype), *(part.sum(0) if has_bias else None for part in gates)
+
+
 KERNELS["record_stream"] = lambda tensor, stream: None
 
 
