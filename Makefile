@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 MODELS_VENV ?= .ci/venv/models
-# What runs on GPUs and on their stand-in. `DEVICE_TESTS=tests` takes every test that has ranks, and three times as long.
+# What runs on GPUs and on their stand-in. `DEVICE_TESTS=tests` takes every test that has ranks, and twice as long.
 DEVICE_TESTS ?= tests/cuda $(addprefix tests/test_,$(addsuffix .py,lists parameters edges models neighborhood examples))
 
 .PHONY: demo test test-slow test-standin test-gpu test-models op-table benchmark lint setup

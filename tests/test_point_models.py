@@ -44,7 +44,7 @@ def test_transolver_sends_little_and_no_more_for_more_points():
         return forward.messages, backward.messages, forward.bytes + backward.bytes
 
     one, two = sent(50, 1), sent(50, 2)
-    assert sent(500, 2) == two
+    assert (more := sent(500, 2)) == two, (more, two)
     assert two[:2] == (2 * one[0], one[1] + one[0]), (one, two)
 
 
