@@ -327,6 +327,12 @@ module("batch norm, evaluating", lambda: nn.BatchNorm2d(4).eval(), FIELD)
 module("rms norm", lambda: nn.RMSNorm((15, 12)), FIELD)
 
 module("recurrent cell", lambda: nn.GRUCell(3, 4), Input((30, 3), (0,)))
+case(
+    "recurrent cell by keywords",
+    lambda x, w: torch.rnn_tanh_cell(input=x, hx=x.cos(), w_ih=w, w_hh=w.T),
+    Input((30, 3), (0,)),
+    Input((3, 3)),
+)
 module("recurrent layer", lambda: nn.RNN(6, 4), Input((3, 23, 6), (1,)))
 
 # Scans, picks and masks

@@ -1,4 +1,4 @@
-"""Recurrent layers on a GPU, where torch has fused cells and cuDNN. On the CPU they arrive as simpler ops already.
+"""Recurrent layers: their first state, and the fused cells that torch takes on a GPU.
 
 A cell's `workspace` holds what its backward op reads, in the order that torch's kernels use.
 """
@@ -25,16 +25,18 @@ LAYERS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 STEPS = torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell
 
 
-def _with_split_state(function: Callable[..., Any], x: Tensor, state: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_split_state(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Torch adds the input's terms in place to the state's, so a plain first state would make it gather.
 
     cuDNN's ops hand an opaque buffer from one pass to the other. Without it, a layer is a loop over cells.
     """
-    if isinstance(x, Carrier) and (function in STEPS or isinstance(args[1], bool)):  # a packed sequence has no cut
-        grid = x._value.spec.grid
+    has_state_second = len(args) > 3 and (function in STEPS or isinstance(args[3], bool))  # not so if it is packed
+    if has_state_second and isinstance(args[0], Carrier):
+        (x, state, *others), grid = args, args[0]._value.spec.grid
         state = on_grid(state, grid) if isinstance(state, Tensor) else [on_grid(part, grid) for part in state]
+        args = x, state, *others
     with compat.without_cudnn():
-        return function(x, state, *args, **kwargs)
+        return function(*args, **kwargs)
 
 
 for _function in (*LAYERS, *STEPS):
