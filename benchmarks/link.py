@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from domain_parallel import Hardware
-from domain_parallel.comm import wire
+from domain_parallel.comm import transport
 
 
-class _SlowLink(wire.Tap):
+class _SlowLink(transport.Tap):
     def __init__(self, bandwidth: float, latency: float) -> None:
         self._link, self._free = Hardware(bandwidth=bandwidth, latency=latency), 0.0
 
-    def start(self, round: wire.Round) -> Any:
+    def start(self, round: transport.Round) -> Any:
         """Each sender adds the time of arrival, by the clock that all processes of a machine share."""
         busy, delay = self._link.link_seconds(round if round.group else round._replace(receives=()))
         self._free = max(self._free, time.monotonic()) + busy
@@ -35,7 +35,7 @@ class _SlowLink(wire.Tap):
         stamped = round._replace(sends=sends, receives=[*round.receives, *stamps.items()])
         return stamped, self.inner.start(stamped), list(stamps.values())
 
-    def wait(self, round: wire.Round, handle: Any) -> None:
+    def wait(self, round: transport.Round, handle: Any) -> None:
         stamped, works, arrivals = handle
         self.inner.wait(stamped, works)
         if (left := max((arrival.item() for arrival in arrivals), default=0) - time.monotonic()) > 0:
@@ -44,4 +44,4 @@ class _SlowLink(wire.Tap):
 
 def slowed(bandwidth: float, latency: float) -> contextlib.AbstractContextManager[None]:
     """In bytes a second each way, and seconds. A `traffic()` that is entered inside it counts the real messages."""
-    return wire.using(_SlowLink(bandwidth, latency))
+    return transport.using(_SlowLink(bandwidth, latency))

@@ -8,16 +8,16 @@ from typing import Any
 from contenders import Step
 from link import slowed
 
-from domain_parallel.comm import wire
+from domain_parallel.comm import transport
 
 BANDWIDTH, LATENCY = 500e6, 10e-3
 
 
-class _Blocking(wire.Tap):
-    def start(self, round: wire.Round) -> None:
+class _Blocking(transport.Tap):
+    def start(self, round: transport.Round) -> None:
         self.inner.wait(round, self.inner.start(round))
 
-    def wait(self, round: wire.Round, handle: Any) -> None:
+    def wait(self, round: transport.Round, handle: Any) -> None:
         pass
 
 
@@ -31,5 +31,5 @@ class LinkedStep(Step):
             if self.link != "fast":
                 stack.enter_context(slowed(BANDWIDTH, LATENCY))
             if self.link == "blocking":
-                stack.enter_context(wire.using(_Blocking()))
+                stack.enter_context(transport.using(_Blocking()))
             super().__call__()

@@ -10,15 +10,16 @@ import torch
 import torch.nn.functional as F
 
 import domain_parallel as dp
-from domain_parallel.comm import grid, wire
+from domain_parallel.comm import mesh as grid
+from domain_parallel.comm import transport
 
 
-class Silent(wire.Wire):
-    def start(self, round: wire.Round) -> None:
+class Silent(transport.Wire):
+    def start(self, round: transport.Round) -> None:
         for _, buffer in round.receives:
             buffer.zero_()
 
-    def wait(self, round: wire.Round, handle: None) -> None:
+    def wait(self, round: transport.Round, handle: None) -> None:
         pass
 
 
@@ -30,7 +31,7 @@ def _ops(x: torch.Tensor) -> torch.Tensor:
 
 def seconds_to_plan(ranks: int) -> float:
     """The first run, forward and backward, of a few ops with halos. A rank holds eight rows."""
-    with grid.playing(ranks // 2, (ranks,), ("domain",)) as mesh, wire.using(Silent()):
+    with grid.playing(ranks // 2, (ranks,), ("domain",)) as mesh, transport.using(Silent()):
         x = dp.shard(torch.ones(1, 2, 8 * ranks, 4), mesh, 2).requires_grad_()
         start = time.process_time()
         _ops(x).sum().backward()
@@ -40,7 +41,7 @@ def seconds_to_plan(ranks: int) -> float:
 def objects_held(checkpoints: list[int]) -> list[int]:
     """The number of Python objects alive after so many steps, each on a shape that no step before it had."""
     counts = []
-    with grid.playing(0, (2,), ("domain",)) as mesh, wire.using(Silent()):
+    with grid.playing(0, (2,), ("domain",)) as mesh, transport.using(Silent()):
         for start, stop in itertools.pairwise([0, *checkpoints]):
             for step in range(start, stop):
                 x = dp.shard(torch.ones(4 + step // 100, 1 + step % 100), mesh, 0).requires_grad_()

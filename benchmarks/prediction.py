@@ -16,7 +16,7 @@ from link import slowed
 from measure import Step, Team, hardware, interleaved, table, write_between_markers
 
 import domain_parallel as dp
-from domain_parallel.comm.wire import Exchange
+from domain_parallel.comm.transport import Exchange
 from domain_parallel.tools.explanation import size_text, time_text
 
 PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"

@@ -4,24 +4,24 @@ import importlib
 import sys
 
 from . import ops as ops  # registers the rules
-from . import optimizers as _optimizers
-from .compiling import hookup as _hookup
-from .core.tensor import ShardTensor
-from .custom import register_rule
+from .api import optim as _optimizers
+from .api.attention import neighborhood_attention
+from .api.matmul import matmul
+from .api.parallel import parallelize, sync_module_over_mesh
+from .api.pytree import reduce_together, shard_alike
+from .api.rules import register_rule
+from .api.shard_tensor import ShardTensor
+from .api.sharding import init_mesh, scatter_tensor, shard
 from .errors import DivergenceError, GatherWarning, LayoutError, strict
 from .layout.balance import balanced_sizes
-from .neighborhood import neighborhood_attention
-from .parallel import parallelize, sync_module_over_mesh
 from .points import Partition, knn, partition, radius_search
-from .product import matmul
-from .sharding import init_mesh, scatter_tensor, shard
+from .replay import dynamo as _hookup
 from .tools.check import check
 from .tools.choice import choose_mesh
 from .tools.debug import debug
 from .tools.debug import follow_environment as _follow_environment
 from .tools.explain import explain
 from .tools.hardware import Hardware
-from .trees import reduce_together, shard_alike
 
 __all__ = [
     "DivergenceError",

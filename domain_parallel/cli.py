@@ -9,10 +9,10 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from .comm import job
-from .training.arguments import MULTIRUN, parse_arguments, sweep
-from .training.config import as_path, load_config, on_points, ranks_wanted
-from .training.request import read_request
+from .runtime import job
+from .training.config.arguments import MULTIRUN, parse_arguments, sweep
+from .training.config.compose import as_path, load_config, on_points, ranks_wanted
+from .training.config.request import read_request
 
 TRAIN_HELP = """\
 usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|gno|...] [task=regression|forecast|diffusion] [key=value ...]
@@ -160,7 +160,7 @@ def train_command(words: list[str]) -> int:
 
 def predict(words: list[str]) -> None:
     """One rank's part."""
-    from .training.prediction import run
+    from .training.predict import run
 
     run(words)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import compat
+from ._torch import private
 
 BYTES_OF_MEMORY_PER_ELEMENT = 1024  # a block of int64 then takes 1/128 of the device's memory
 
@@ -29,7 +29,7 @@ def block_size(device: torch.device, on_cpu: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _kept_table(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with compat.outside_tracing():
+    with private.outside_tracing():
         return torch.tensor(values, dtype=dtype, device=device)
 
 
@@ -49,7 +49,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def ask_early(flag: torch.Tensor) -> Callable[[], bool]:
     """Start to bring a flag to the host. By the time that the result is called, the device has usually sent it."""
-    if compat.is_tracing():  # a compiled graph must serve either answer
+    if private.is_tracing():  # a compiled graph must serve either answer
         return lambda: True
     if flag.is_cpu:
         return flag.__bool__

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .whereabouts import Whereabouts, whereabouts
+from .callsite import Whereabouts, whereabouts
 
 ON_PURPOSE = "gathers on purpose"
 DEBUG_HINT = "Set DOMAIN_PARALLEL_DEBUG=1 (for a training run, run.debug=true) to see each rank's op and line."

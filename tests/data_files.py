@@ -8,7 +8,7 @@ import xarray
 from omegaconf import OmegaConf
 
 from domain_parallel.data.loading import load_examples
-from domain_parallel.training.config import load_config
+from domain_parallel.training.config.compose import load_config
 
 GLOBE = ("time", "level", "latitude", "longitude")
 

@@ -21,8 +21,8 @@ import torch
 
 import domain_parallel as dp
 from domain_parallel import cli
-from domain_parallel.comm import job
-from domain_parallel.training import report
+from domain_parallel.runtime import job
+from domain_parallel.training.report import page
 
 # Sizes that the ranks do not divide, and epochs of 5, 5, 5 and 1 examples.
 TINY = ["model._target_=jobs.Net", "data.pde.grid=[7,5]", "data.pde.samples=20", "train.batch_size=5"]
@@ -82,7 +82,7 @@ FAULTS = {
 def _quick(overrides):
     """Drawing takes longer than all the rest of a tiny run, so only runs in a folder with `drawn` in its name draw."""
     return (
-        mock.patch.object(report, "png", lambda _: b"")
+        mock.patch.object(page, "png", lambda _: b"")
         if not any("drawn" in word for word in overrides)
         else contextlib.nullcontext()
     )

@@ -9,10 +9,10 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from domain_parallel.comm import wire
+from domain_parallel.comm import transport
 
 
-class Checked(wire.Wire):
+class Checked(transport.Wire):
     def __init__(self):
         super().__init__()
         self.rounds = []
@@ -42,7 +42,7 @@ class Checked(wire.Wire):
 def checked_batch(ops, start=dist.batch_isend_irecv):
     assert not any(op.tag or op.tensor.is_complex() for op in ops), "NCCL has neither tags nor complex types"
     for op in ops:  # the peer may be taking the other way
-        op.tag = wire.TAG if op.tensor.is_cpu else 0
+        op.tag = transport.TAG if op.tensor.is_cpu else 0
     return start(ops)
 
 

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from domain_parallel.comm import wire
+from domain_parallel.comm import transport
 
 
 def _serve(rank, size, store, pipe, seconds, joins):
@@ -28,7 +28,7 @@ def _serve(rank, size, store, pipe, seconds, joins):
         dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     else:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    wire.current = checked = nccl_rules.Checked()
+    transport.current = checked = nccl_rules.Checked()
     while True:
         function, args = pipe.recv()
         try:

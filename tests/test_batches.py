@@ -16,7 +16,6 @@ from harness import mesh_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import domain_parallel as dp
-from domain_parallel.comm import job
 from domain_parallel.data.arrays import Array
 from domain_parallel.data.batches import prefetch, read_batch
 from domain_parallel.data.examples import Examples
@@ -25,6 +24,7 @@ from domain_parallel.data.loading import load_examples
 from domain_parallel.data.rollout import roll_out
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.data.statistics import compute_statistics
+from domain_parallel.runtime import job
 
 MESHES = [{"domain": 4}, {"domain": (2, 2)}, {"domain": 2, "data": 2}]
 

@@ -8,8 +8,8 @@ from jobs import train
 from omegaconf import OmegaConf
 
 from domain_parallel import cli
-from domain_parallel.comm import job
-from domain_parallel.training.config import load_config
+from domain_parallel.runtime import job
+from domain_parallel.training.config.compose import load_config
 
 TEXT = """\
 model: dit

@@ -10,8 +10,8 @@ from torch import fft, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import domain_parallel as dp
-from domain_parallel.comm import traffic, wire
-from domain_parallel.core import dispatch, history
+from domain_parallel.comm import traffic, transport
+from domain_parallel.dispatch import saved_specs, torch_dispatch
 
 EVEN = ({"domain": 4}, [(0.25,) * 4])
 
@@ -142,11 +142,11 @@ def test_parameter_gradients_travel_in_one_bucket(ranks):
 def run_solver():
     u = cut_up(torch.randn(41), (0,), "uneven")
     shapes, plans = u.sharding_shapes(), []
-    dispatch._plans.clear()
+    torch_dispatch._plans.clear()
     for step in range(60):
         u = F.pad(u[2:] + u[:-2] - 2 * u[1:-1], (1, 1)) * (0.1 + step / 1000) + F.pad(u, (0, 1))[1:]
         u = torch.cat([u[:1], u[2:], u[-1:]])
-        plans.append(len(dispatch._plans))
+        plans.append(len(torch_dispatch._plans))
     assert u.sharding_shapes() == shapes and plans[2] == plans[-1]
 
 
@@ -184,7 +184,7 @@ def test_no_piece_is_copied_to_attach_a_halo():
     assert "aten::add" in names and "aten::copy_" not in names
 
 
-class Order(wire.Tap, TorchDispatchMode):
+class Order(transport.Tap, TorchDispatchMode):
     """Counts the rounds during which none of the `heavy` kernels ran."""
 
     def __init__(self, heavy):
@@ -221,7 +221,7 @@ OVERLAPPED = {
 def test_a_rank_computes_while_its_messages_travel(heavy):
     shape, function = OVERLAPPED[heavy]
     x = cut_up(torch.randn(shape), (2,), EVEN).requires_grad_()
-    with Order(heavy) as order, wire.using(order):
+    with Order(heavy) as order, transport.using(order):
         function(x).backward(x.detach())
     assert order.rounds and not order.bare
 
@@ -230,7 +230,7 @@ def test_a_rank_computes_while_its_messages_travel(heavy):
 def test_buckets_leave_before_the_backward_pass_ends():
     model = dp.parallelize(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(3))), mesh_of(4))
     y = model(cut_up(torch.randn(8, 1024), (0,), EVEN))
-    with Order("mm") as order, wire.using(order):
+    with Order("mm") as order, transport.using(order):
         y.backward(y.detach())
     assert (order.rounds, order.bare) == (3, 1)
 
@@ -269,5 +269,5 @@ def test_changing_shapes_leave_no_plans_and_no_history_behind():
     for rows in range(200, 230):
         x = dp.shard(torch.ones(rows, 2), mesh_of(4), 0).requires_grad_()
         (x[1:] * x[:-1]).tanh().mean().backward()
-        held.append((len(dispatch._plans), len(history._new) + len(history._old)))
+        held.append((len(torch_dispatch._plans), len(saved_specs._new) + len(saved_specs._old)))
     assert held[-1][0] <= held[5][0] + 2 and held[-1][1] == held[5][1]

@@ -11,7 +11,6 @@ import xarray
 from harness import mesh_of
 from numpy.testing import assert_allclose, assert_array_equal
 
-from domain_parallel.comm.job import UserError
 from domain_parallel.data import pde
 from domain_parallel.data.arrays import Array, Limit
 from domain_parallel.data.batches import read_batch
@@ -22,7 +21,8 @@ from domain_parallel.data.loading import load_examples
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.data.source import Source
 from domain_parallel.data.statistics import compute_statistics
-from domain_parallel.training.config import load_config
+from domain_parallel.runtime.job import UserError
+from domain_parallel.training.config.compose import load_config
 
 
 def values(*shape):

@@ -13,7 +13,7 @@ from pool import Pool, on_ranks
 from torch import nn
 
 import domain_parallel as dp
-from domain_parallel import compat
+from domain_parallel._torch import private
 from domain_parallel.comm import environment
 
 
@@ -94,10 +94,10 @@ def wait_in_vain():
     os.environ[environment.TIMEOUT_VARIABLE] = "0.2"
     environment.timeout.cache_clear()
     if dist.get_rank():
-        compat.default_store().wait(["gave up"])
+        private.default_store().wait(["gave up"])
     with pytest.raises(dp.DivergenceError) if dist.get_rank() == 0 else contextlib.suppress(RuntimeError) as caught:
         nn.functional.conv1d(x, torch.ones(1, 1, 3))
-    compat.default_store().set("gave up", "")
+    private.default_store().set("gave up", "")
     return caught and str(caught.value)
 
 

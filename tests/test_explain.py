@@ -18,7 +18,7 @@ from torch import nn
 
 import domain_parallel as dp
 from domain_parallel.comm import traffic
-from domain_parallel.tools import rehearsal
+from domain_parallel.tools import dry_run
 
 
 class Sorting(nn.Module):
@@ -90,7 +90,7 @@ def test_repeated_ops_count_as_if_played(monkeypatch):
     model, x = DiT(3, 3, 2, heads=2, depth=3), torch.empty(1, 3, 44, 24, device="meta")
     figures = []
     for threshold in (1, math.inf):
-        monkeypatch.setattr(rehearsal, "LONG_OP", threshold)
+        monkeypatch.setattr(dry_run, "LONG_OP", threshold)
         play = dp.explain(model, x, domain=(5, 2), ranks=[3], quiet=True).ranks[3]
         figures.append((play.bytes, play.messages, play.peak_bytes, play.accounts["blocks.2"].bytes))
     assert figures[0] == figures[1]

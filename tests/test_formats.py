@@ -16,10 +16,10 @@ from data_files import keys, load, numbers, weather, whole
 from numpy.testing import assert_array_equal
 
 from domain_parallel import cli
-from domain_parallel.comm.job import UserError
 from domain_parallel.data.formats import find_files
 from domain_parallel.data.formats.containers import classic_length
 from domain_parallel.data.loading import load_examples
+from domain_parallel.runtime.job import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:endian-ness")
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import domain_parallel as dp
 from domain_parallel.comm import traffic
-from domain_parallel.core import patterns
+from domain_parallel.dispatch import index_cache
 
 N, E, C = 11, 23, 3
 REDUCTIONS = ["sum", "prod", "mean", "amax", "amin"]
@@ -350,10 +350,10 @@ def test_patterns_are_bounded():
     _, edges, x, cut_edges = split_ring(40, 2)
     for shift in range(1, 13):
         x[cut_edges[0, shift:]], x[cut_edges[1, shift:]], x[edges[0].roll(shift)]
-    assert len(cut_edges._value.patterns.kept) <= 2 * patterns.MAX_COPIES + 1
-    assert len(patterns._shelves[x._value.spec.grid].kept) <= patterns.MAX_PATTERNS
-    sizes = [kept.pattern.entries.numel for kept in patterns._shelves[x._value.spec.grid].kept]
-    assert sum(sizes) <= patterns.MAX_COPIES * max(sizes)
+    assert len(cut_edges._value.patterns.kept) <= 2 * index_cache.MAX_COPIES + 1
+    assert len(index_cache._shelves[x._value.spec.grid].kept) <= index_cache.MAX_PATTERNS
+    sizes = [kept.pattern.entries.numel for kept in index_cache._shelves[x._value.spec.grid].kept]
+    assert sum(sizes) <= index_cache.MAX_COPIES * max(sizes)
 
 
 @on_ranks

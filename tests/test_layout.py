@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from domain_parallel.layout.cut import Layout, Split, bounds_of, chunk_sizes, coordinates
-from domain_parallel.layout.factors import Problem
+from domain_parallel.layout.propagation import Problem
 from domain_parallel.layout.recut import Habits, to_intervals, vacate
 from domain_parallel.layout.transfer import box_shape, elements_moved, plan_transfer
 from domain_parallel.layout.views import Lattice, Reshape, reshaped

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import domain_parallel as dp
 from domain_parallel.comm import traffic
-from domain_parallel.ops import tiles
+from domain_parallel.ops.attention import tiles
 
 
 def reached(extent, size, dilation, periodic):

@@ -11,7 +11,7 @@ from pool import on_ranks
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import domain_parallel as dp
-from domain_parallel.comm import collective, traffic
+from domain_parallel.comm import collectives, traffic
 
 
 def shares_of(rank):
@@ -35,12 +35,12 @@ def test_reduce_together_is_one_exact_message(direct_ranks):
         name: dp.ShardTensor.from_local(share.clone(), mesh_of(4), [Partial(reduction)])
         for name, (share, reduction, _) in shares.items()
     }
-    saved, collective.DIRECT_RANKS = collective.DIRECT_RANKS, direct_ranks
+    saved, collectives.DIRECT_RANKS = collectives.DIRECT_RANKS, direct_ranks
     try:
         with traffic() as sent:
             found, again, word = dp.reduce_together([tree, tree["half"][1:], "word"])
     finally:
-        collective.DIRECT_RANKS = saved
+        collectives.DIRECT_RANKS = saved
     peers = 3 if direct_ranks > 1 else 1  # a collective counts once
     assert (sent.messages, sent.bytes) == (peers, peers * sum(share.nbytes for share, *_ in shares.values()))
     assert word == "word" and again.placements == (Replicate(),)

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import domain_parallel as dp
-from domain_parallel import fsdp
+from domain_parallel.api import fsdp
 from domain_parallel.comm import traffic
 
 POINTS = 11

@@ -19,12 +19,12 @@ from pool import on_ranks
 
 import domain_parallel as dp
 from domain_parallel import cli
-from domain_parallel.training import diffusion
-from domain_parallel.training.config import load_config
-from domain_parallel.training.evaluation import crps
-from domain_parallel.training.loss import mean_square, sobolev_norm
-from domain_parallel.training.opening import open_task
-from domain_parallel.training.spectra import spectra
+from domain_parallel.training.config.compose import load_config
+from domain_parallel.training.tasks import diffusion
+from domain_parallel.training.tasks.build import open_task
+from domain_parallel.training.tasks.evaluation import crps
+from domain_parallel.training.tasks.loss import mean_square, sobolev_norm
+from domain_parallel.training.tasks.spectra import spectra
 
 FNO = ["model=fno", "model.width=4", "model.depth=1", "model.modes=2"]
 DIT = ["model=dit", "model.width=8", "model.depth=1", "model.heads=2", "model.patch=2"]

@@ -17,7 +17,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 
 import domain_parallel as dp
 from domain_parallel import LayoutError, ShardTensor
-from domain_parallel.comm import collective, traffic
+from domain_parallel.comm import collectives, traffic
 
 TESTS = []
 
@@ -286,13 +286,13 @@ def half_precision_and_inference_mode():
 
 @on_ranks
 def collectives_of_large_meshes_agree_with_direct_exchanges():
-    direct, collective.DIRECT_RANKS = collective.DIRECT_RANKS, 1
+    direct, collectives.DIRECT_RANKS = collectives.DIRECT_RANKS, 1
     try:
         for name in ("sums", "extremes", "complex moments", "group norm, cut in space"):
             for cut in ("thin", "grid"):
                 check(CASES[name][0](), CASES[name][1], cut)
     finally:
-        collective.DIRECT_RANKS = direct
+        collectives.DIRECT_RANKS = direct
 
 
 @pytest.mark.parametrize("test", TESTS)

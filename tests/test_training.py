@@ -10,12 +10,12 @@ from harness import mesh_of
 from jobs import TINY, completed, train
 
 from domain_parallel import cli
-from domain_parallel.comm import job, watch
 from domain_parallel.data.slabs import Slabs
-from domain_parallel.training import picture
-from domain_parallel.training.config import load_config
-from domain_parallel.training.loss import sobolev_norm
+from domain_parallel.runtime import job, watchdog
+from domain_parallel.training.config.compose import load_config
+from domain_parallel.training.report import pictures
 from domain_parallel.training.schedule import Schedule, batches
+from domain_parallel.training.tasks.loss import sobolev_norm
 
 # Sizes that neither the ranks nor the patches divide, and for the FNO a last batch of one.
 TWENTY_STEPS = ["data.pde.grid=[14,11]", "data.pde.samples=20", "train.batch_size=5", "train.steps=20"]
@@ -137,7 +137,7 @@ def test_the_loss_is_a_mean_of_sobolev_norms_with_a_finite_gradient_at_zero():
 def _thumbnails():
     fields = np.random.default_rng(0).normal(size=(3, 700, 5, 3))
     region = Slabs(mesh_of((2, 1, 2))).region(fields.shape[1:])
-    return np.array_equal(picture.thumbnails(fields[:, *region], region, fields.shape[1:]), fields[:, ::3, :, 1])
+    return np.array_equal(pictures.thumbnails(fields[:, *region], region, fields.shape[1:]), fields[:, ::3, :, 1])
 
 
 def test_the_picture_is_put_together_from_subsampled_slabs(ranks):
@@ -177,7 +177,7 @@ def test_a_target_that_does_not_fit_is_explained(ranks, tmp_path, overrides, wor
 
 def _threads_left_by_a_roll_call():
     before = set(threading.enumerate())
-    watch.RollCall().finish(watch.FINISHED)
+    watchdog.RollCall().finish(watchdog.FINISHED)
     return [thread.name for thread in set(threading.enumerate()) - before]
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import Input, check
 from pool import on_ranks
 
-from domain_parallel.core import dispatch, segments
+from domain_parallel.dispatch import segments, torch_dispatch
 
 
 def convolution(pick, transposed=False):
@@ -71,14 +71,14 @@ def test_random_windows(kind):
     chance = random.Random(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(segments, "FEWEST_ELEMENTS", 0)
-        dispatch.forget_plans()
+        torch_dispatch.forget_plans()
         for _ in range(DRAWS):
             axes = chance.randint(1, 2)
             cut = {"domain": 4 if axes == 1 else (2, 2)}, chance.choices(SHARES[axes], k=axes)
             program, *others = KINDS[kind](chance.randint)
             shape = chance.randint(1, 2), 2, chance.choice([17, 32, 48]), chance.choice([11, 16])
             check(program, [Input(shape, (2, 3)[:axes]), *others], cut)
-    dispatch.forget_plans()
+    torch_dispatch.forget_plans()
 
 
 @on_ranks

@@ -12,11 +12,11 @@ from data_files import keys, load, numbers, weather, whole
 from harness import mesh_of
 from numpy.testing import assert_array_equal
 
-from domain_parallel.comm import job
 from domain_parallel.data.loading import load_unlabelled
 from domain_parallel.data.outline import outline_of
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.data.writing import PredictionWriter
+from domain_parallel.runtime import job
 
 
 def remembered(examples):

@@ -1,5 +1,5 @@
 """The only code that calls torch.distributed."""
 
-from .wire import traffic
+from .transport import traffic
 
 __all__ = ["traffic"]

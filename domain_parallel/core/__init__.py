@@ -1,1 +1,1 @@
-"""The ShardTensor, its dispatcher and its place in autograd."""
+"""The import path that saved ShardTensors name."""

@@ -1,53 +1,5 @@
-"""A rank's piece in a pickle, such as `torch.save` writes. The same rank of the same mesh loads it."""
+"""Pickles of ShardTensors name `domain_parallel.core.saving.restored`, so this path stays for good."""
 
-from __future__ import annotations
+from ..tensor.serialization import restored
 
-from typing import Any
-
-import torch
-
-from ..comm.grid import known_grids
-from ..errors import LayoutError
-from ..layout.cut import Layout, Split
-from .carrier import wrap_piece
-from .spec import Spec
-
-FORMAT = 1
-
-
-def reduced(piece: torch.Tensor, spec: Spec, requires_grad: bool) -> tuple[Any, ...]:
-    layout = spec.layout
-    note = {
-        "format": FORMAT,
-        "ranks": list(spec.grid.ranks.values()),
-        "axes": spec.grid.mesh.mesh_dim_names,
-        "coordinate": spec.grid.me,
-        "mesh": layout.mesh,
-        "shape": layout.shape,
-        "splits": [tuple(split) for split in layout.splits],
-        "partial": layout.partial,
-        "reduction": layout.reduction,
-        "requires_grad": requires_grad,
-    }
-    return restored, (piece.detach(), note)
-
-
-def restored(piece: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
-    """Saved files name this function, so it must keep its name and its module."""
-    if note["format"] != FORMAT:
-        raise LayoutError(f"this ShardTensor was saved in format {note['format']}. Upgrade domain-parallel to load it.")
-    splits = tuple(Split(*split) for split in note["splits"])
-    layout = Layout(note["mesh"], note["shape"], splits, note["partial"], note["reduction"])
-    for grid in known_grids():
-        found = list(grid.ranks.values()), grid.mesh.mesh_dim_names, grid.me, grid.shape
-        if found == (note["ranks"], note["axes"], note["coordinate"], layout.mesh):
-            if piece.shape != layout.local_shape(grid.me):
-                raise LayoutError(f"the saved piece of shape {tuple(piece.shape)} does not fit its layout ({layout}).")
-            return wrap_piece(piece.to(grid.device, copy=True), layout, grid).requires_grad_(note["requires_grad"])
-    raise LayoutError(
-        f"this is one piece of a ShardTensor ({layout}), saved at coordinate {note['coordinate']} of a mesh of shape "
-        f"{layout.mesh}. Load it on that rank, after init_mesh. To load it anywhere, use torch.distributed.checkpoint."
-    )
-
-
-torch.serialization.add_safe_globals([restored])
+__all__ = ["restored"]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..comm.job import UserError
+from ..runtime.job import UserError
 
 Region = tuple[slice, ...]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..comm import job
+from ..runtime import job
 from .examples import Block, Examples
 from .slabs import Slabs
 from .statistics import Statistics

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..comm import job
+from ..runtime import job
 from .examples import Block, Examples
 from .slabs import Slabs
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..comm import job
-from ..comm.funnel import funnel
+from ..runtime import job
 from .arrays import FILE_LOCK, Array, Region, reason
 from .examples import Examples, with_channels
+from .gather import funnel
 from .outline import plain_attrs, plain_values
 from .slabs import Slabs
 from .stores import STORES, Store

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from ..comm.grid import Grid
-from ..comm.move import Route
-from ..core import history
-from ..core.call import Args, Call, Kwargs, Runner, rule
-from ..core.carrier import spec, wrap_piece
-from ..core.factored import factored
-from ..core.runners import composed
-from ..core.spec import Form, Spec
-from ..core.value import Value
+from ..comm.mesh import Grid
+from ..comm.redistribute import Route
+from ..dispatch import saved_specs
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed
+from ..dispatch.registry import Args, Call, Kwargs, Runner, rule
 from ..layout.cut import Box, Coordinate, Layout, Shape, bounds_of
 from ..layout.recut import even_split, grown, to_intervals
+from ..tensor.base import spec, wrap_piece
+from ..tensor.spec import Form, Spec
+from ..tensor.storage import Value
 from .common import aten, labels, piece_of, wrapped
 
 
@@ -60,7 +60,7 @@ def cat(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner | None:
     layout = enclosing(leader, form.shape, {dim: start})
 
     def run(parts: Sequence[torch.Tensor], *_: int) -> torch.Tensor:
-        return _joined(blank(form, history.forward_layout(form.shape, call.grid) or layout, call.grid), parts, dim)
+        return _joined(blank(form, saved_specs.forward_layout(form.shape, call.grid) or layout, call.grid), parts, dim)
 
     return composed(call, run)
 
@@ -81,7 +81,7 @@ def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner:
     pointwise = factored(call, inputs, [names], linear=[range(len(parts))])
 
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        forward = history.forward_layout(form.shape, grid)
+        forward = saved_specs.forward_layout(form.shape, grid)
         cut = forward if forward and forward.spreads(dim) else layout
         if cut is None:
             return pointwise(args, kwargs, values)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..core.call import Call, Runner, rule
-from ..core.carrier import Carrier, wrap_piece
-from ..core.runners import composed
-from ..core.spec import Spec
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
+from ..tensor.base import Carrier, wrap_piece
+from ..tensor.spec import Spec
 from .common import accumulating, aten, is_split, piece_of, without_cudnn
 from .norm import cut_like, sums
 from .reduce import moments

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..comm.grid import Grid
-from ..comm.move import indices
-from ..core.call import Call
-from ..core.carrier import Carrier, spec, value_of, wrap, wrap_piece
-from ..core.function import override
-from ..core.spec import Form, Spec
+from .._torch import private
+from ..autograd.torch_function import override
+from ..comm.mesh import Grid
+from ..comm.redistribute import indices
+from ..dispatch.registry import Call
 from ..layout.cut import Layout, Shape
-from ..layout.factors import Labels
+from ..layout.propagation import Labels
+from ..tensor.base import Carrier, spec, value_of, wrap, wrap_piece
+from ..tensor.spec import Form, Spec
 
 aten: Any = torch.ops.aten
 
@@ -127,7 +127,7 @@ def without_cudnn(*functions: Callable[..., Any]) -> None:
     """Make these functions of torch, when given a ShardTensor, use torch's own ops instead of cuDNN's."""
 
     def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with compat.without_cudnn():
+        with private.without_cudnn():
             return function(*args, **kwargs)
 
     for function in functions:

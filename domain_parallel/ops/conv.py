@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import compat
-from ..comm.grid import Grid
-from ..comm.move import Route
-from ..core.call import Call, Runner, rule
-from ..core.carrier import wrap_piece
-from ..core.runners import composed
-from ..core.spec import Spec
+from .._torch import private
+from ..comm.mesh import Grid
+from ..comm.redistribute import Route
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Box, Coordinate, Layout, Shape, Split
 from ..layout.recut import even_split, to_intervals, vacate
 from ..layout.windows import Window, intersection
+from ..tensor.base import wrap_piece
+from ..tensor.spec import Spec
 from .common import aten, like_kernel, per_dim, piece_of, whole_of
 
 Tensor = torch.Tensor
@@ -50,14 +50,14 @@ def _reframed(block: Tensor, frame: Frame, to: Frame) -> Tensor:
 
 def _convolve(block: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
     stride, padding, dilation, transposed, _, groups = options
-    if not transposed and compat.overlooks_onednn(block, weight):
+    if not transposed and private.overlooks_onednn(block, weight):
         return aten.mkldnn_convolution(block.contiguous(), weight.contiguous(), bias, padding, stride, dilation, groups)
     return aten.convolution.default(block, weight, bias, *options)
 
 
 def _convolve_back(grad: Tensor, block: Tensor, weight: Tensor, options: tuple[Any, ...], *wanted: bool) -> Any:
     transposed = options[3]
-    if not transposed and compat.overlooks_onednn(block, weight):
+    if not transposed and private.overlooks_onednn(block, weight):
         block, weight = block.to_mkldnn(), weight.contiguous()
     return aten.convolution_backward.default(grad, block, weight, [grad.shape[1]], *options, wanted)
 

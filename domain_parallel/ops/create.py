@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..core import history
-from ..core.call import Call, Runner, rule
-from ..core.factories import constant
-from ..core.runners import direct
-from ..core.spec import Spec
+from ..autograd.factories import constant
+from ..dispatch import saved_specs
+from ..dispatch.plans import direct
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Layout, Shape
+from ..tensor.spec import Spec
 from .common import aten
 
 FILLS = {"empty": 0, "zeros": 0, "ones": 1}
@@ -33,7 +33,7 @@ def create(call: Call, x: Spec, *args: Any, **options: Any) -> Runner:
     layout = _inherited(x, form.shape)
 
     def run(_: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-        cut = (history.forward_layout(form.shape, x.grid) if layout.has_free_axis else None) or layout
+        cut = (saved_specs.forward_layout(form.shape, x.grid) if layout.has_free_axis else None) or layout
         result = constant(form, args[-1] if fill is None else fill, cut, x.grid, x.loose and not cut.splits)
         if form.shape == x.shape and cut is layout and not (x.deferred or x.loose):
             result._value.settle()  # it is laid out like `x`, replicated axes included
@@ -48,7 +48,7 @@ def embed(call: Call, grad: Spec, shape: Any, *where: Any) -> Runner:
     form, view = call.result, getattr(aten, call.op.overloadpacket.__name__.removesuffix("_backward"))
 
     def run(grad: torch.Tensor, *_: Any) -> torch.Tensor:
-        cut = history.forward_layout(form.shape, call.grid)
+        cut = saved_specs.forward_layout(form.shape, call.grid)
         zeros = constant(form, 0, cut or call.grid.whole(form.shape), call.grid, call.specs[0].loose and not cut)
         view(zeros, *where).copy_(grad)
         return zeros

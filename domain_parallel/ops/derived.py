@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..core.call import Call, Runner, rule
-from ..core.runners import composed, direct
+from .._torch import private
+from ..dispatch.plans import composed, direct
+from ..dispatch.registry import Call, Runner, rule
 from .common import aten, is_split
 
 Tensor = torch.Tensor
@@ -29,7 +29,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     return v * (g / norm), norm
 
 
-FORMULAS: dict[compat.Op, Callable[..., Any]] = {
+FORMULAS: dict[private.Op, Callable[..., Any]] = {
     aten.dist.default: lambda a, b, p=2: torch.linalg.vector_norm(a - b, p),
     aten.trace.default: lambda x: x.tril().triu().sum(),
     aten.addr.default: lambda bias, a, b, **scales: _added(bias, a[:, None] * b, **scales),
@@ -46,7 +46,7 @@ FORMULAS: dict[compat.Op, Callable[..., Any]] = {
         torch.empty_like(mean + std).normal_(**options) * std + mean
     ),
 }
-WITHOUT_FORM: dict[compat.Op, Callable[..., Any]] = {
+WITHOUT_FORM: dict[private.Op, Callable[..., Any]] = {
     aten.allclose.default: lambda a, b, *tolerances: bool(torch.isclose(a, b, *tolerances).all()),
     aten.addmm_.default: lambda x, *args, **scales: x.copy_(torch.addmm(x, *args, **scales)),
     aten.baddbmm_.default: lambda x, *args, **scales: x.copy_(torch.baddbmm(x, *args, **scales)),

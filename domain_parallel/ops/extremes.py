@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from ..comm.move import indices
-from ..comm.packing import gather_stacks
-from ..core.call import Call, Runner, rule
-from ..core.carrier import spec, wrap_piece
-from ..core.runners import composed
-from ..core.spec import Spec
+from ..comm.coalesced import gather_stacks
+from ..comm.redistribute import indices
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import along
+from ..tensor.base import spec, wrap_piece
+from ..tensor.spec import Spec
 from .common import aten, piece_of, wrapped
 from .reduce import in_steps
 from .scan import along_whole_dim

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ..core.call import Call, Runner, rule
-from ..core.carrier import Carrier, spec
-from ..core.factored import factored
-from ..core.function import override
-from ..core.spec import Spec
+from ..autograd.torch_function import override
+from ..dispatch.einsum_rule import factored
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.recut import even_split, vacate
+from ..tensor.base import Carrier, spec
+from ..tensor.spec import Spec
 from .common import aten, labels, positions, relaid, wrapped
 
 Tensor = torch.Tensor

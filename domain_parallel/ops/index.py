@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..comm.collective import gather_stack
-from ..core.call import Call, Runner, rule
-from ..core.carrier import spec, wrap_piece
-from ..core.factored import factored
-from ..core.runners import composed, direct
-from ..core.spec import Spec
+from .._torch import private
+from ..comm.collectives import gather_stack
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed, direct
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Layout, Split, bounds_of
-from ..layout.factors import Labels, project
+from ..layout.indexing import Access
+from ..layout.propagation import Labels, project
 from ..layout.recut import to_intervals
-from ..layout.rows import Access
+from ..tensor.base import spec, wrap_piece
+from ..tensor.spec import Spec
 from .common import aten, broadcast, is_split, labels, piece_of, require, sharded
-from .rows import Rows
+from .gather_scatter import Rows
 from .select import untouched, writing
 
 Tensor = torch.Tensor
@@ -120,7 +120,7 @@ def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> Runner | None:
 def index_put(
     call: Call, x: Spec, indices: Sequence[Spec | None], values: Spec, accumulate: bool = False, *unsafe: bool
 ) -> Runner | None:
-    in_place, names = bool(compat.written_arguments(call.op)), _labels(x, indices)
+    in_place, names = bool(private.written_arguments(call.op)), _labels(x, indices)
     if names is not None and is_split(call):
         access = _access(x, names)
         skipped = max(values.ndim - len(access.shape), 0)  # torch drops leading dims of size 1

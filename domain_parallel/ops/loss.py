@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .. import compat
-from ..core.call import Call, Runner, rule
-from ..core.runners import composed
-from ..core.spec import Spec
+from .._torch import private
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
+from ..tensor.spec import Spec
 from .common import accumulating, aten, is_split, positions, require, sharded, without_cudnn
 from .pointwise import pointwise
 
@@ -27,7 +27,7 @@ without_cudnn(F.ctc_loss, torch.ctc_loss)  # even asking cuDNN whether it applie
 )
 def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
     """A loss is pointwise but for its reduction."""
-    names = compat.argument_names(call.op)
+    names = private.argument_names(call.op)
     at = names.index("reduction")
     reduction = args[at] if len(args) > at else MEAN
     if reduction == NO_REDUCTION:

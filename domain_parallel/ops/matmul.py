@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ..core.call import Call, Runner, rule
-from ..core.carrier import spec
-from ..core.factored import factored
-from ..core.spec import Spec
-from ..layout.factors import Labels
+from ..dispatch.einsum_rule import factored
+from ..dispatch.registry import Call, Runner, rule
+from ..layout.propagation import Labels
 from ..layout.recut import to_intervals
+from ..tensor.base import spec
+from ..tensor.spec import Spec
 from .common import aten, broadcast, labels, relaid
 
 PRODUCTS = {

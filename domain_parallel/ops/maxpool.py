@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..comm.move import Route
-from ..core.call import Call, Runner, rule
-from ..core.carrier import wrap_piece
-from ..core.factored import factored
-from ..core.runners import composed
-from ..core.spec import Spec
+from .._torch import private
+from ..comm.redistribute import Route
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Box, Coordinate, Shape
 from ..layout.recut import scaled, to_intervals, vacate
 from ..layout.transfer import box_shape
+from ..tensor.base import wrap_piece
+from ..tensor.spec import Spec
 from .common import aten, labels, like_kernel, per_dim, piece_of, spatial_dims
 
 Tensor = torch.Tensor
@@ -50,7 +50,7 @@ def _windows(named: dict[str, Any], at: int, count: int, inputs: int, outputs: i
 class _Pool:
     def __init__(self, call: Call, x: Spec, shape: Shape) -> None:
         self.grid, self.spatial = call.grid, spatial_dims(call, x)
-        self.op, self.named = call.op, compat.bind(call.op, call.args)
+        self.op, self.named = call.op, private.bind(call.op, call.args)
         named, count = self.named, len(self.spatial)
         self.windows = {d: _windows(named, at, count, x.shape[d], shape[d]) for at, d in enumerate(self.spatial)}
         # A window that spans several ranks would bring all their rows to one.

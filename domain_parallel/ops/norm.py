@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..core.call import Call, Runner, rule, substitute
-from ..core.carrier import Carrier, spec, wrap_piece
-from ..core.factored import factored
-from ..core.function import override
-from ..core.runners import composed
-from ..core.spec import Spec
+from ..autograd.torch_function import override
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule, substitute
 from ..layout.cut import Layout
+from ..tensor.base import Carrier, spec, wrap_piece
+from ..tensor.spec import Spec
 from .common import accumulating, aten, cast, labels, piece_of, relaid
 from .reduce import moments
 from .standardise import Standardiser, centre_gradient, is_cut_by_points

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..core import history
-from ..core.call import Call, Runner, rule
-from ..core.carrier import spec
-from ..core.factored import factored
-from ..core.factories import constant
-from ..core.runners import composed
-from ..core.spec import Form, Spec
+from ..autograd.factories import constant
+from ..dispatch import saved_specs
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
+from ..tensor.base import spec
+from ..tensor.spec import Form, Spec
 from .assemble import enclosing
 from .common import aten, labels, relaid
 
@@ -36,14 +36,14 @@ def _trimmed(x: torch.Tensor, widths: dict[int, tuple[int, int]], sign: int) -> 
 @rule(aten.constant_pad_nd)
 def constant_pad(call: Call, x: Spec, padding: Sequence[int], *fill: Any) -> Runner:
     form, widths = call.result, _widths(padding, x.ndim)
-    may_have_been_cut = x.layout.has_free_axis and history.in_derivative() and not x.loose
+    may_have_been_cut = x.layout.has_free_axis and saved_specs.in_derivative() and not x.loose
     if not any(map(x.layout.splits_on, widths)) and not may_have_been_cut:
         names = labels(x.ndim, widths)
         return factored(call, [names], [names])
     layout = enclosing(x, form.shape, {dim: before for dim, (before, _) in widths.items()})
 
     def steps(x: torch.Tensor, _: Any, fill: Any = 0) -> torch.Tensor:
-        out = constant(form, fill, history.forward_layout(form.shape, call.grid) or layout, call.grid)
+        out = constant(form, fill, saved_specs.forward_layout(form.shape, call.grid) or layout, call.grid)
         _trimmed(out, widths, 1).copy_(_trimmed(x, widths, -1))
         return out
 

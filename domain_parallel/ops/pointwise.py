@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..core.call import Args, Call, Kwargs, Runner, family, rule
-from ..core.carrier import Carrier
-from ..core.factored import factored
-from ..core.runners import direct
-from ..core.spec import Spec
-from ..core.value import Value
+from .._torch import private
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import direct
+from ..dispatch.registry import Args, Call, Kwargs, Runner, family, rule
+from ..tensor.base import Carrier
+from ..tensor.spec import Spec
+from ..tensor.storage import Value
 from .common import aten, broadcast, labels, unexpanded, wrapped
 from .view import rebind
 
@@ -43,9 +43,9 @@ UNTAGGED = {
 }
 
 
-def _is_pointwise(op: compat.Op) -> bool:
+def _is_pointwise(op: private.Op) -> bool:
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or compat.out_arguments(op):
+    if op.namespace != "aten" or private.out_arguments(op):
         return False
     if torch.Tag.pointwise in op.tags or name in UNTAGGED:
         return True
@@ -129,9 +129,9 @@ def glu(call: Call, *args: Any) -> Runner:
     return factored(call, [names] * len(call.specs), [names])
 
 
-@family(lambda op: bool(compat.out_arguments(op)) and compat.functional_form(op) is not None)
+@family(lambda op: bool(private.out_arguments(op)) and private.functional_form(op) is not None)
 def into_out(call: Call, *args: Any, **kwargs: Any) -> Runner:
-    functional, names = compat.functional_form(call.op), compat.out_arguments(call.op)
+    functional, names = private.functional_form(call.op), private.out_arguments(call.op)
     assert functional is not None
 
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..comm.move import indices
-from ..core.call import Call, Runner, rule
-from ..core.carrier import spec, wrap_piece
-from ..core.runners import composed, direct
-from ..core.spec import Spec
+from ..comm.redistribute import indices
 from ..devices import block_size
+from ..dispatch.plans import composed, direct
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Runs
+from ..tensor.base import spec, wrap_piece
+from ..tensor.spec import Spec
 from .common import aten
 from .random_bits import as_unit, draw_key, random_bits, with_chance
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import compat
+from .._torch import private
 
 Tensor = torch.Tensor
 Key = int | Tensor  # a tensor while a compiler traces
@@ -36,7 +36,7 @@ def _shifted(words: Tensor, bits: int) -> Tensor:
 def random_bits(key: Key, rows: Tensor, columns: Tensor) -> Tensor:
     """`BITS` bits for each of the counters `rows + columns`, which are int64 and broadcast."""
     starts = (rows * _signed(INCREMENT)).add_(key)
-    if fused := compat.elementwise_kernel(_AS_ONE_KERNEL, rows.device):
+    if fused := private.elementwise_kernel(_AS_ONE_KERNEL, rows.device):
         return fused(starts, columns)
     words = torch.add(starts, columns, alpha=_signed(INCREMENT))
     words.bitwise_xor_(_shifted(words, 30)).mul_(_signed(FIRST_FACTOR))
@@ -88,7 +88,7 @@ def _traced_draw() -> Any:
 
 def draw_key(device: torch.device, generator: torch.Generator | None = None) -> Key:
     """Take one key from the generator. Every rank does so for each op, even if it holds nothing."""
-    if not compat.is_tracing():
+    if not private.is_tracing():
         return _next_key(generator or _default_generator(device))
     if generator is None:
         return _traced_draw()(device)

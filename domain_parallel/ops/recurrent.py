@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..core.boundary import on_grid
-from ..core.call import Call, Runner, rule
-from ..core.carrier import Carrier
-from ..core.function import override
-from ..core.runners import direct
+from .._torch import private
+from ..autograd.functions import on_grid
+from ..autograd.torch_function import override
+from ..dispatch.plans import direct
+from ..dispatch.registry import Call, Runner, rule
+from ..tensor.base import Carrier
 from .common import accumulating, aten
 
 Tensor = torch.Tensor
@@ -35,7 +35,7 @@ def _with_split_state(function: Callable[..., Any], *args: Any, **kwargs: Any) -
         (x, state, *others), grid = args, args[0]._value.spec.grid
         state = on_grid(state, grid) if isinstance(state, Tensor) else [on_grid(part, grid) for part in state]
         args = x, state, *others
-    with compat.without_cudnn():
+    with private.without_cudnn():
         return function(*args, **kwargs)
 
 

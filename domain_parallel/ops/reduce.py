@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..comm.grid import Grid
-from ..comm.packing import gather_stacks
-from ..core.call import Call, Runner, rule
-from ..core.carrier import value_of, wrap_piece
-from ..core.factored import factored
-from ..core.runners import composed
-from ..core.spec import Spec
+from ..comm.coalesced import gather_stacks
+from ..comm.mesh import Grid
 from ..devices import table_on
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import along
+from ..tensor.base import value_of, wrap_piece
+from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, piece_of, wrapped
 
 Dims = int | Sequence[int] | None

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import compat
-from ..comm.grid import Grid
-from ..comm.move import Route
-from ..core import history
-from ..core.call import Call, Runner, rule
-from ..core.carrier import wrap_piece
-from ..core.factored import factored
-from ..core.runners import composed
-from ..core.spec import Spec
+from .._torch import private
+from ..comm.mesh import Grid
+from ..comm.redistribute import Route
+from ..dispatch import saved_specs
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Box, Coordinate, Layout, Shape
 from ..layout.recut import scaled, to_intervals
+from ..tensor.base import wrap_piece
+from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, like_kernel, per_dim, piece_of, spatial_dims
 
 Tensor = torch.Tensor
@@ -62,7 +62,7 @@ class _Map(NamedTuple):
         named = dict(self.options, output_size=chosen(self.outputs, shape[-count:]), input_size=shape)
         named.update((name, chosen(named[name], [value] * count)) for name, value in NEUTRAL.items() if name in named)
         op = getattr(aten, self.name + "_backward" * self.backward).default
-        _, *others = compat.argument_names(op)
+        _, *others = private.argument_names(op)
         named.update(
             zip([name for name in others if name.startswith("scales")], chosen(named["scales"], [None] * count))
         )
@@ -230,7 +230,7 @@ class _Band:
 
 @functools.lru_cache(maxsize=512)
 def _band(*args: Any) -> _Band:
-    with compat.outside_tracing():
+    with private.outside_tracing():
         return _Band(*args)
 
 
@@ -247,14 +247,14 @@ def resample(call: Call, x: Spec, *args: Any) -> Runner | None:
     crossed = [dim for dim in spatial if start.splits_on(dim)]
 
     def steps(x: Tensor, *args: Any) -> Tensor:
-        named = compat.bind(call.op, (x, *args))
+        named = private.bind(call.op, (x, *args))
         divisor, ends = named.get("divisor_override"), (start.shape[-count:], shape[-count:])
         linear = _Map(
             name.removesuffix("_backward"), backward, ends[backward], ends[not backward], _options(named, count)
         )
         piece, layout = piece_of(x, start, grid).to(dtype), start
         others = tuple(at for at, dim in enumerate(spatial) if dim not in crossed)
-        forward = history.forward_layout(shape, grid) if backward else None
+        forward = saved_specs.forward_layout(shape, grid) if backward else None
         for dim in crossed:
             target = scaled(layout, dim, shape[dim], grid.habits, forward)
             sizes = tuple(n if d in crossed else shape[d] for d, n in enumerate(target.shape))
@@ -274,7 +274,7 @@ def _whole_planes(call: Call, spatial: range) -> Runner:
     names = labels(call.specs[0].ndim, spatial)
 
     def kernel(piece: Tensor, *args: Any) -> Tensor:
-        named = compat.bind(call.op, (piece, *args))
+        named = private.bind(call.op, (piece, *args))
         if "input_size" in named:
             named["input_size"] = [*piece.shape[:2], *named["input_size"][2:]]
         return call.op(*named.values())

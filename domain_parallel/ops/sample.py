@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..comm.pattern import Pattern
-from ..core.call import Call, Runner, rule
-from ..core.carrier import value_of, wrap_piece
-from ..core.factored import factored
-from ..core.patterns import remembered
-from ..core.runners import composed, direct
-from ..core.spec import Spec
+from ..comm.index_exchange import Pattern
+from ..dispatch.einsum_rule import factored
+from ..dispatch.index_cache import remembered
+from ..dispatch.plans import composed, direct
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Layout
+from ..layout.indexing import Access, plan_reading
 from ..layout.recut import vacate
-from ..layout.rows import Access, plan_reading
+from ..tensor.base import value_of, wrap_piece
+from ..tensor.spec import Spec
 from .common import accumulating, aten
-from .rows import Flat
+from .gather_scatter import Flat
 
 Tensor = torch.Tensor
 

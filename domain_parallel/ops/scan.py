@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..comm.collective import gather_stack
-from ..core.call import Call, Runner, rule
-from ..core.carrier import Carrier, spec, wrap_piece
-from ..core.factored import factored
-from ..core.function import override
-from ..core.spec import Spec
+from .._torch import private
+from ..autograd.torch_function import override
+from ..comm.collectives import gather_stack
+from ..dispatch.einsum_rule import factored
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.recut import to_intervals
+from ..tensor.base import Carrier, spec, wrap_piece
+from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, piece_of, wrapped
 
 Tensor = torch.Tensor
@@ -56,7 +56,7 @@ class _Cumsum(torch.autograd.Function):
         ctx.dim, ctx.backwards = dim, backwards
         if not isinstance(x, Carrier):
             return x.flip(dim).cumsum(dim).flip(dim) if backwards else x.cumsum(dim)
-        with compat.below_autograd():
+        with private.below_autograd():
             return _scanned(aten.cumsum, x, dim, x.dtype, backwards)
 
     @staticmethod
@@ -79,6 +79,6 @@ def cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @rule(aten.median.dim, aten.nanmedian.dim, aten.mode.default)
 def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner:
     """The cut moves to another dim."""
-    names = labels(x.ndim, wrapped(compat.bind(call.op, call.args, kwargs)["dim"], x.ndim))
+    names = labels(x.ndim, wrapped(private.bind(call.op, call.args, kwargs)["dim"], x.ndim))
     result = names if len(call.result.shape) == x.ndim else tuple(name for name in names if name is not None)
     return factored(call, [names], [result] * 2)

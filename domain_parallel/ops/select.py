@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..core import history
-from ..core.call import Call, Runner, rule
-from ..core.factored import factored
-from ..core.factories import constant
-from ..core.function import override
-from ..core.runners import composed, direct
-from ..core.spec import Form, Spec
+from .._torch import private
+from ..autograd.factories import constant
+from ..autograd.torch_function import override
+from ..dispatch import saved_specs
+from ..dispatch.einsum_rule import factored
+from ..dispatch.plans import composed, direct
+from ..dispatch.registry import Call, Runner, rule
 from ..layout.cut import Shape
-from ..layout.rows import Access
+from ..layout.indexing import Access
+from ..tensor.spec import Form, Spec
 from .common import aten, is_split, labels, positions, require, sharded
-from .rows import REDUCTIONS, Rows
+from .gather_scatter import REDUCTIONS, Rows
 
 Tensor = torch.Tensor
 
@@ -44,7 +44,7 @@ def untouched(call: Call) -> Runner:
     form = call.result
     if 0 in call.specs[0].shape and not any(0 in operand.shape for operand in call.specs[1:]) and 0 not in form.shape:
         raise IndexError(f"{call.op}: cannot index a dimension of size 0")
-    if compat.written_arguments(call.op):
+    if private.written_arguments(call.op):
         return direct(lambda x, *args, **kwargs: x)
     if 0 in form.shape:
         return direct(lambda *args, **kwargs: constant(form, 0, call.grid.whole(form.shape), call.grid))
@@ -53,17 +53,17 @@ def untouched(call: Call) -> Runner:
 
 def writing(call: Call, function: Callable[..., Tensor]) -> Runner:
     """`function` takes the op's arguments by name, and whether it writes in place."""
-    in_place = bool(compat.written_arguments(call.op))
+    in_place = bool(private.written_arguments(call.op))
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
-        return function(compat.bind(call.op, args, kwargs), in_place)
+        return function(private.bind(call.op, args, kwargs), in_place)
 
     return direct(run) if in_place else composed(call, run)
 
 
 def _reduction(call: Call, index: Spec) -> tuple[str | None, bool]:
     """How the op combines, and whether with the table's own values. Raises what only a real kernel would."""
-    given, (x, *_, source) = compat.bind(call.op, call.args, call.kwargs), call.specs
+    given, (x, *_, source) = private.bind(call.op, call.args, call.kwargs), call.specs
     name = "sum" if "add" in call.op.name() else given.get("reduce")
     if index.dtype not in INDEX_TYPES and 0 not in index.shape:
         raise RuntimeError(f"{call.op}: expected an index of int32 or int64, but got {index.dtype}")
@@ -229,7 +229,7 @@ def embedding_backward(call: Call, grad: Spec, index: Spec, length: int, padding
     pending = factored(call, [labels(grad.ndim), labels(index.ndim)], [(None, index.ndim)])
 
     def summed(grad: Tensor, index: Tensor, *_: Any) -> Tensor:
-        layout = history.forward_layout(form.shape, call.grid) or call.grid.whole(form.shape)
+        layout = saved_specs.forward_layout(form.shape, call.grid) or call.grid.whole(form.shape)
         zeros = constant(form, 0, layout, call.grid)
         if 0 in access.shape:
             return zeros
@@ -237,7 +237,7 @@ def embedding_backward(call: Call, grad: Spec, index: Spec, length: int, padding
         return total.masked_fill(positions(total, 0) == padding, 0) if padding >= 0 else total
 
     def run(args: Any, kwargs: Any, values: Any) -> Any:
-        layout = history.forward_layout(form.shape, call.grid)
+        layout = saved_specs.forward_layout(form.shape, call.grid)
         split = (layout is not None and layout.splits_on(0)) or (by_count and is_split(call))
         return (composed(call, summed) if split else pending)(args, kwargs, values)
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..comm.collective import gather_stack, start_reduce
-from ..core.spec import Spec
+from ..comm.collectives import gather_stack, start_reduce
 from ..layout.cut import along
+from ..tensor.spec import Spec
 from .common import accumulating, cast, piece_of, whole_of
 
 Tensor = torch.Tensor

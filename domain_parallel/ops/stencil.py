@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ..comm.move import Route
-from ..core.call import Args, Call, Kwargs, Runner, substitute
-from ..core.carrier import wrap_piece
-from ..core.value import Value
+from ..comm.redistribute import Route
+from ..dispatch.registry import Args, Call, Kwargs, Runner, substitute
 from ..errors import LayoutError
 from ..layout.cut import Box, Coordinate
-from ..layout.factors import Problem
+from ..layout.propagation import Problem
 from ..layout.recut import to_intervals
 from ..layout.transfer import box_shape
+from ..tensor.base import wrap_piece
+from ..tensor.storage import Value
 from .common import broadcast, is_split
 
 

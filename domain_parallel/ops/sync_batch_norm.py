@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..comm.grid import world_size
-from ..core.call import Call, Runner, rule
-from ..core.runners import direct
-from ..core.spec import Spec
+from ..comm.mesh import world_size
+from ..dispatch.plans import direct
+from ..dispatch.registry import Call, Runner, rule
+from ..tensor.spec import Spec
 from .batch_norm import geometry
 from .common import accumulating, aten, whole_of
 from .norm import cut_like, sums

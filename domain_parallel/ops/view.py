@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..core import history
-from ..core.call import Args, Call, Kwargs, Runner, rule
-from ..core.dispatch import dispatch
-from ..core.factored import resolving
-from ..core.gather import is_gather, report
-from ..core.runners import alias, direct, views
-from ..core.spec import Form, Spec
-from ..core.value import Value
-from ..core.view import View
+from .._torch import private
+from ..dispatch import saved_specs
+from ..dispatch.einsum_rule import resolving
+from ..dispatch.fallback import is_gather, report
+from ..dispatch.plans import alias, direct, views
+from ..dispatch.registry import Args, Call, Kwargs, Runner, rule
+from ..dispatch.torch_dispatch import dispatch
 from ..errors import LayoutError
 from ..layout.cut import Shape, Split, bounds_of
 from ..layout.views import Lattice, Opaque, Reshape
+from ..tensor.spec import Form, Spec
+from ..tensor.storage import Value
+from ..tensor.view_plan import View
 from .common import aten, labels, relaid, wrapped
 
 
@@ -120,7 +120,7 @@ def expand(call: Call, x: Spec, size: Any, **implicit: bool) -> Runner:
         return views(call, [lattice._replace(born=born)])
 
     def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        layout = history.forward_layout(shape, call.grid) if grows else None
+        layout = saved_specs.forward_layout(shape, call.grid) if grows else None
         if layout is None:
             return runner(())(args, kwargs, values)
         if x.layout != shared:  # nothing writes through this view of a gradient, so a copy serves
@@ -198,7 +198,7 @@ def as_strided(call: Call, x: Spec, size: Any, stride: Any, offset: int | None =
 def rebind(tensor: Any, other: Any) -> torch.Tensor:
     """Make `tensor` an alias of `other`, with its sizes."""
     form = other._value.spec.form
-    compat.set_geometry(tensor, form.shape, form.strides, form.offset)
+    private.set_geometry(tensor, form.shape, form.strides, form.offset)
     tensor._value = other._value
     return tensor
 

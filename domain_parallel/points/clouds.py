@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..core.boundary import from_dtensor, to_plain
-from ..core.carrier import Carrier
+from ..autograd.functions import from_dtensor, to_plain
+from ..tensor.base import Carrier
 
 
 def adopted(function: str, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
-from ..comm.collective import gather_stack
-from ..core.carrier import Carrier, grid_in, value_of, wrap_piece
+from .._torch import private
+from ..comm.collectives import gather_stack
 from ..layout.cut import Layout, Split, along, bounds_of
+from ..layout.indexing import covering
 from ..layout.recut import to_intervals
-from ..layout.rows import covering
+from ..tensor.base import Carrier, grid_in, value_of, wrap_piece
 from .clouds import cloud
 from .search import Search
 from .tree import NOBODY, Array
@@ -122,7 +122,7 @@ class _Clouds:
             self.held, self.asking = (Layout((1,), tuple(t.shape)) for t in (self.points, self.queries))
             self._pieces = [self.points.detach(), self.queries.detach()]
             return
-        with compat.below_autograd():
+        with private.below_autograd():
             values = [value_of(tensor, self.grid) for tensor in (self.points, self.queries)]
             held, asking = (to_intervals(value.spec.layout.complete, [0, 1]) for value in values)
             asking = asking.with_splits(split for split in asking.splits if split.dim != 2)
@@ -163,7 +163,7 @@ class _Clouds:
         piece = piece.to(self.device)
         return piece if self.grid is None else wrap_piece(piece, layout, self.grid)
 
-    @compat.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
+    @private.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
     def table(self, k: int, radius: float) -> tuple[Tensor, Tensor]:
         layout = self.asking.with_splits(self.asking.splits, (*self.asking.shape[:2], k))
         indices, distances = (torch.empty(layout.local_shape(self.me), dtype=t) for t in (torch.int64, self.dtype))
@@ -174,7 +174,7 @@ class _Clouds:
                     distances[sample].index_copy_(0, torch.from_numpy(rows), torch.from_numpy(far).to(self.dtype))
         return self._result(indices, layout), self._result(distances, layout)
 
-    @compat.below_autograd()
+    @private.below_autograd()
     def pairs(self, radius: float) -> tuple[Tensor, Tensor]:
         found = [(torch.empty(2 + self.batched, 0, dtype=torch.int64), torch.empty(0, dtype=self.dtype))]
         counts = torch.zeros(self.asking.shape[0], dtype=torch.int64)

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import compat
-from ..comm.collective import gather_stack
-from ..comm.grid import Grid, grid_of
-from ..comm.parcels import swap
-from ..core.boundary import moved
-from ..core.carrier import Carrier, spec, value_of, wrap_piece
+from .._torch import private
+from ..autograd.functions import moved
+from ..comm.all_to_all import swap
+from ..comm.collectives import gather_stack
+from ..comm.mesh import Grid, grid_of
 from ..errors import LayoutError
 from ..layout.cut import Layout, Split, bounds_of
 from ..layout.recut import even_split, to_intervals, vacate
+from ..tensor.base import Carrier, spec, value_of, wrap_piece
 from .clouds import adopted, cloud
 from .curve import curve_keys
 
@@ -120,7 +120,7 @@ def partition(points: Tensor, mesh: DeviceMesh | None = None, *, weights: Tensor
     return Partition(*_orders(points, weights, grid), dim)
 
 
-@compat.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
+@private.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
 def _orders(points: Tensor, weights: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor]:
     grid.require_member("partition")
     if not grid.domain_axes:
@@ -149,7 +149,7 @@ def _interval(tensor: Tensor, grid: Grid, axes: tuple[int, ...]) -> Layout:
     return grid.whole((len(tensor),)).with_splits(fitting or [even_split(grid.shape, axes, 0, len(tensor))])
 
 
-@compat.below_autograd()
+@private.below_autograd()
 def _piece(tensor: Tensor, layout: Layout, grid: Grid) -> Tensor:
     return value_of(tensor, grid).read(layout)
 
@@ -159,7 +159,7 @@ def _own_indices(layout: Layout, grid: Grid) -> Tensor:
     return torch.arange(span.start, span.stop, device=grid.device)
 
 
-@compat.below_autograd()
+@private.below_autograd()
 def _argsort(keys: Tensor, layout: Layout, grid: Grid, firsts: Tensor | None = None) -> Any:
     """A stable sample sort of keys that are cut by `layout`. Only keys and indices travel, once.
 

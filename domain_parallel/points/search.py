@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ..comm.collective import gather_stack
-from ..comm.grid import Grid
-from ..comm.parcels import swap
+from ..comm.all_to_all import swap
+from ..comm.collectives import gather_stack
+from ..comm.mesh import Grid
 from ..layout.cut import Axes
 from .tree import BUDGET, NOBODY, SLACK, Array, Tree, best, spatial_order
 

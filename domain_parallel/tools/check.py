@@ -19,20 +19,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import errors
-from ..comm import collective, job
-from ..comm.grid import grid_of, playing, world_size
-from ..comm.rendezvous import default_device_type, join
-from ..core.boundary import to_plain
+from ..api.parallel import parallelize
+from ..api.sharding import init_mesh
+from ..autograd.functions import to_plain
+from ..callsite import failing_line
+from ..comm import collectives
+from ..comm.mesh import grid_of, playing, world_size
 from ..errors import DivergenceError, Gather, LayoutError
 from ..layout.balance import balanced_sizes
 from ..layout.cut import Layout
-from ..parallel import parallelize
-from ..sharding import init_mesh
-from ..whereabouts import failing_line
+from ..runtime import job
+from ..runtime.rendezvous import default_device_type, join
 from .debug import debug
 from .explanation import cut_text, gathers_text
-from .subject import Dims, Inputs, as_module, copy_of, laid_out, layout_of
-from .tracing import Event, Trace
+from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
+from .module_trace import Event, Trace
 
 # Against a tensor's largest value. Models often take some steps in float32 whatever their input.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
@@ -90,12 +91,12 @@ class _Comparison:
             """The first rank's values, on all."""
             self._layouts.append(layout_of(tensor))
             plain = to_plain(tensor.detach()).to(grid_of(mesh).device, copy=True)
-            collective.broadcast(grid_of(mesh), [plain])
+            collectives.broadcast(grid_of(mesh), [plain])
             return plain
 
         self.model = copy_of(model, whole)
         self.tensors = [whole(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs.tensors]
-        collective.synchronise_generators(grid_of(mesh))
+        collectives.synchronise_generators(grid_of(mesh))
         with torch.no_grad():  # a gate that starts at zero would hide every fault behind it
             for parameter in self.model.parameters():
                 if parameter.is_floating_point() and not parameter.any():

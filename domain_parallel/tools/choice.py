@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..comm import job
+from ..api.sharding import mesh_axes
 from ..errors import LayoutError
 from ..layout.balance import balanced_sizes
 from ..layout.cut import Split, bounds_of, even_sizes
-from ..sharding import mesh_axes
+from ..runtime import job
+from .dry_run import Play, Stage, rehearse
 from .explain import Optimizer, adamw, fullest, mean_square, stage_of
 from .explanation import aligned, size_text, time_text
 from .hardware import Hardware
-from .rehearsal import Play, Stage, rehearse
-from .subject import Dims, Inputs, as_module, domain_of, usual_dims
+from .inputs import Dims, Inputs, as_module, domain_of, usual_dims
 
 COMPACT, REFINED = 3, 3  # for each data axis, so many meshes that cut several dims; so many of all get aligned cuts
 

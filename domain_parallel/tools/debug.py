@@ -17,15 +17,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import compat
-from ..comm import watch, wire
-from ..comm.agreement import Agreement, Group, Step, listing
-from ..comm.grid import Grid
-from ..core import history
-from ..core.carrier import Carrier
+from .._torch import private
+from ..callsite import whereabouts
+from ..comm import transport
+from ..comm.mesh import Grid
+from ..dispatch import saved_specs
 from ..errors import DivergenceError
 from ..layout.cut import Layout
-from ..whereabouts import whereabouts
+from ..runtime import watchdog
+from ..runtime.desync import Agreement, Group, Step, listing
+from ..tensor.base import Carrier
 
 VARIABLE = "DOMAIN_PARALLEL_DEBUG"
 
@@ -97,18 +98,18 @@ def _replica(tensor: Any) -> torch.Tensor | None:
     return value.fresh().read(spec.layout)
 
 
-class _Watcher(wire.Tap):
+class _Watcher(transport.Tap):
     def __init__(self) -> None:
         self._agreement: Agreement | None = None
         self._thread, self._busy, self.is_on = threading.main_thread(), False, False
 
     def _is_due(self) -> bool:
         """Not within a step that is agreed, not in a dry run, and not in a thread that saves or keeps watch."""
-        tap = wire.current
-        while tap is not self and isinstance(tap, wire.Tap):
+        tap = transport.current
+        while tap is not self and isinstance(tap, transport.Tap):
             tap = tap.inner
-        is_ours = threading.current_thread() is self._thread or compat.graph_task() >= 0
-        is_ours = is_ours and not compat.is_tracing()
+        is_ours = threading.current_thread() is self._thread or private.graph_task() >= 0
+        is_ours = is_ours and not private.is_tracing()
         return tap is self and is_ours and not self._busy and dist.is_initialized() and dist.get_world_size() > 1
 
     @contextlib.contextmanager
@@ -150,11 +151,11 @@ class _Watcher(wire.Tap):
                     self.agreement.announce(f"rank {self.agreement.rank} has ended with {error!r}")
         except DivergenceError as divergence:  # nothing that is raised now would change the exit status
             print(f"DivergenceError: {divergence}", file=sys.stderr, flush=True)
-            watch.end(1)
+            watchdog.end(1)
         self.is_on, self._busy = False, True
 
     def _on_mesh(self, grid: Grid, key: str, detail: str, replicas: list[tuple[str, int, torch.Tensor]]) -> None:
-        with compat.below_autograd():
+        with private.below_autograd():
             values = [[name, part, fingerprint(tensor)] for name, part, tensor in replicas]
         self._meet({tuple(sorted(grid.ranks.values())): Step(key, str(whereabouts()), detail, values)})
 
@@ -162,14 +163,16 @@ class _Watcher(wire.Tap):
         """Views, and ops on replicas alone, are left out: one rank may take those by itself."""
         if func.is_view or not self._is_due():
             return run()
-        with compat.no_torch_function():
-            specs = [t._value.peek() for t in compat.pytree.tree_leaves((args, kwargs)) if isinstance(t, Carrier)]
+        with private.no_torch_function():
+            specs = [t._value.peek() for t in private.pytree.tree_leaves((args, kwargs)) if isinstance(t, Carrier)]
             grids = {spec.grid for spec in specs if spec.layout != spec.layout.whole}
             if is_step := len(grids) == 1 and not (grid := grids.pop()).outside and len(grid.ranks) > 1:
-                named, replicas = compat.bind(func, args, kwargs), []
+                named, replicas = private.bind(func, args, kwargs), []
                 detail = ", ".join(_shown(arg) for arg in (*args, *(kwargs or {}).values()))
-                for name in () if history.in_derivative() else sorted(named.keys() - compat.written_arguments(func)):
-                    for tensor in compat.pytree.tree_leaves(named[name]):
+                for name in (
+                    () if saved_specs.in_derivative() else sorted(named.keys() - private.written_arguments(func))
+                ):
+                    for tensor in private.pytree.tree_leaves(named[name]):
                         if (values := _replica(tensor)) is not None:
                             replicas.append((f"the operand {name!r}, of shape {tuple(values.shape)},", 0, values))
                 key = zlib.crc32(repr((str(func), detail, [spec.layout for spec in specs])).encode())
@@ -185,7 +188,7 @@ class _Watcher(wire.Tap):
             self._on_mesh(grid, detail, detail, [] if values is None else [(name, part, values)])
         super().handed(grid, layout, tensor)
 
-    def start(self, round: wire.Round) -> Any:
+    def start(self, round: transport.Round) -> Any:
         if not self._is_due():
             return super().start(round)
         me, where = self.agreement.rank, str(whereabouts())
@@ -195,7 +198,7 @@ class _Watcher(wire.Tap):
 
         steps = {}
         if round.group:
-            text = f"{round.kind} of {sum(sizes(round.receives, wire.ALL)):,} bytes"
+            text = f"{round.kind} of {sum(sizes(round.receives, transport.ALL)):,} bytes"
             steps[tuple(sorted(round.group))] = Step(text, where, text)
         for peer in () if round.group else round.peers:
             out, back = sizes(round.sends, peer), sizes(round.receives, peer)
@@ -236,7 +239,7 @@ class _Watcher(wire.Tap):
             for owner, name, new in patches:
                 stack.callback(setattr, owner, name, vars(owner)[name])
                 setattr(owner, name, new)
-            stack.enter_context(wire.using(self))
+            stack.enter_context(transport.using(self))
             self._thread, self.is_on = threading.current_thread(), True
             stack.callback(setattr, self, "is_on", False)
             yield

@@ -15,18 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import compat
-from ..comm import job
-from ..comm.grid import grid_of
-from ..core.spec import Form, copy_form
+from .._torch import private
+from ..api.parallel import parallelize
+from ..comm.mesh import grid_of
 from ..errors import LayoutError
 from ..layout.cut import Split
-from ..parallel import parallelize
-from . import hollow
+from ..runtime import job
+from ..tensor.spec import Form, copy_form
+from . import fake_tensor
+from .dry_run import Play, Stage, rehearse
 from .explanation import Explanation
 from .hardware import Hardware
-from .rehearsal import Play, Stage, rehearse
-from .subject import Dims, Inputs, as_module, copy_of, laid_out, layout_of
+from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
 
 ALL_UP_TO = 8  # ranks are all played. Of more, the fullest ones and the first
 
@@ -35,7 +35,7 @@ Optimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 def mean_square(output: Any) -> Tensor:
     """The loss that stands in for the user's: the mean square of each output, added up."""
-    leaves = [leaf for leaf in compat.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+    leaves = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
     terms = [(t.abs() if t.is_complex() else t).square().mean() for t in leaves if t.requires_grad]
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
@@ -46,11 +46,11 @@ def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
 
 def stand_in(tensor: Tensor, known: bool = False) -> Tensor:
     """Inside a rehearsal, a hollow tensor like this one, which may be a meta tensor. A small `known` one is copied."""
-    with compat.no_torch_function():
-        form = copy_form(Form.of(tensor, hollow.CPU))
-    if known and type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= hollow.REAL_ELEMENTS:
+    with private.no_torch_function():
+        form = copy_form(Form.of(tensor, fake_tensor.CPU))
+    if known and type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= fake_tensor.REAL_ELEMENTS:
         return tensor.detach().to("cpu", copy=True)
-    return hollow.hollow(form).new_empty_strided(form.shape, form.strides)
+    return fake_tensor.hollow(form).new_empty_strided(form.shape, form.strides)
 
 
 def hollow_copy(model: nn.Module, mesh: DeviceMesh) -> nn.Module:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from ..errors import Gather
 from ..layout.cut import Layout
+from .dry_run import BEFORE, GRADIENTS, LOSS, UPDATE, Play
 from .hardware import Hardware
-from .rehearsal import BEFORE, GRADIENTS, LOSS, UPDATE, Play
 
 HEAD = ("module", "output", "cut", "imbalance", "activations", "sent", "messages")
 

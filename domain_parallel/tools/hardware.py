@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..comm.wire import Round
+from .._torch import private
+from ..comm.transport import Round
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Hardware:
         return volume / self.bandwidth, hops * self.latency
 
 
-def flops_of(op: compat.Op, args: Any, kwargs: Any, result: Any) -> int:
+def flops_of(op: private.Op, args: Any, kwargs: Any, result: Any) -> int:
     """Of products, convolutions and attention. Other kernels count as bound by memory."""
     from torch.utils import flop_counter  # slow to import
 

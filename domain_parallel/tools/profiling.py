@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from ..comm import wire
+from ..comm import transport
 from ..comm.backends import backends
 
 WARM_UP, TRACED = 2, 3  # steps. The first ones make plans, and are not typical
 
 
-class Stopwatch(wire.Tap):
+class Stopwatch(transport.Tap):
     """Adds up the time for which messages hold this rank up. On a GPU they hold up the stream, not the host."""
 
     def __init__(self) -> None:
         self._start, self._seconds, self._events = time.perf_counter(), 0.0, deque[Any]()
 
-    def wait(self, round: wire.Round, handle: Any) -> None:
+    def wait(self, round: transport.Round, handle: Any) -> None:
         if round.device.type == "cpu" or backends().carrier_for(round.device).type == "cpu":
             start = time.perf_counter()
             self.inner.wait(round, handle)

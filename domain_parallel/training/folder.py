@@ -12,8 +12,9 @@ from typing import BinaryIO
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..comm import job
-from . import checkpoint, disk, lock
+from ..runtime import job
+from . import disk, lock
+from .checkpoint import store
 
 CONFIG, METRICS, CHECKPOINTS, PROFILE = "config.yaml", "metrics.jsonl", "checkpoints", "profile"
 SUMMARY, PICTURE, REPORT = "summary.json", "prediction.png", "report.html"
@@ -73,11 +74,11 @@ class RunFolder:
             yield
 
     def _check_ours(self) -> None:
-        if any((path / checkpoint.RECORD).exists() for path in checkpoint.all_in(self.path / CHECKPOINTS)):
+        if any((path / store.RECORD).exists() for path in store.all_in(self.path / CHECKPOINTS)):
             return
         config = self.path / CONFIG
         begun = config.is_file() and config.read_bytes().startswith(HEADER)
-        if begun and checkpoint.all_in(self.path / CHECKPOINTS):
+        if begun and store.all_in(self.path / CHECKPOINTS):
             return
         for name in RESULTS if begun else (CONFIG, METRICS, CHECKPOINTS, *RESULTS):
             if os.path.lexists(self.path / name):

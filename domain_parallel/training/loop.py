@@ -15,11 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from .. import ShardTensor, reduce_together
-from ..comm import job, signals
-from ..comm.grid import grid_of
+from ..comm.mesh import grid_of
 from ..devices import table_on
-from .learner import Learner
-from .saver import Saver
+from ..runtime import job, signals
+from .checkpoint.saver import Saver
+from .state import Learner
 
 Batch = TypeVar("Batch")
 

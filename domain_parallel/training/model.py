@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from domain_parallel.models import MODELS
 
-from ..comm.job import UserError
-from ..compat import pytree
+from .._torch.private import pytree
 from ..data.examples import Examples
+from ..runtime.job import UserError
 
 
 class FieldToField(nn.Module):

@@ -14,25 +14,25 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import LayoutError, check, parallelize, shard
-from ..comm import job
-from ..comm.grid import playing
-from ..comm.rendezvous import default_device_type
-from ..sharding import mesh_axes
+from ..api.sharding import mesh_axes
+from ..comm.mesh import playing
+from ..runtime import job
+from ..runtime.rendezvous import default_device_type
 from ..tools.choice import Option, Ranking, rank_options
+from ..tools.dry_run import Stage, rehearse
 from ..tools.explain import explain_stage, hollow_copy, stand_in, take_first_step
 from ..tools.explanation import Explanation
 from ..tools.hardware import Hardware
-from ..tools.rehearsal import Stage, rehearse
-from .config import domain_shape, on_points
-from .grid_task import slabs_of
-from .keys import AUTO
-from .learner import Learner
+from .config.compose import domain_shape, on_points
+from .config.schema import AUTO
 from .loop import backward, micro_batches, tell
-from .opening import open_task
-from .point_task import is_local
 from .recompute import recompute_blocks
 from .schedule import Schedule
-from .task import Task
+from .state import Learner
+from .tasks.base import Task
+from .tasks.build import open_task
+from .tasks.grid import slabs_of
+from .tasks.points import is_local
 
 SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points along one that `check` takes
 

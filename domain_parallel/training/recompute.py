@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..comm.job import UserError
+from ..runtime.job import UserError
 
 LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

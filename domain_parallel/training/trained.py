@@ -7,10 +7,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..comm.job import UserError
 from ..data.statistics import Statistics
-from . import resume
-from .checkpoint import State
+from ..runtime.job import UserError
+from .checkpoint import resume
+from .checkpoint.store import State
 from .folder import CHECKPOINTS
 
 

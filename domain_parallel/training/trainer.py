@@ -13,23 +13,25 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import debug, parallelize
-from ..comm import job, wire
+from ..comm import transport
+from ..runtime import job
 from ..tools.profiling import Stopwatch, traced
-from . import report, resume
-from .board import Board
-from .checkpoint import State
+from .checkpoint import resume
+from .checkpoint.saver import Saver
+from .checkpoint.store import State
+from .config.schema import AUTO
 from .folder import CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
-from .keys import AUTO
-from .learner import Learner, weights_of
 from .loop import fit
 from .model import FieldToField
-from .opening import build_mesh, check_same_data, check_same_keys, open_task
 from .planning import take_best_mesh
 from .recompute import recompute_blocks
-from .saver import Saver
+from .report import page
+from .report.tensorboard import Board
+from .report.terminal import Terminal, duration
 from .schedule import Schedule, batches
-from .task import Task
-from .terminal import Terminal, duration
+from .state import Learner, weights_of
+from .tasks.base import Task
+from .tasks.build import build_mesh, check_same_data, check_same_keys, open_task
 from .tf32 import tf32
 from .trained import load_run
 
@@ -87,8 +89,8 @@ def train_and_score(config: DictConfig, choice: str) -> None:
                 results = task.evaluate(model.eval())
             folder.write_json(SUMMARY, {"parameters": parameters, **results.summary, "waiting_share": waiting})
             board.log({"step": learner.step, **results.summary})
-        folder.write(PICTURE, lambda file: file.write(report.png(results.sections[0])))
-        folder.write(REPORT, lambda file: file.write(report.page(config, facts, results, folder.losses())))
+        folder.write(PICTURE, lambda file: file.write(page.png(results.sections[0])))
+        folder.write(REPORT, lambda file: file.write(page.page(config, facts, results, folder.losses())))
     terminal.rows(results.rows)
     for section in results.sections:
         terminal.table(section.table if section.printed else ())
@@ -117,7 +119,7 @@ def train_to_the_end(
     remaining = itertools.islice(batches(len(task), config.train.batch_size, config.seed, first), last - first)
     file, stopwatch = folder.path / PROFILE / f"rank{job.rank()}.json", Stopwatch()
     tracing = traced(file, last - first) if config.train.profile else contextlib.nullcontext(lambda: None)
-    with terminal.progress(first, last) as show, wire.using(stopwatch), tracing as advance:
+    with terminal.progress(first, last) as show, transport.using(stopwatch), tracing as advance:
 
         def log(metrics: dict[str, float]) -> None:
             folder.log(metrics)

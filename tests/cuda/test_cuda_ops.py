@@ -14,7 +14,7 @@ from pool import on_ranks
 from torch import nn
 
 import domain_parallel as dp
-from domain_parallel.core.call import FAMILIES, RULES
+from domain_parallel.dispatch.registry import FAMILIES, RULES
 
 ROWS = Input((13, 4), (0,), dtype=torch.float32)
 

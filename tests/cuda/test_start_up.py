@@ -15,7 +15,8 @@ from pool import Pool
 from torch.distributed.device_mesh import DeviceMesh
 
 import domain_parallel as dp
-from domain_parallel.comm import backends, job, watch, wire
+from domain_parallel.comm import backends, transport
+from domain_parallel.runtime import job, watchdog
 
 pytestmark = pytest.mark.skipif(not machine.has_nccl_for(4), reason="NCCL needs a GPU for each rank")
 
@@ -87,7 +88,7 @@ def open_sockets():
 def sockets_for_the_roll_call_and_the_saver():
     dp.init_mesh()
     before = open_sockets()
-    roll_call = watch.RollCall()
+    roll_call = watchdog.RollCall()
     job.background_group()
     return open_sockets() - before, bool(roll_call)
 
@@ -103,14 +104,14 @@ def busy_communicators():
     dist.init_process_group("nccl")
     mesh, most = dp.init_mesh(), [0]
 
-    class Watch(wire.Tap):
+    class Watch(transport.Tap):
         def start(self, round):
             handle = self.inner.start(round)
             most.append(len({tuple(s.round.group) for s in self.inner._on_gpus.values() if s.works}))
             return handle
 
     model = dp.parallelize(torch.nn.Sequential(*(torch.nn.Conv2d(400, 400, 3, padding=1) for _ in range(3))), mesh)
-    with wire.using(Watch()):
+    with transport.using(Watch()):
         model(dp.shard(torch.randn(1, 400, 8, 2), mesh, 2)).sum().backward()
     return max(most)
 

@@ -17,9 +17,10 @@ from jobs import TINY, Net, assert_same_run, completed, contents, losses, reseal
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import domain_parallel as dp
-from domain_parallel.comm import job
-from domain_parallel.training import lock, saver
-from domain_parallel.training.checkpoint import Checkpoint
+from domain_parallel.runtime import job
+from domain_parallel.training import lock
+from domain_parallel.training.checkpoint import saver
+from domain_parallel.training.checkpoint.store import Checkpoint
 from domain_parallel.training.schedule import batches
 from domain_parallel.training.trained import load_run
 

@@ -8,7 +8,7 @@ import sys
 from jobs import TINY, completed
 from torch import nn
 
-from domain_parallel.comm import job
+from domain_parallel.runtime import job
 
 ONE_READS = """
 import torch, domain_parallel as dp

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from jobs import TINY, Job, assert_same_run, completed, living, logged_steps, losses, saved_steps, succeed, until
 
-from domain_parallel.training import saver
+from domain_parallel.training.checkpoint import saver
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a job's processes in /proc")
 

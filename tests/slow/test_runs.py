@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from test_training import OWN, TWENTY_STEPS
 
 from domain_parallel.data.loading import load_examples
-from domain_parallel.training.config import load_config
+from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.model import build_model
 
 SMALL = {

@@ -10,7 +10,7 @@ from torch import nn
 
 from domain_parallel import cli
 from domain_parallel.comm import traffic
-from domain_parallel.training.config import load_config
+from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.planning import explain_run
 
 SMALL = ["data.pde.grid=[13,10]", "data.pde.samples=10", "train.batch_size=4", "train.epochs=2"]

@@ -8,9 +8,10 @@ import torch
 from jobs import TINY, Net, assert_same_run, losses, succeed, train
 from torch.distributed.tensor import DTensor
 
-from domain_parallel.comm import job, traffic
+from domain_parallel.comm import traffic
+from domain_parallel.runtime import job
 from domain_parallel.training import loop, trainer
-from domain_parallel.training.checkpoint import Checkpoint
+from domain_parallel.training.checkpoint.store import Checkpoint
 from domain_parallel.training.recompute import recompute_blocks
 
 RUN = [*TINY, "train.steps=5"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...comm.job import UserError
+from ...runtime.job import UserError
 from ..arrays import Array, reading
 from ..examples import Block, Examples, finite
 from ..slabs import bounds

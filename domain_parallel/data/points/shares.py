@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from ... import ShardTensor
-from ...comm import job
+from ...runtime import job
 from ..arrays import Limit
 from ..examples import Block
 from ..slabs import Slabs

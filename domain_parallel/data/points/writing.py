@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from ...comm import job
-from ...comm.funnel import funnel
+from ...runtime import job
 from ..arrays import FILE_LOCK, reason
+from ..gather import funnel
 from ..variables import CHUNK_VALUES, unused
 from .clouds import Cloud, Clouds
 from .formats import MESHES, one_mesh

@@ -1,0 +1,1 @@
+"""Torch's private APIs, and our patches of it. No other package uses either."""

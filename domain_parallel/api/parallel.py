@@ -1,0 +1,201 @@
+"""Making a module ready for ShardTensor inputs."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import functools
+import weakref
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .._torch import private
+from ..autograd import functions
+from ..autograd.factories import Factories
+from ..autograd.grad_reducer import bucketed, replicated_over
+from ..autograd.replicas import Replicas, replicas_of
+from ..comm import collectives
+from ..comm.mesh import Grid, grid_of
+from ..errors import LayoutError
+from ..layout.cut import Layout
+from ..tensor.base import Carrier
+from . import fsdp
+from .sharding import domain_cut
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+MARK = "_domain_parallel"  # an attribute of a prepared module
+
+_modes: list[Factories | None] = []  # one for each parallelized forward that is running
+_prepared: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+
+
+class _Mark:
+    """Lists a module as prepared, and with it each copy that is made of it."""
+
+    def __init__(self, module: nn.Module, has_data_axis: bool, is_new_copy: bool = False) -> None:
+        self.module, self.has_data_axis, self.is_new_copy = weakref.ref(module), has_data_axis, is_new_copy
+        _prepared[module] = None
+
+    def __reduce__(self) -> Any:
+        return _Mark, (self.module(), self.has_data_axis, True)
+
+
+def _note_replicas(module: nn.Module, grid: Grid) -> None:
+    """With samples on `mesh["domain"]`, find the gradients that neither DDP nor FSDP2 averages over the data axis."""
+    root = grid_of(private.root_of(grid.mesh))
+    if grid.data_axis is not None or root.data_axis is None:
+        for parameter in module.parameters() if replicas_of else ():
+            replicas_of.pop(parameter, None)
+        return
+    has_data_axis, in_ddp, in_fsdp = vars(module)[MARK].has_data_axis, private.inside_ddp(), private.is_fsdp(module)
+
+    def is_left(parameter: torch.Tensor) -> bool:
+        if isinstance(parameter, Carrier):
+            return has_data_axis or in_ddp or in_fsdp
+        if isinstance(parameter, DTensor) or in_ddp:
+            return False
+        return parameter in bucketed if in_fsdp else has_data_axis
+
+    if left := list(filter(is_left, module.parameters())):
+        replicas = Replicas(root, left)
+        replicas_of.update((parameter, replicas) for parameter in left)
+
+
+def note_replicas_of(tensors: Sequence[torch.Tensor], grid: Grid) -> None:
+    """For a compiled graph that takes these tensors, and that runs in the place of their modules' hooks."""
+    given = set(map(id, tensors))
+    for module in list(_prepared) if private.root_of(grid.mesh) is not grid.mesh or replicas_of else ():
+        if not given.isdisjoint(map(id, module.parameters())):
+            _note_replicas(module, grid)
+
+
+def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if private.inside_ddp():  # also those that only a recomputation will use
+        for parameter in module.parameters():
+            bucketed.pop(parameter, None)
+    specs = (leaf._value.spec for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Carrier))
+    grid = next((spec.grid for spec in specs if not spec.loose), None)
+    if grid is not None and torch.is_grad_enabled():
+        _note_replicas(module, grid)
+        if vars(module)[MARK].is_new_copy:
+            vars(module)[MARK].is_new_copy = False
+            _keep_equal(module, grid)
+    _modes.append(Factories(grid).__enter__() if grid and len(grid.ranks) > 1 and not grid.outside else None)
+
+
+def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _modes and (mode := _modes.pop()):
+        mode.__exit__(None, None, None)
+
+
+HOOKS = _before_forward, _after_forward
+
+
+def _check_same_model(grid: Grid, state: dict[str, torch.Tensor]) -> None:
+    mine = [f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in state.items()]
+    if grid.outside or len(set(collectives.share_notes(grid, zlib.crc32(repr(mine).encode())).values())) == 1:
+        return
+    (first, expected), *others = collectives.share_notes(grid, mine).items()
+    other, found = next((coordinate, note) for coordinate, note in others if note != expected)
+    pairs = zip([*expected, "nothing more"], [*found, "nothing more"], strict=False)
+    here, there = next(pair for pair in pairs if pair[0] != pair[1])
+    raise LayoutError(
+        f"the modules differ: rank {grid.ranks[first]} has {here} where rank {grid.ranks[other]} has {there}. "
+        "Build the same model on every rank, from global sizes."
+    )
+
+
+def _plain_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    named = (*module.named_parameters(), *module.named_buffers())
+    return {name: tensor for name, tensor in named if not isinstance(tensor, Carrier | DTensor)}
+
+
+def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: int = 0, verify: bool = False) -> None:
+    """Give all ranks the plain parameters and buffers of the mesh's `src_mesh_rank`-th rank.
+
+    That their names, shapes and dtypes agree is checked whatever `verify` says.
+    """
+    grid, state = grid_of(mesh), _plain_state(module)
+    if lazy := [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
+        raise LayoutError(f"{lazy[0]} has no values yet. Initialise the module first.")
+    if not 0 <= src_mesh_rank < len(grid.ranks):
+        raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {grid}.")
+    _check_same_model(grid, state)
+    collectives.broadcast(grid, list(state.values()), list(grid.ranks)[src_mesh_rank])
+    _keep_equal(module, grid)
+
+
+def _keep_equal(module: nn.Module, grid: Grid) -> None:
+    """On GPUs, average even those gradients of the plain parameters that each rank computes for itself."""
+    if grid.device.type != "cpu" and len(grid.ranks) > 1:
+        plain = _plain_state(module).values()
+        replicated_over.update((tensor, grid) for tensor in plain if isinstance(tensor, nn.Parameter))
+
+
+def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
+    """Each tensor keeps its identity, so whatever refers to it, such as an optimizer, follows."""
+    state = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+    layouts: dict[torch.Tensor, Layout] = {}
+    for pattern, cut in cuts.items():
+        if not (names := [pattern] if pattern in state else fnmatch.filter(state, pattern)):
+            hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(pattern, state, 1))
+            raise LayoutError(f"parallelize: the module has no parameter or buffer {pattern!r} to split.{hint}")
+        dim, sizes = (cut["dim"], cut.get("sizes")) if isinstance(cut, Mapping) else (cut, None)
+        for name in names:
+            try:
+                layout = domain_cut(grid, tuple(state[name].shape), dim, sizes)
+            except LayoutError as error:
+                raise LayoutError(f"parallelize cannot split {name}. {error}") from None
+            layouts[state[name]] = layout if sizes is not None else grid.habits.latest(layout)
+    for tensor, layout in layouts.items():
+        grid.habits.remember(layout)
+        new = functions.moved(tensor.detach(), layout, grid)
+        new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+        new.grad = tensor.grad
+        vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
+        for table in (bucketed, replicas_of, replicated_over):
+            table.pop(tensor, None)
+        torch.utils.swap_tensors(tensor, new)
+    private.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, Carrier)])
+
+
+def parallelize(
+    module: AnyModule,
+    mesh: DeviceMesh,
+    *,
+    split: Mapping[str, int | Sequence[int] | Mapping[str, Any]] | None = None,
+    shard_parameters: bool = False,
+) -> AnyModule:
+    """Prepare `module`, in place, to be called with ShardTensors on `mesh`. Returns the same module.
+
+    All ranks get the first rank's parameters, buffers and random state. Parameters stay plain tensors, whose gradients
+    are summed in buckets. Tensors that `forward` makes from a shape are computed only for each rank's own piece.
+
+    split: the parameters and buffers to cut with the domain, by name or glob. Each has its `dim`, or a dict of `dim`
+        and `sizes`, as `shard` takes them.
+    shard_parameters: FSDP2 shards the other weights, over the data axis if there is one.
+    """
+    grid = grid_of(mesh)
+    sync_module_over_mesh(module, mesh)
+    _split(module, grid, split or {})
+    if grid.device.type != "cpu":
+        module.to(grid.device)
+    collectives.synchronise_generators(grid)
+    if MARK not in vars(module):
+        module.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        module.register_forward_hook(_after_forward, always_call=True)
+    vars(module)[MARK] = _Mark(module, grid.data_axis is not None)
+    if shard_parameters:
+        fsdp.shard_parameters(module, grid, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
+    for tensor in _plain_state(module).values():
+        bucketed[tensor] = True
+    return module

@@ -1,0 +1,1 @@
+"""Everything above the dispatcher: differentiable conversions, the backward pass and gradient reduction."""

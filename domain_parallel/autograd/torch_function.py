@@ -1,0 +1,211 @@
+"""The door above autograd, where plain tensors and DTensors that meet a ShardTensor are prepared for it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch import private
+from ..comm.mesh import grid_of, several_grids
+from ..dispatch import saved_specs
+from ..dispatch.fallback import INTO_PLAIN, is_gather, report
+from ..dispatch.registry import Args, Kwargs
+from ..tensor.base import Carrier, grid_in
+from ..tensor.placements import lifted
+from .engine import EXPOSED, TAKES_DTENSORS, plain_operand
+from .functions import conformed, from_dtensor, gradient_placements, moved, on_grid, to_dtensor, to_plain
+
+Handler = Callable[..., Any]
+
+# Functions that must be caught before torch decomposes them. Their operands are prepared already.
+OVERRIDES: dict[Any, Handler] = {}
+
+_tensor: Any = torch.Tensor
+_AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
+# These take only metadata from their second operand, and may return the first.
+_AS_THEY_ARE |= {_tensor.to, _tensor.type_as, _tensor.view_as, _tensor.reshape_as, _tensor.expand_as}
+_LIST_OP = re.compile(r"_(amp_)?foreach_|_fused_(adamw?|adagrad|sgd)_")
+_WRITES_FIRST = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
+
+
+def override(*functions: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        OVERRIDES.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def _map(convert: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    return _mapped(convert, args), dict(zip(kwargs, _mapped(convert, tuple(kwargs.values())))) if kwargs else kwargs
+
+
+def _mapped(convert: Callable[[Any], Any], args: Any) -> Any:
+    return type(args)(
+        [
+            convert(arg)
+            if isinstance(arg, torch.Tensor)
+            else _mapped(convert, arg)
+            if type(arg) in (list, tuple)
+            else arg
+            for arg in args
+        ]
+    )
+
+
+def _has_others(args: Any) -> bool:
+    """Whether any argument is a tensor of another kind."""
+    for arg in args:
+        kind = type(arg)
+        if kind is Carrier._public or kind is int or kind is float:
+            continue
+        if isinstance(arg, torch.Tensor) or ((kind is list or kind is tuple) and _has_others(arg)):
+            return True
+    return False
+
+
+def _prepared(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, Carrier):
+        return tensor
+    if isinstance(tensor, DTensor):
+        node: Any = tensor.grad_fn
+        if node is not None and not torch.is_grad_enabled():  # in a custom Function, whose backward returns our kind
+            node.metadata[TAKES_DTENSORS] = grid_of(tensor.device_mesh), gradient_placements(tensor)
+        return from_dtensor(tensor)
+    return plain_operand(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+
+
+def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """What is written into a plain tensor or a DTensor takes that kind first, so that its gradient finds back."""
+    if not isinstance(tensor, Carrier):
+        return tensor
+    spec = tensor._value.peek()
+    if isinstance(target, DTensor):
+        same_cut = spec.shape == target.shape and not any(placement.is_partial() for placement in target.placements)
+        if same_cut:
+            return to_dtensor(tensor, grid_of(target.device_mesh), target.placements)
+        return tensor.to_dtensor()  # type: ignore[attr-defined]
+    if is_gather(spec):
+        report(func.__name__, spec, INTO_PLAIN)
+    return to_plain(tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _writes_first(func: Any) -> bool:
+    return bool(_WRITES_FIRST.fullmatch(getattr(func, "__name__", "")))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_list_op(func: Any) -> bool:
+    """Whether each element of its lists is a call of its own. Takes torch's functions and ops alike."""
+    return bool(_LIST_OP.match(getattr(func, "__name__", "")))
+
+
+def _tensors(args: Any) -> Iterator[torch.Tensor]:
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            yield arg
+        elif type(arg) in (list, tuple):
+            yield from _tensors(arg)
+
+
+def _call_on_lists(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Each element's result is of that element's kind. Only autograd needs them prepared, one by one."""
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in _tensors((*args, *kwargs.values())))):
+        return func(*args, **kwargs)
+    count = len(next(arg for arg in (*args, *kwargs.values()) if type(arg) in (list, tuple)))
+    results: list[torch.Tensor] = []
+    for at in range(count):
+        element = [arg[at : at + 1] if type(arg) in (list, tuple) else arg for arg in (*args, *kwargs.values())]
+        first, *_ = tensors = list(_tensors(element))
+        if any(isinstance(tensor, Carrier) for tensor in tensors):
+            into_other = _writes_first(func) and not isinstance(first, Carrier)
+            element = _mapped(functools.partial(_for_writing_into, first, func) if into_other else _prepared, element)
+        results += func(*element[: len(args)], **dict(zip(kwargs, element[len(args) :]))) or ()
+    return tuple(results)
+
+
+def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+    """Bring to the op's mesh the operands that no rank would have to gather for it, such as a loss."""
+    tensors = list(_tensors((*args, *kwargs.values())))
+    ours = [tensor for tensor in tensors if isinstance(tensor, Carrier) and not tensor._value.spec.loose]
+    if len({tensor._value.spec.grid for tensor in ours}) < 2 or func in _AS_THEY_ARE or is_list_op(func):
+        return args, kwargs
+    pairs = zip(tensors, _tensors((*given[0], *given[1].values())), strict=True)
+    dtensors = {id(tensor): before for tensor, before in pairs if isinstance(before, DTensor)}
+    grid = grid_in(ours[:1] if _writes_first(func) else [t for t in ours if id(t) not in dtensors] or ours)
+
+    def brought(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, Carrier) or tensor._value.spec.loose or tensor._value.spec.grid is grid:
+            return tensor
+        if id(tensor) in dtensors and (layout := lifted(dtensors[id(tensor)], grid)):
+            return moved(tensor, layout, grid)
+        return tensor if tensor._value.peek().layout.is_spread else on_grid(tensor, grid)
+
+    return _map(brought, args, kwargs)
+
+
+def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if private.graph_task() >= 0 and saved_specs.in_derivative():
+        with saved_specs.user_code():
+            return call(func, args, kwargs)
+    with private.no_subclass_torch_function():
+        given = args, kwargs
+        if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:
+            first = args[0] if args else None
+            if is_list_op(func):
+                return _call_on_lists(func, args, kwargs)
+            if isinstance(first, torch.Tensor) and not isinstance(first, Carrier) and _writes_first(func):
+                args, kwargs = _map(functools.partial(_for_writing_into, first, func), args, kwargs)
+                return func(*args, **kwargs)
+            if isinstance(out := kwargs.get("out"), DTensor):
+                result = call(func, args, {name: arg for name, arg in kwargs.items() if name != "out"})
+                return out.copy_(_for_writing_into(out, func, result))
+            args, kwargs = _map(_prepared, args, kwargs)
+        if several_grids() and (len(args) > 1 or kwargs or (args and type(args[0]) in (list, tuple))):
+            args, kwargs = _on_one_mesh(func, args, kwargs, given)
+        return OVERRIDES.get(func, func)(*args, **kwargs)
+
+
+@override(_tensor.grad_fn.__get__)
+def _grad_fn(tensor: Carrier) -> Any:
+    """Whoever holds a node can hook it, and a hook can return a DTensor."""
+    node: Any = tensor.grad_fn
+    if node is not None:
+        node.metadata[EXPOSED] = True
+    return node
+
+
+@override(_tensor.register_hook)
+def _register_hook(tensor: Carrier, hook: Callable[[torch.Tensor], Any]) -> Any:
+    @functools.wraps(hook)
+    def adopting(grad: torch.Tensor) -> Any:
+        result = hook(grad)
+        return from_dtensor(result) if isinstance(result, DTensor) else result
+
+    return tensor.register_hook(adopting)
+
+
+@override(torch.tensor_split, _tensor.tensor_split)
+def _tensor_split(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch reads a tensor of indices straight from memory."""
+    args, kwargs = _map(to_plain, args, kwargs)
+    return torch.tensor_split(tensor, *args, **kwargs)
+
+
+@override(_tensor.grad.__set__)
+def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    fits = isinstance(grad, torch.Tensor) and grad.shape == tensor.shape
+    tensor.grad = conformed(grad, tensor) if fits and grad is not None else grad
+
+
+@override(_tensor.data.__set__)
+def _set_data(tensor: Carrier, data: torch.Tensor) -> None:
+    data = on_grid(data.detach(), tensor._value.spec.grid)
+    tensor.data = data
+    tensor._value = data._value

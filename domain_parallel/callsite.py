@@ -1,0 +1,64 @@
+"""Which op a thread is in, and at which line of the user's code. It is read off the stack, so ops record nothing."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+# Packages whose lines tell the user nothing. Our models are ordinary PyTorch, and count as the user's code.
+_LIBRARIES = ("torch", "einops", "contextlib", "domain_parallel")
+_USERS = ("domain_parallel.models", "domain_parallel.training")
+_DOORS = ("__torch_dispatch__", "__torch_function__")
+_UNNAMED = ("domain_parallel.tools", "domain_parallel.callsite", "domain_parallel.autograd.factories")
+
+
+class Whereabouts(NamedTuple):
+    op: str
+    file: str
+    line: int
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.place}" + (f": {self.source}" if self.source else "")
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    is_library = module.partition(".")[0] in _LIBRARIES and not module.startswith(_USERS)
+    return not is_library and frame.f_code.co_name not in _DOORS  # another's mode or subclass only passes ops on
+
+
+def whereabouts(frame: FrameType | None = None) -> Whereabouts:
+    """The op is the outermost aten op below the user's frame, or else the function that the user called."""
+    frame, op, called = frame or sys._getframe(1), "", ""
+    while frame.f_back and not _is_users(frame):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if name == _DOORS[0] and "func" in frame.f_locals:
+            op = str(frame.f_locals["func"]).removesuffix(".default")
+        elif name == _DOORS[1] and "func" in frame.f_locals:
+            called = getattr(frame.f_locals["func"], "__name__", called)
+        elif module.startswith(("domain_parallel.", "torch.distributed.")) and not module.startswith(_UNNAMED):
+            called = name.removeprefix("run_")
+        frame = frame.f_back
+    return Whereabouts(op or called, frame.f_code.co_filename, frame.f_lineno)
+
+
+def failing_line(error: BaseException) -> str:
+    """The last line of the user's code that an exception came through."""
+    lines = [
+        Whereabouts("", frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if _is_users(frame)
+    ]
+    return f"at {lines[-1].place}: {lines[-1].source}" if lines else "outside the model's own code"

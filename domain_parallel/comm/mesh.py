@@ -1,0 +1,155 @@
+"""A device mesh as the library uses it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .._torch import private
+from ..errors import LayoutError
+from ..layout.cut import Coordinate, Layout, Shape, along, coordinates
+from ..layout.recut import Habits
+from .backends import backends
+from .environment import is_launched
+
+DATA_AXIS = "data"
+
+
+class Grid:
+    """One for each distinct mesh; get it with `grid_of`."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        coordinate = mesh.get_coordinate()
+        self.mesh = mesh
+        self.shape: Shape = tuple(mesh.shape)
+        self.outside = coordinate is None
+        self.me: Coordinate = (-1,) * mesh.ndim if coordinate is None else tuple(coordinate)
+        self.ranks = dict(zip(coordinates(self.shape), mesh.mesh.flatten().tolist(), strict=True))
+        self.habits = Habits()
+        self.device = torch.empty(0, device=mesh.device_type).device
+        names = mesh.mesh_dim_names or ()
+        self.data_axis = names.index(DATA_AXIS) if DATA_AXIS in names else None
+        self.domain_axes = tuple(axis for axis in range(mesh.ndim) if axis != self.data_axis)
+        if self.device.type == "cpu":
+            _let_gloo_wait_its_turn()
+        elif private.root_of(mesh).size() == dist.get_world_size():
+            backends().connect_devices(self.device)
+
+    @functools.cached_property
+    def places(self) -> dict[int, Coordinate]:
+        """Each rank's coordinate. A slice such as `mesh["domain"]` is another mesh on each rank, and stands for all."""
+        with private.outside_tracing():
+            root = private.root_of(self.mesh).mesh.flatten().tolist()
+        position = {rank: at for at, rank in enumerate(root)}
+        first = min(position[rank] for rank in self.ranks.values())
+        places: dict[int, Coordinate] = {}
+        for start, corner in enumerate(root):
+            if corner not in places:
+                places.update((root[start + position[rank] - first], c) for c, rank in self.ranks.items())
+        return places
+
+    @functools.cached_property
+    def reach(self) -> frozenset[int]:
+        return frozenset(self.places)
+
+    @functools.cached_property
+    def lines(self) -> list[list[int]]:
+        """For each axis, the ranks along it through this one."""
+        return [[self.ranks[c] for c in along(self.shape, (axis,), self.me)] for axis in range(len(self.shape))]
+
+    def order(self, axis: int) -> list[int]:
+        """For each rank of an axis's process group, its index on that axis."""
+        index = {rank: at for at, rank in enumerate(self.lines[axis])}
+        return [index[rank] for rank in (index if _played else dist.get_process_group_ranks(self.mesh.get_group(axis)))]
+
+    def whole(self, shape: Shape) -> Layout:
+        return Layout(self.shape, tuple(shape))
+
+    def require_member(self, what: str) -> None:
+        if self.outside:
+            raise LayoutError(
+                f"{what} is not possible on rank {this_rank()}, which is outside {self} and holds nothing. "
+                "Do it only where mesh.get_coordinate() is not None."
+            )
+
+    def __str__(self) -> str:
+        names = self.mesh.mesh_dim_names
+        ranks = list(self.ranks.values())
+        some = f" of ranks {reprlib.repr(ranks)}" if len(ranks) < world_size() else ""
+        return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}{some}"
+
+
+_grids: dict[tuple[DeviceMesh, object], Grid] = {}
+_played: list[tuple[int, int]] = []  # during a dry run: the rank that this process plays, and of how many
+
+
+@contextlib.contextmanager
+def playing(rank: int, shape: Shape, names: tuple[str, ...], device_type: str = "cpu") -> Iterator[DeviceMesh]:
+    """Be one rank of a job that does not exist, on a CPU mesh without process groups. Real meshes are set aside."""
+    real = dict(_grids)
+    _grids.clear()
+    _played.append((rank, math.prod(shape)))
+    try:
+        yield private.mesh_without_groups(rank, shape, names, device_type)
+    finally:
+        _played.pop()
+        _grids.clear()
+        _grids.update(real)
+
+
+def grid_of(mesh: DeviceMesh) -> Grid:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"expected a DeviceMesh, such as init_mesh() returns, but got {type(mesh).__name__}")
+    key = (mesh, dist.group.WORLD)  # a mesh does not outlive its process group
+    if key not in _grids:
+        _grids[key] = Grid(mesh)
+    return _grids[key]
+
+
+def forget_grids() -> None:
+    _grids.clear()
+
+
+def any_grids() -> bool:
+    return bool(_grids)
+
+
+def several_grids() -> bool:
+    return len(_grids) > 1
+
+
+def known_grids() -> list[Grid]:
+    return [grid for (_, world), grid in _grids.items() if world is dist.group.WORLD]
+
+
+def _let_gloo_wait_its_turn() -> None:
+    """When ranks fill all cores, gloo's I/O thread pre-empts the thread that it then waits for."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # only a matter of speed; threads come and go
+            if name.read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def is_playing() -> bool:
+    return bool(_played)
+
+
+def this_rank() -> int:
+    return _played[-1][0] if _played else dist.get_rank()
+
+
+def world_size() -> int:
+    if _played:
+        return _played[-1][1]
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1

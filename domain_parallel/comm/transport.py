@@ -1,0 +1,234 @@
+"""The one place where messages start and are waited for, within NCCL's rules: matched by order, and real."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .._torch import private
+from ..callsite import whereabouts
+from ..errors import DEBUG_HINT, DivergenceError
+from ..layout.cut import Coordinate, Layout
+from .backends import backends
+from .environment import timeout
+from .mesh import Grid, this_rank
+
+Message = tuple[Coordinate, torch.Tensor]
+
+ALL = -1  # the peer of a collective's tensors
+TAG = 0x5AD0  # of all our messages over gloo, which keeps them apart from the user's. On GPUs a group of ours does.
+
+
+class Round(NamedTuple):
+    """What a rank starts at once: point-to-point messages, or its part in a collective. Peers are ranks of the job."""
+
+    kind: str  # "exchange", or the collective's name
+    sends: Sequence[tuple[int, torch.Tensor]]
+    receives: Sequence[tuple[int, torch.Tensor]]
+    group: Sequence[int] = ()  # all ranks of a collective
+    launch: Callable[[Round], Any] | None = None  # starts the collective on a round's tensors; gives torch's handle
+
+    @property
+    def device(self) -> torch.device:
+        return (self.sends or self.receives)[0][1].device
+
+    @property
+    def peers(self) -> list[int]:
+        return sorted({*self.group} - {this_rank()} or {peer for peer, _ in (*self.sends, *self.receives)})
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a contiguous tensor, which every backend can carry whatever its dtype."""
+    if private.is_tracing():  # a compiler chooses its own strides
+        return tensor.reshape(-1).clone().view(torch.uint8)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class Started(NamedTuple):
+    """A round that torch.distributed has in hand."""
+
+    round: Round  # with the tensors that the backend was given
+    works: list[Any]  # torch's handles that are still to be waited for
+
+
+def _staged(round: Round, device: torch.device) -> Round:
+    """The round with copies of its tensors on `device`."""
+    copies = {id(tensor): tensor.to(device) for _, tensor in round.sends}
+    for _, buffer in round.receives:
+        if id(buffer) not in copies:  # the root of a broadcast sends from the buffer that the others receive in
+            copies[id(buffer)] = buffer.to(device) if not round.sends else torch.empty_like(buffer, device=device)
+    sends, receives = ([(peer, copies[id(tensor)]) for peer, tensor in side] for side in (round.sends, round.receives))
+    return round._replace(sends=sends, receives=receives)
+
+
+def _finish(works: list[Any], limit: timedelta | None = None) -> None:
+    while works:
+        works[0].wait(limit) if limit else works[0].wait()
+        del works[0]
+
+
+class Wire:
+    """Carries rounds over torch.distributed. A tool puts another in its place with `using`."""
+
+    def __init__(self) -> None:
+        self._on_gpus: dict[int, Started] = {}  # by id: the rounds on GPUs that have not been waited for
+
+    def start(self, round: Round) -> Any:
+        """Returns a handle for `wait`."""
+        device = backends().carrier_for(round.device)
+        round = round if device == round.device else _staged(round, device)
+        if device.type == "cpu":
+            return Started(round, [round.launch(round)] if round.launch else self.start_on_host(round))
+        if not backends().orders_launches:  # then NCCL allows work on one communicator at a time
+            for other in self._on_gpus.values():
+                if other.round.group != round.group:
+                    _finish(other.works)
+        started = Started(round, [round.launch(round)] if round.launch else self.start_on_device(round))
+        self._on_gpus[id(started)] = started
+        return started
+
+    def start_on_host(self, round: Round) -> list[Any]:
+        """Gloo sends any dtype as bytes, and torch's checks of a batch take longer than a send."""
+        group: Any = dist.group.WORLD
+        receives = [group.recv([buffer], peer, TAG) for peer, buffer in round.receives]
+        return receives + [group.send([tensor], peer, TAG) for peer, tensor in round.sends]
+
+    def start_on_device(self, round: Round) -> list[Any]:
+        group = backends().exchange_group
+        return self.start_batch(round, group) if group else self.run_in_pairs(round)
+
+    def start_batch(self, round: Round, group: dist.ProcessGroup | None = None) -> list[Any]:
+        ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer, group) for peer, buffer in round.receives]
+        ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer, group) for peer, tensor in round.sends]
+        return dist.batch_isend_irecv(ops)
+
+    def run_in_pairs(self, round: Round) -> list[Any]:
+        """Exchange with one peer after the other, in a job that has no mesh of all its ranks.
+
+        A lone message needs no rank but its two. All ranks take their peers in order, and the lower of two sends
+        first, so no circle of ranks waits for each other.
+        """
+        me = dist.get_rank()
+        messages: list[Any] = [(peer, peer < me, dist.isend, tensor) for peer, tensor in round.sends]
+        messages += [(peer, peer > me, dist.irecv, buffer) for peer, buffer in round.receives]
+        for peer, _, start, tensor in sorted(messages, key=lambda message: message[:2]):
+            _finish([start(as_bytes(tensor), peer)])
+        return []
+
+    def wait(self, round: Round, handle: Any) -> None:
+        # With a limit of its own, a wait for a GPU would block the host. There the process group's limit holds.
+        _finish(handle.works, None if self._on_gpus.pop(id(handle), None) else timeout())
+        if handle.round is not round:
+            for (_, buffer), (_, arrived) in zip(round.receives, handle.round.receives, strict=True):
+                buffer.copy_(arrived)
+
+    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
+        """The user gives the whole `tensor`, or this rank's piece, to be laid out so. That sends nothing."""
+
+
+class Tap(Wire):
+    """Passes everything on to the wire that was in use before it. Subclasses watch."""
+
+    inner: Wire
+
+    def start(self, round: Round) -> Any:
+        return self.inner.start(round)
+
+    def wait(self, round: Round, handle: Any) -> None:
+        self.inner.wait(round, handle)
+
+    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
+        self.inner.handed(grid, layout, tensor)
+
+
+current = Wire()  # of the process: a backward pass may run on another thread
+
+
+@contextlib.contextmanager
+def using(wire: Wire) -> Iterator[None]:
+    global current
+    before, current = current, wire
+    if isinstance(wire, Tap):
+        wire.inner = before
+    try:
+        yield
+    finally:
+        current = before
+
+
+@dataclass(eq=False)
+class Traffic(Tap):
+    bytes: int = 0
+    messages: int = 0
+
+    def start(self, round: Round) -> Any:
+        self.bytes += sum(tensor.nbytes for _, tensor in round.sends)
+        self.messages += len(round.sends)
+        return self.inner.start(round)
+
+
+@contextlib.contextmanager
+def traffic() -> Iterator[Traffic]:
+    """Count what this rank sends. A collective counts as one message of its input's size."""
+    with using(meter := Traffic()):
+        yield meter
+
+
+def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -> Any:
+    try:
+        if not private.is_profiling():
+            return action(round, *args)
+        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({whereabouts().op})"):
+            return action(round, *args)
+    except RuntimeError as error:
+        text = str(error).lower()
+        late = "timed out" in text or "timeout" in text
+        if isinstance(error, DivergenceError) or not (late or "connection" in text):
+            raise
+        peers = round.peers
+        others = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers[:8]))}{', ...' * (len(peers) > 8)}"
+        raise DivergenceError(
+            f"rank {this_rank()} {'timed out' if late else 'lost its connection'} while it waited for {others} in "
+            f"{whereabouts()}\nA rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
+        ) from error
+
+
+# Dropping a message in flight, as an exception would, leaves the backend out of step for good.
+_in_flight: set[Flight] = set()
+
+
+class Flight:
+    """A round under way. Its tensors must be contiguous, and those sent stay unchanged until `wait`."""
+
+    def __init__(self, round: Round) -> None:
+        self._finish: Callable[[], None] | None = None
+        if round.sends or round.receives:
+            handle = _attempt(current.start, "start", round)
+            self._finish = functools.partial(_attempt, current.wait, "wait", round, handle)
+            _in_flight.add(self)
+
+    def wait(self) -> None:
+        if self._finish:
+            self._finish()
+            self._finish = None
+            _in_flight.discard(self)
+
+
+class Exchange(Flight):
+    """Point-to-point messages, in logical order. Receive buffers must be contiguous.
+
+    Peers are coordinates in `grid`. Without one, they are coordinates in the job as a whole: `(rank,)`.
+    """
+
+    def __init__(self, grid: Grid | None, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        rank_of = grid.ranks.__getitem__ if grid else operator.itemgetter(0)
+        leaving = [(rank_of(peer), tensor.contiguous()) for peer, tensor in sends]
+        super().__init__(Round("exchange", leaving, [(rank_of(peer), buffer) for peer, buffer in receives]))

@@ -1,0 +1,102 @@
+"""Exchange patterns, kept for as long as they hold.
+
+All ranks must find a pattern, or all miss it. So a split index keeps its patterns on its root, which every view of it
+reaches, under the root's count of writes; a replicated one is known by its values. Neither addresses nor the
+lifetimes of objects play a part.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from .._torch import private
+from ..comm.collectives import gather_stack
+from ..comm.index_exchange import Pattern
+from ..comm.mesh import Grid
+from ..errors import LayoutError
+from ..tensor.storage import Value
+from . import saved_specs
+
+# A shelf holds so many patterns at most, with so many times the entries of its largest one or of its tensor.
+MAX_PATTERNS, MAX_COPIES = 64, 8
+
+
+@dataclass(eq=False)
+class _Kept:
+    key: Hashable
+    pattern: Pattern
+    replicas: list[torch.Tensor]  # copies of the replicated indices
+    watched: list[torch.Tensor]  # copies of the other indices' pieces, if any user holds one
+    stamps: list[int]  # torch's counts of writes to those pieces
+
+
+@dataclass
+class _Shelf:
+    version: int = 0
+    serial: int = field(default_factory=itertools.count().__next__)
+    kept: list[_Kept] = field(default_factory=list)  # the last used first
+
+
+_shelves: weakref.WeakKeyDictionary[Grid, _Shelf] = weakref.WeakKeyDictionary()  # for replicated indices
+
+
+def _shelf(root: Value) -> _Shelf:
+    shelf = getattr(root, "patterns", None)
+    if shelf is None or shelf.version != root.version:
+        shelf = root.patterns = _Shelf(root.version)
+    return shelf
+
+
+def _same(copies: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
+    return all(map(torch.equal, copies, tensors))
+
+
+def _stamps(split: Sequence[Value]) -> list[int]:
+    return [private.write_count((value.root or value).piece) for value in split]
+
+
+def _holds(kept: _Kept, split: Sequence[Value], grid: Grid) -> bool:
+    """A piece that the user holds can be written by one rank, unseen by the others."""
+    if saved_specs.in_derivative():  # autograd sees to that
+        return True
+    if kept.pattern.flag:
+        same = torch.tensor(_same(kept.watched, [value.piece for value in split]), device=grid.device)
+        return bool(gather_stack(grid, same, kept.pattern.entries.split_axes).all())
+    if kept.stamps != _stamps(split):
+        raise LayoutError(
+            f"an index ({split[0].spec.layout}) has been written through to_local() since it was last used, which the "
+            "other ranks cannot know. Write through the ShardTensor, or call to_local() before the index's first use."
+        )
+    return True
+
+
+def remembered(grid: Grid, indices: Sequence[Value], key: Hashable, build: Callable[[bool], Pattern]) -> Pattern:
+    """The pattern of `indices` for what `key` describes. `build` makes a new one, and gives it its flag."""
+    for value in indices:
+        value.fresh().resolve()
+    split = [value for value in indices if value.fresh().spec.layout.splits]
+    replicas = [value.read(value.spec.layout) for value in indices if not value.spec.layout.splits]
+    shelves = [_shelf(value.root or value) if value in split else None for value in indices]
+    key = key, *((shelf and shelf.serial, value.spec.form) for shelf, value in zip(shelves, indices))
+    shelf = next(filter(None, shelves), None) or _shelves.setdefault(grid, _Shelf())
+    stored = [value for value in split if value.recipe is None]
+
+    kept = next((kept for kept in shelf.kept if kept.key == key and _same(kept.replicas, replicas)), None)
+    holds = kept is not None and _holds(kept, stored, grid)
+    if kept is not None:
+        shelf.kept.remove(kept)
+    if kept is None or not holds:
+        pattern = build(any((value.root or value).pinned for value in stored))
+        watched = [value.piece.clone() for value in stored if pattern.flag]
+        kept = _Kept(key, pattern, [replica.clone() for replica in replicas], watched, _stamps(stored))
+    shelf.kept.insert(0, kept)
+
+    sizes = [other.pattern.entries.numel for other in shelf.kept]
+    room = MAX_COPIES * max(sizes + [(value.root or value).spec.layout.numel for value in split[:1]])
+    del shelf.kept[min(sum(total <= room for total in itertools.accumulate(sizes)), MAX_PATTERNS) :]
+    return kept.pattern

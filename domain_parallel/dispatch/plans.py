@@ -1,0 +1,82 @@
+"""What a rule may answer, besides factors: a view, or a function of global tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..layout.views import Geometry
+from ..tensor.base import Carrier, wrap
+from ..tensor.spec import Form, spec_of
+from ..tensor.storage import Value
+from ..tensor.view_plan import View, viewed
+from .fallback import report
+from .registry import Args, Call, Kwargs, Runner
+
+
+def alias(base: torch.Tensor, value: Value) -> torch.Tensor:
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        with torch.inference_mode(False):  # a view shares the version counter of its base
+            return wrap(value)
+    return wrap(value)
+
+
+def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torch.Tensor] | None = None) -> Runner:
+    """The op's results are views of its first operand."""
+    source = call.specs[0]
+    taken = [View(g, source.form, form, kernel) for g, form in zip(geometries, call.results, strict=True) if form]
+    steps = [viewed(view, source)[0] for view in taken]
+    gathers = any(step.before.is_spread and not step.after.is_spread for step in steps)
+
+    if call.returns_one and not gathers:
+        (only,) = taken
+        return lambda args, kwargs, values: alias(args[0], values[0].viewed(only))
+
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        if gathers:
+            report(call.op, source)
+        return call.pack([alias(args[0], values[0].viewed(view)) for view in taken])
+
+    return run
+
+
+def _reformed(result: torch.Tensor | None, form: Form | None, call: Call, operands: list[Value]) -> Any:
+    if result is None or form is None:
+        return result
+    if result.dtype != form.dtype:
+        result = result.to(form.dtype)
+    if not isinstance(result, Carrier):
+        return result
+    value = result._value.fresh()
+    spec = value.spec
+    assert spec.shape == form.shape, f"{call.op} gave {spec.shape}, not {form.shape}"
+    if spec.form.conj or spec.form.neg:
+        return wrap(Value(spec_of(form, spec.layout, spec.grid), value.read(spec.layout)))
+    if spec.deferred:
+        return wrap(Value(spec_of(form, spec.layout, spec.grid, True, spec.loose), None, value.recipe))
+    piece = value.piece.contiguous() if form.is_contiguous else value.piece
+    if spec.form == form and piece is value.piece and not (value.root or value.pinned or value in operands):
+        return result
+    return wrap(Value(spec_of(form, spec.layout, spec.grid, False, spec.loose), piece))
+
+
+def composed(call: Call, function: Callable[..., Any], forms: Sequence[Form | None] | None = None) -> Runner:
+    """The op is `function`, which takes its arguments and returns new tensors.
+
+    The results get the strides and dtypes that one device would give them.
+    """
+    forms = forms or call.results
+
+    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        results = function(*args, **kwargs)
+        results = results if isinstance(results, list | tuple) else [results]
+        return call.pack([_reformed(result, form, call, values) for result, form in zip(results, forms, strict=True)])
+
+    return run
+
+
+def direct(function: Callable[..., Any]) -> Runner:
+    """The op is `function`, which takes its arguments and whose result stands as it is."""
+    return lambda args, kwargs, values: function(*args, **kwargs)

@@ -1,0 +1,109 @@
+"""An elementwise op on operands whose cuts differ by a few rows, as the slices of a stencil do.
+
+Attaching those rows to a piece would copy all of it. Instead the op runs on the rows that are here while the others
+travel, and then on each block that has arrived.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+from .._torch import private
+from ..comm.redistribute import Route, route_between
+from ..layout.propagation import Arrangement
+from ..tensor.spec import Form
+from ..tensor.storage import Value
+from .registry import Args, Call, Kwargs, substitute
+
+FEWEST_ELEMENTS = 1 << 16  # a smaller piece is copied sooner than the op is called again
+
+
+class Segments:
+    def __init__(self, call: Call, plan: Arrangement, op: private.Op, routes: dict[int, Route], dim: int) -> None:
+        """`routes` are by operand. `dim`, counted from the last, is the one along which their blocks lie."""
+        self.op, self.routes, self.dim, self.layouts = op, routes, dim, plan.inputs
+        self.form: Form = call.result
+        self.shape = plan.outputs[0].local_shape(call.grid.me)
+        self.order = sorted(range(len(self.shape)), key=lambda d: -self.form.strides[d])
+        self.spans = [len(spec.shape) >= -dim and spec.shape[dim] > 1 for spec in call.specs]
+        # For each operand that moves: which rows each of its blocks gives, and from which row of the block on.
+        blocks = {
+            at: [
+                (route.own.wanted[dim][0], route.own.held[dim][0].start) if route.own else (range(0), 0),
+                *((overlap.wanted[dim][0], 0) for overlap in route.receives),
+            ]
+            for at, route in routes.items()
+        }
+        bounds = {0, self.shape[dim], *(rows.start for own in blocks.values() for rows, _ in own)}
+        self.steps = []
+        for start, stop in itertools.pairwise(sorted(bounds)):
+            sources = {
+                at: next((n, first + start - rows.start) for n, (rows, first) in enumerate(own) if start in rows)
+                for at, own in blocks.items()
+            }
+            self.steps.append((any(n for n, _ in sources.values()), start, stop - start, sources))
+        self.steps.sort(key=lambda step: step[0])
+
+    def run(self, args: Args, kwargs: Kwargs, values: list[Value]) -> torch.Tensor:
+        """Sends what reading each operand in turn would, so another rank may do that instead."""
+        held, deliveries = [], {}
+        for at, (value, layout) in enumerate(zip(values, self.layouts, strict=True)):
+            held.append([value.piece if at in self.routes else value.read(layout)])
+            if at in self.routes:
+                deliveries[at] = self.routes[at].start(value.piece)
+
+        def arrive() -> None:
+            while deliveries:
+                at, delivery = deliveries.popitem()
+                held[at] += [block for _, block in delivery.blocks()]
+
+        names = private.out_arguments(self.op)
+        out = held[0][0]
+        if names:
+            out = torch.empty_permuted(self.shape, self.order, dtype=self.form.dtype, device=self.form.device)
+        for waits, start, length, sources in self.steps:
+            if waits:
+                arrive()
+            parts = []
+            for at, blocks in enumerate(held):
+                block, first = sources.get(at, (0, start))
+                parts.append(blocks[block].narrow(self.dim, first, length) if self.spans[at] else blocks[0])
+            local_args, local_kwargs = substitute(args, kwargs, iter(parts))
+            result: dict[str, Any] = {name: out.narrow(self.dim, start, length) for name in names}
+            self.op(*local_args, **local_kwargs, **result)
+        arrive()
+        return out
+
+
+def segments_for(call: Call, plan: Arrangement) -> Segments | None:
+    """None unless the operands that move do so along one dim, and keep most of their rows."""
+    grid, routes, dims = call.grid, {}, set()
+    op = call.op if private.written_arguments(call.op) == ("self",) else private.out_form(call.op)
+    if op is None or not call.returns_one or plan.gathered is not None:
+        return None
+    if op is call.op and call.specs[0].layout != plan.inputs[0]:
+        return None
+    for at, (spec, layout) in enumerate(zip(call.specs, plan.inputs, strict=True)):
+        if spec.form.conj or spec.form.neg or spec.layout.partial:
+            return None
+        if spec.deferred or set(spec.layout.splits) <= set(layout.splits):
+            continue
+        route, shape = route_between(grid, spec.layout, layout)
+        if not route.receives and not route.sends:
+            continue
+        if (
+            route.own is None
+            or torch.Size(route.own.shape).numel() < FEWEST_ELEMENTS
+            or spec.shape != call.result.shape
+        ):
+            return None
+        overlaps = [route.own, *route.receives]
+        dims |= {d - spec.ndim for overlap in overlaps for d in range(spec.ndim) if overlap.shape[d] != shape[d]}
+        dims |= {d - spec.ndim for d in range(spec.ndim) if route.own.shape[d] != spec.local_shape[d]}
+        if any(len(runs) > 1 for overlap in overlaps for runs in (*overlap.wanted, *route.own.held)):
+            return None
+        routes[at] = route
+    return Segments(call, plan, op, routes, dims.pop()) if len(dims) == 1 else None

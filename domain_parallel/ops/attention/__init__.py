@@ -1,0 +1,1 @@
+"""Attention over split tokens: global, causal and in neighbourhoods."""

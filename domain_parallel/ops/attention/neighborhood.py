@@ -1,0 +1,147 @@
+"""Neighbourhood attention as an op of its own. A rank fetches the halo of keys and values that its queries reach.
+
+The backward pass fetches it again, so only the operands are saved, and returns the halo's gradient to its holders.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...comm.redistribute import Route
+from ...dispatch.plans import composed
+from ...dispatch.registry import Call, Runner, rule
+from ...layout.cut import Box, Coordinate
+from ...layout.neighborhoods import Neighborhood
+from ...layout.propagation import Problem
+from ...layout.recut import to_intervals
+from ...layout.transfer import box_shape
+from ...tensor.base import wrap_piece
+from ...tensor.spec import Spec
+from ..common import accumulating, is_split, labels, piece_of
+from .tiles import TiledAttention
+
+Ints = Sequence[int]
+Flags = Sequence[bool]
+
+
+def _axes(shape: Ints, *windows: Any) -> list[Neighborhood]:
+    return [Neighborhood(*axis) for axis in zip(shape[1:-2], *windows, strict=True)]
+
+
+def _whole(q: Tensor, size: Ints, dilation: Ints, periodic: Flags, scale: float) -> TiledAttention:
+    return TiledAttention(_axes(q.shape, size, dilation, periodic), [range(n) for n in q.shape[1:-2]], scale)
+
+
+@torch.library.custom_op("domain_parallel::neighborhood_attention", mutates_args=())
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    size: Sequence[int],
+    dilation: Sequence[int],
+    periodic: Sequence[bool],
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    return _whole(q, size, dilation, periodic, scale).forward(q, k, v)
+
+
+@torch.library.custom_op("domain_parallel::neighborhood_attention_backward", mutates_args=())
+def attend_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    size: Sequence[int],
+    dilation: Sequence[int],
+    periodic: Sequence[bool],
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q, grad_k, grad_v = _whole(q, size, dilation, periodic, scale).backward(grad, q, k, v, out, lse)
+    return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype)
+
+
+@attend.register_fake
+def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty((*q.shape[:-1], 1), dtype=accumulating(q.dtype))
+
+
+@attend_backward.register_fake
+def _gradients(grad: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(grad.new_empty(grad.shape) for _ in range(3))
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # zeros for the log-sum-exp would be as large as the domain
+    ctx.options = inputs[3:]
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    grads = [None] * 3 if grad is None else attend_backward(grad, *ctx.saved_tensors, *ctx.options)
+    return *grads, *[None] * len(ctx.options)
+
+
+def _refuse(*_: Any) -> None:
+    raise RuntimeError("neighborhood_attention has no second derivative, like torch's fused attention kernels.")
+
+
+attend.register_autograd(_differentiate, setup_context=_save)
+attend_backward.register_autograd(_refuse)
+
+
+class _Halo:
+    """One call's two passes, on the cut that is cheapest to bring the operands to."""
+
+    def __init__(self, call: Call, operands: Sequence[Spec], windows: Sequence[Any]) -> None:
+        grid, shape = call.grid, operands[0].shape
+        names = labels(len(shape), whole=[len(shape) - 1])
+        problem = Problem([spec.layout.complete for spec in operands], [names] * 3, [shape], [names], "sum")
+        layout = to_intervals(problem.solve(grid.habits, False).outputs[0], range(1, len(shape) - 2))
+        self.grid, self.layout, self.axes = grid, layout, _axes(shape, *windows)
+        self.rows = layout.with_splits(layout.splits, (*shape[:-1], 1))
+        self.route = Route(grid, layout, self._wants)
+        self.queries = (box := layout.box(grid.me)) and [runs[0] for runs in box[1:-2]]
+
+    def _wants(self, coordinate: Coordinate) -> Box | None:
+        box = self.layout.box(coordinate)
+        return box and (box[0], *(axis.keys_for(runs[0]) for axis, runs in zip(self.axes, box[1:])), *box[-2:])
+
+    def _read(self, *tensors: Tensor) -> list[Tensor]:
+        return [piece_of(tensor, self.layout, self.grid) for tensor in tensors]
+
+    def _extended(self, *tensors: Tensor) -> list[Tensor]:
+        deliveries, box = [self.route.start(piece) for piece in self._read(*tensors)], self._wants(self.grid.me)
+        return [delivery.assemble(box_shape(box) if box else (0,)) for delivery in deliveries]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        blocks = *self._read(q), *self._extended(k, v)
+        out, lse = _results(blocks[0])
+        if self.queries:
+            out, lse = TiledAttention(self.axes, self.queries, options[-1]).forward(*blocks)
+        return wrap_piece(out, self.layout, self.grid), wrap_piece(lse, self.rows, self.grid)
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *options: Any) -> Any:
+        blocks = *self._read(grad, q), *self._extended(k, v), *self._read(out), piece_of(lse, self.rows, self.grid)
+        grads = list(blocks[1:4])  # a rank without queries has no keys either
+        if self.queries:
+            grads = TiledAttention(self.axes, self.queries, options[-1]).backward(*blocks)
+        grads[1:] = (self.route.return_sums(block, blocks[1].shape) for block in grads[1:])
+        return [wrap_piece(piece, self.layout, self.grid) for piece in grads]
+
+
+@rule(torch.ops.domain_parallel.neighborhood_attention.default)
+def attention(call: Call, *args: Any) -> Runner | None:
+    return composed(call, _Halo(call, args[:3], args[3:6]).forward) if is_split(call) else None
+
+
+@rule(torch.ops.domain_parallel.neighborhood_attention_backward.default)
+def attention_backward(call: Call, *args: Any) -> Runner | None:
+    operands = args[1:4] if any(spec.layout.splits for spec in args[1:4]) else args[:3]
+    return composed(call, _Halo(call, operands, args[6:9]).backward) if is_split(call) else None

@@ -1,0 +1,172 @@
+"""Attention, in memory linear in the local length."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..._torch import private
+from ...autograd.first_order import without_derivative
+from ...autograd.functions import to_plain
+from ...autograd.torch_function import override
+from ...dispatch.plans import composed
+from ...dispatch.registry import Call, Runner, rule
+from ...layout.ring_schedule import HEADS, TOKENS, WIDTH
+from ...tensor.base import Carrier, grid_in, spec, value_of, wrap_piece
+from ...tensor.spec import Form, Spec, copy_form
+from ..common import accumulating, aten, piece_of, unexpanded
+from ..random_bits import draw_key
+from .kernels import ALIGNMENT, CUDNN, FLASH, ON_CPU, Kernel, has_fused_kernels, kernel_for, wants_math
+from .ring import RingAttention
+from .scores import Scores
+
+Tensor = torch.Tensor
+
+FLASH_ON_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
+NO_SECOND_DERIVATIVE = (
+    "scaled_dot_product_attention: the second derivative is not implemented for this kernel. "
+    "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+)
+
+_multi_head = private.with_visible_inner_calls(F.multi_head_attention_forward)
+
+
+@override(F.multi_head_attention_forward)
+def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    with private.with_torch_function():  # so that its call of scaled_dot_product_attention comes here too
+        return _multi_head(*args, **kwargs)
+
+
+class _OnKernel(torch.autograd.Function):
+    """Attention on a given kernel. The backward pass keeps it, though it may run outside `sdpa_kernel`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, kernel: Kernel
+    ) -> Any:
+        with private.below_autograd():
+            ctx.grid = grid = grid_in([q, k, v, mask])
+            queries, keys = (value_of(tensor, grid).spec for tensor in (q, k))
+            masks = None if mask is None else value_of(mask, grid).spec
+            ctx.ring, ctx.scale = RingAttention(grid, queries, keys, masks, causal, kernel), scale
+            out, lse = ctx.ring.forward(q, k, v, attn_mask=mask, scale=scale)
+            layout = spec(out).layout
+            out = wrap_piece(piece_of(out, layout, grid), layout, grid, _result_form(queries.form, kernel))
+        ctx.save_for_backward(q, k, v, out, lse, mask)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        *saved, mask = ctx.saved_tensors
+        with torch.no_grad(), private.below_autograd():
+            grads = ctx.ring.backward(grad, *saved, attn_mask=mask, scale=ctx.scale)
+        grads = without_derivative(grads, (grad, *saved[:3], mask), NO_SECOND_DERIVATIVE)
+        return *grads, *[None] * (7 - len(grads))
+
+
+def _result_form(q: Form, kernel: Kernel) -> Form:
+    """With the strides that torch's kernel gives, on which a model's next `view` may rely."""
+    if kernel in (FLASH, CUDNN):
+        return copy_form(q)
+    if q.device.type == "cpu" or q.dtype == torch.float64:  # torch takes the unfused form
+        return Form.contiguous(q.shape, q.dtype, q.device)
+    batch, heads, tokens, width = q.shape
+    return Form(q.shape, (tokens * heads * width, width, heads * width, 1), 0, q.dtype, q.device)
+
+
+def _in_four_dims(tensor: Tensor, batch: torch.Size, broadcasts: bool = False) -> Tensor:
+    """(batch, heads, rows, columns). A tensor that `broadcasts` keeps size one where it can."""
+    tensor = tensor[(None,) * (len(batch) + 2 - tensor.ndim)] if tensor.ndim < len(batch) + 2 else tensor
+    if len(batch) == 2 and (broadcasts or tensor.shape[:2] == batch):
+        return tensor
+    if len(batch) < 2:
+        tensor, batch = tensor.reshape(-1, 1, *tensor.shape[-2:]), torch.Size((math.prod(batch), 1))
+    outer = tensor.shape[:-3] if broadcasts and math.prod(tensor.shape[:-3]) == 1 else batch[:-1]
+    return tensor.expand(*outer, -1 if broadcasts else batch[-1], -1, -1).flatten(0, -4)
+
+
+@override(F.scaled_dot_product_attention, aten.scaled_dot_product_attention, aten.scaled_dot_product_attention.default)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Bring every call to one form that has a rule, before torch chooses a backend or builds all scores."""
+    q, k, v, mask, device = query, key, value, attn_mask, query.device.type
+    if all(tensor._value.peek().loose for tensor in (q, k, v, mask) if isinstance(tensor, Carrier)):
+        q, k, v, mask = to_plain(q), to_plain(k), to_plain(v), None if mask is None else to_plain(mask)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
+        q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
+        if mask is not None and mask.is_floating_point():  # in float16, -1e9 then masks as -inf does
+            mask = mask.to(q.dtype) if mask.requires_grad else unexpanded(mask).to(q.dtype).expand(mask.shape)
+    if len(devices := {str(tensor.device) for tensor in (q, k, v, mask) if tensor is not None}) > 1:
+        raise RuntimeError(f"scaled_dot_product_attention: the tensors must be on one device, not on {sorted(devices)}")
+
+    def unfused(q: Tensor = q, k: Tensor = k, v: Tensor = v, mask: Tensor | None = mask) -> Tensor:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return aten._scaled_dot_product_attention_math(q, k, v, mask, dropout_p, is_causal, **options)[0]
+
+    fits = min(q.ndim, k.ndim, v.ndim) > 1 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
+    fusable = fits and q.dtype == k.dtype == v.dtype and q.is_floating_point() and q.numel() and v.numel()
+    if not fusable or wants_math() or (is_causal and mask is not None) or not 0 <= dropout_p <= 1:
+        return unfused()
+
+    if enable_gqa:
+        k, v = (
+            t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v)
+        )
+    batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    factor, width = q.shape[-1] ** -0.5 if scale is None else scale, v.shape[-1]
+    common = max(q.shape[-1], width)
+    common += 0 if device == "cpu" else -common % ALIGNMENT
+    q, k, v = (t if t.shape[-1] == common else F.pad(t, (0, common - t.shape[-1])) for t in (q, k, v))
+    q, k, v = (_in_four_dims(tensor, batch) for tensor in (q, k, v))
+    learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+    if mask is not None:
+        mask.expand(*batch, q.shape[TOKENS], k.shape[TOKENS])  # raises unless it broadcasts
+        mask = _in_four_dims(mask.to(q.dtype) if learns_mask else unexpanded(mask), batch, broadcasts=True)
+
+    kernel = ON_CPU if device == "cpu" else kernel_for(q, k, mask is not None, is_causal)
+    if kernel is None:
+        return unfused()
+    has_wider_mask = mask is not None and mask.dtype not in (torch.bool, q.dtype) and mask.itemsize > q.itemsize
+    if dropout_p or learns_mask or (device != "cpu" and (has_wider_mask or not has_fused_kernels(q))):
+        kernel = Scores(dropout_p, draw_key(q.device) if dropout_p else 0, learns_mask)
+    if kernel is ON_CPU:
+        out = FLASH_ON_CPU(q, k, v, 0.0, is_causal, attn_mask=mask, scale=factor)[0]
+    else:
+        out = _OnKernel.apply(q, k, v, mask, is_causal, factor, kernel)
+    out = out if width == common else out[..., :width]
+    return out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
+
+
+@rule(FLASH_ON_CPU)
+def attention(
+    call: Call, q: Spec, k: Spec, v: Spec, p: float = 0, causal: bool = False, **options: Any
+) -> Runner | None:
+    if p or k.shape[HEADS] != q.shape[HEADS] or all(operand.loose for operand in call.specs):
+        return None
+    forms = [copy_form(q.form), Form.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
+    return composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal, ON_CPU).forward, forms)
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, *args: Any, **options: Any) -> Runner | None:
+    p, causal = args[-2:]
+    return (
+        None
+        if p or k.shape[HEADS] != q.shape[HEADS]
+        else composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
+    )

@@ -1,0 +1,1 @@
+"""A job's processes: how they start, find each other, and end together."""

@@ -1,0 +1,54 @@
+"""A rank's piece in a pickle, such as `torch.save` writes. The same rank of the same mesh loads it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..comm.mesh import known_grids
+from ..errors import LayoutError
+from ..layout.cut import Layout, Split
+from .base import wrap_piece
+from .spec import Spec
+
+FORMAT = 1
+
+
+def reduced(piece: torch.Tensor, spec: Spec, requires_grad: bool) -> tuple[Any, ...]:
+    layout = spec.layout
+    note = {
+        "format": FORMAT,
+        "ranks": list(spec.grid.ranks.values()),
+        "axes": spec.grid.mesh.mesh_dim_names,
+        "coordinate": spec.grid.me,
+        "mesh": layout.mesh,
+        "shape": layout.shape,
+        "splits": [tuple(split) for split in layout.splits],
+        "partial": layout.partial,
+        "reduction": layout.reduction,
+        "requires_grad": requires_grad,
+    }
+    return restored, (piece.detach(), note)
+
+
+def restored(piece: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
+    """Rebuild a ShardTensor from what `reduced` saved. Files name this function, so it must keep its name."""
+    if note["format"] != FORMAT:
+        raise LayoutError(f"this ShardTensor was saved in format {note['format']}. Upgrade domain-parallel to load it.")
+    splits = tuple(Split(*split) for split in note["splits"])
+    layout = Layout(note["mesh"], note["shape"], splits, note["partial"], note["reduction"])
+    for grid in known_grids():
+        found = list(grid.ranks.values()), grid.mesh.mesh_dim_names, grid.me, grid.shape
+        if found == (note["ranks"], note["axes"], note["coordinate"], layout.mesh):
+            if piece.shape != layout.local_shape(grid.me):
+                raise LayoutError(f"the saved piece of shape {tuple(piece.shape)} does not fit its layout ({layout}).")
+            return wrap_piece(piece.to(grid.device, copy=True), layout, grid).requires_grad_(note["requires_grad"])
+    raise LayoutError(
+        f"this is one piece of a ShardTensor ({layout}), saved at coordinate {note['coordinate']} of a mesh of shape "
+        f"{layout.mesh}. Load it on that rank, after init_mesh. To load it anywhere, use torch.distributed.checkpoint."
+    )
+
+
+restored.__module__ = "domain_parallel.core.saving"  # the name in saved files
+torch.serialization.add_safe_globals([restored])

@@ -1,0 +1,313 @@
+"""One rank's training step on hollow tensors: the real rules run, and their messages go nowhere."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import errors
+from .._torch import private
+from ..callsite import Whereabouts, whereabouts
+from ..comm import mesh as grid
+from ..comm import transport
+from ..dispatch import saved_specs
+from ..dispatch.fallback import layout_like
+from ..dispatch.registry import Args, Call, Kwargs
+from ..layout.cut import Layout, Split
+from ..tensor.base import Carrier, grid_in, value_of, wrap, wrap_piece
+from ..tensor.spec import Form, Spec
+from ..tensor.storage import Value
+from . import fake_tensor
+from .hardware import Hardware
+
+# What is not a module has a name that no module can have.
+BEFORE, LOSS, GRADIENTS, UPDATE = ".before", ".loss", ".parameter gradients", ".update"
+LONG_OP = 256  # kernels
+
+# Makes the model and its inputs on a mesh, with hollow tensors. Returns the model and a function that takes one step.
+Stage = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], Any]]]
+
+
+@dataclass
+class Account:
+    """One module's own part, without that of its children."""
+
+    bytes: int = 0
+    messages: int = 0
+    kept: int = 0  # bytes that its forward pass leaves for the backward pass
+    output: Spec | None = None  # the largest
+
+
+@dataclass
+class Play:
+    """What one rank does in a step."""
+
+    rank: int
+    bytes: int = 0  # sent
+    messages: int = 0
+    resting_bytes: int = 0  # held between steps: weights, optimizer state and inputs
+    peak_bytes: int = 0  # those included
+    seconds: float = 0  # predicted
+    waiting_seconds: float = 0
+    accounts: dict[str, Account] = field(default_factory=lambda: defaultdict(Account), repr=False)
+    gathers: list[tuple[str, errors.Gather]] = field(default_factory=list, repr=False)  # each with its module
+    by_op: Counter[str] = field(default_factory=Counter, repr=False)  # bytes sent
+    cuts: Counter[tuple[Split, ...]] = field(default_factory=Counter, repr=False)  # the bytes of all results so cut
+    inputs: list[Layout] = field(default_factory=list, repr=False)
+    uncounted: dict[str, None] = field(default_factory=dict, repr=False)  # ops whose messages depend on values
+    guesses: list[str] = field(default_factory=list, repr=False)
+
+
+class _Repeat(NamedTuple):
+    """What a long op did. It does the same whenever it meets the same layouts, as in each block of a transformer."""
+
+    results: list[tuple[Spec, Form] | None]
+    tree: Any
+    totals: tuple[int, int, float, float]
+    transient: int
+
+
+def _specs(tree: Any) -> list[Spec]:
+    specs = (leaf._value.peek() for leaf in private.pytree.tree_leaves(tree) if isinstance(leaf, Carrier))
+    return [spec for spec in specs if not spec.loose]
+
+
+class _Rehearsal(private.TorchDispatchMode, transport.Wire):
+    def __init__(self, rank: int, hardware: Hardware) -> None:
+        super().__init__()
+        self.play, self.hardware, self.kernels = Play(rank), hardware, fake_tensor.Kernels(self._charge)
+        self._stepping, self._phase, self._op, self._link_free = False, BEFORE, "", 0.0
+        self._modules: list[str] = []
+        self._marks: list[tuple[int, str]] = [(0, LOSS)]  # from this autograd number on, nodes are that module's
+        self._lines: dict[int, Whereabouts] = {}
+        self._repeats: dict[Any, _Repeat] = {}
+
+    # Whose work it is
+
+    def watch(self, model: nn.Module) -> None:
+        for name, module in model.named_modules():
+            module.register_forward_pre_hook(functools.partial(self._enter, name), prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self.play.inputs = self.play.inputs or [spec.layout for spec in _specs(args)]
+        self.play.accounts[name]  # noqa: B018 - accounts stand in the order of the calls
+        self._modules.append(name)
+        self._marks.append((private.sequence_number(), name))
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        account = self.play.accounts[self._modules.pop()]
+        account.output = account.output or max(_specs(output), key=lambda spec: spec.nbytes, default=None)
+        self._marks.append((private.sequence_number(), self._modules[-1] if self._modules else LOSS))
+        self._phase = LOSS if private.graph_task() < 0 else self._phase
+
+    def _owner(self) -> str:
+        if self._modules:
+            return self._modules[-1]
+        if private.graph_task() < 0:
+            return self._phase
+        if self._phase != UPDATE:
+            self._phase, kept = UPDATE, Counter[str]()
+            for owner, size in self.kernels.holdings():
+                kept[owner] += size
+            for owner in kept.keys() - {BEFORE, GRADIENTS, UPDATE}:
+                self.play.accounts[owner].kept = max(self.play.accounts[owner].kept, kept[owner])
+        node = private.current_node()
+        if node is None or hasattr(node, "variable") or getattr(node, "leaf", None) is not None:
+            return GRADIENTS
+        return self._marks[bisect.bisect(self._marks, private.node_number(node), key=lambda mark: mark[0]) - 1][1]
+
+    def _charge(self, flops: int, touched: int) -> str:
+        self.play.seconds += self.hardware.kernel_seconds(flops, touched)
+        return self._owner()
+
+    def _where(self) -> Whereabouts:
+        """In the backward pass, the line of the forward op."""
+        node = private.current_node() if saved_specs.in_derivative() else None
+        return (node and self._lines.get(private.node_number(node))) or whereabouts()
+
+    def gathered(self, gather: errors.Gather) -> None:
+        self.play.gathers.append((self._owner(), gather._replace(where=self._where())))
+
+    # Messages
+
+    def _count(self, nbytes: int, messages: int) -> None:
+        for account in (self.play, self.play.accounts[self._owner()]):
+            account.bytes += nbytes
+            account.messages += messages
+        if nbytes:
+            is_bucket = not self._op and self._owner() == GRADIENTS
+            self.play.by_op[GRADIENTS[1:] if is_bucket else self._op or whereabouts().op] += nbytes
+
+    def start(self, round: transport.Round) -> float:
+        """While the model is set up, all ranks are taken to say what this one says."""
+        for _, buffer in round.receives:
+            if self._stepping:
+                self.kernels.forget(buffer)
+            elif round.sends and buffer is not round.sends[0][1]:
+                buffer.copy_(round.sends[0][1])
+        self._count(sum(tensor.nbytes for _, tensor in round.sends), len(round.sends))
+        self.play.seconds += self.hardware.launch * max(len(round.sends), len(round.receives))
+        busy, delay = self.hardware.link_seconds(round)
+        self._link_free = max(self._link_free, self.play.seconds) + busy
+        return self._link_free + delay
+
+    def wait(self, round: transport.Round, handle: float) -> None:
+        self.play.waiting_seconds += max(0, handle - self.play.seconds)
+        self.play.seconds = max(handle, self.play.seconds)
+
+    # Ops
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors: list[torch.Tensor] = []
+        kwargs = kwargs or {}
+        with private.no_torch_function():
+            scalars = fake_tensor.describe(args, tensors), fake_tensor.describe(kwargs.items(), tensors)
+            if any(isinstance(tensor, Carrier) for tensor in tensors):
+                with self:
+                    return self._sharded(func, args, kwargs, tensors, scalars)
+            if (
+                func.namespace == "profiler"
+                or kwargs.get("device") == fake_tensor.META
+                or any(t.is_meta for t in tensors)
+            ):
+                return func(*args, **kwargs)
+            if func.namespace in ("c10d", "_c10d_functional"):
+                raise errors.LayoutError(f"explain cannot follow the model's own collective, {whereabouts()}")
+            if private.is_composite(func):
+                with self:
+                    return private.composite_kernel(func)(*args, **kwargs)
+            return self.kernels.run(func, args, kwargs, tensors, scalars)
+
+    def _sharded(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], scalars: Any) -> Any:
+        run = functools.partial(Carrier._public.__torch_dispatch__, func, (), args, kwargs)
+        self._charge(0, 0)
+        if self._op:
+            return run()
+        if private.graph_task() < 0:
+            self._lines.setdefault(private.sequence_number() - 1, whereabouts())
+        self._op = str(func).removesuffix(".default")
+        try:
+            results = run() if func.is_view else self._run_or_repeat(func, run, tensors, scalars)
+        except fake_tensor.NeedsData:
+            if (results := self._by_shape(func, args, kwargs, tensors)) is None:
+                raise
+            self.play.uncounted[f"{self._op} at {self._where().place}"] = None
+        finally:
+            self._op = ""
+        for leaf in () if func.is_view else private.pytree.tree_leaves(results):
+            if isinstance(leaf, Carrier) and (spec := leaf._value.spec).layout.splits:
+                self.play.cuts[spec.layout.splits] += spec.nbytes
+        return results
+
+    def _by_shape(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> Any:
+        """The results of an op whose messages depend on values, as indexing does, cut like its operands."""
+        if "self" in private.written_arguments(func):
+            return args[0]
+        on = grid_in(tensors)
+        call = Call(func, args, kwargs, [value_of(tensor, on).spec for tensor in tensors], on)
+        sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
+
+        def result(form: Form) -> torch.Tensor:
+            layout = layout_like(form.shape, sources)
+            piece = fake_tensor.hollow(Form.contiguous(layout.local_shape(on.me), form.dtype, form.device))
+            return wrap_piece(self.kernels.track(piece, self._owner()), layout, on, form)
+
+        try:
+            return call.pack([form and result(form) for form in call.results])
+        except RuntimeError:  # its shape depends on them too
+            return None
+
+    def _totals(self) -> tuple[int, int, float, float]:
+        return self.play.bytes, self.play.messages, self.play.seconds, self.play.waiting_seconds
+
+    def _run_or_repeat(self, func: Any, run: Callable[[], Any], tensors: list[torch.Tensor], scalars: Any) -> Any:
+        """Ring attention on 1,024 ranks has 1,023 steps in each block. They are played for the first block only."""
+        values = [tensor._value.fresh() for tensor in tensors if isinstance(tensor, Carrier)]
+        specs = [value.spec for value in values]
+        if private.written_arguments(func) or any(spec.deferred or spec.layout.partial for spec in specs):
+            return run()
+        node = private.current_node() if saved_specs.in_derivative() else None
+        forms = [None if isinstance(tensor, Carrier) else Form.of(tensor) for tensor in tensors]
+        pieces = [value.piece.stride() for value in values]
+        context = specs[0].grid.habits.generation, node and tuple(saved_specs.operands_of(node))
+        kernels, key = self.kernels, (func, scalars, *specs, *forms, *pieces, *context)
+        if repeat := self._repeats.get(key):
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                saved_specs.record(values)
+            return self._repeat(repeat)
+        before, count, gathers = self._totals(), kernels.count, len(self.play.gathers)
+        live, peak, kernels.peak = kernels.live, kernels.peak, kernels.live
+        results = run()
+        transient, kernels.peak = kernels.peak - live, max(peak, kernels.peak)
+        if kernels.count - count < LONG_OP or len(self.play.gathers) > gathers:
+            return results
+        leaves, tree = private.pytree.tree_flatten(results)
+        made = [leaf._value for leaf in leaves if isinstance(leaf, Carrier)]
+        are_plain = len(made) == sum(leaf is not None for leaf in leaves)
+        if are_plain and all(v.root is None and v.recipe is None and v.spec.ndim for v in made):
+            totals: Any = tuple(after - earlier for after, earlier in zip(self._totals(), before, strict=True))
+            outline = [None if leaf is None else (leaf._value.spec, Form.of(leaf._value.piece)) for leaf in leaves]
+            self._repeats[key] = _Repeat(outline, tree, totals, transient)
+        return results
+
+    def _repeat(self, repeat: _Repeat) -> Any:
+        nbytes, messages, seconds, waiting = repeat.totals
+        self._count(nbytes, messages)
+        self.play.seconds += seconds
+        self.play.waiting_seconds += waiting
+        self.kernels.peak = max(self.kernels.peak, self.kernels.live + repeat.transient)
+        owner = self._owner()
+        leaves = [r and wrap(Value(r[0], self.kernels.track(fake_tensor.hollow(r[1]), owner))) for r in repeat.results]
+        return private.pytree.tree_unflatten(leaves, repeat.tree)
+
+    def step(self, step: Callable[[], Any]) -> Play:
+        self.play = play = Play(self.play.rank, resting_bytes=self.kernels.live)
+        self._stepping, self._phase, self._link_free, self.kernels.peak = True, BEFORE, 0, self.kernels.live
+        fake_tensor.guesses.clear()
+        step()
+        play.peak_bytes, play.guesses, play.accounts = self.kernels.peak, list(fake_tensor.guesses), dict(play.accounts)
+        return play
+
+
+@contextlib.contextmanager
+def _apart(rehearsal: _Rehearsal) -> Iterator[None]:
+    """Nothing that the step does may reach the process around it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(
+            torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext()
+        )
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(transport.using(rehearsal))
+        stack.enter_context(errors.listening(rehearsal.gathered))
+        stack.enter_context(rehearsal.kernels.guarding_reads())
+        yield
+
+
+def rehearse(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware) -> Play:
+    rehearsal = _Rehearsal(rank, hardware)
+    with _apart(rehearsal), grid.playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
+        grid.grid_of(mesh)
+        with rehearsal:
+            model, step = stage(mesh)
+            rehearsal.watch(model)
+            try:
+                return rehearsal.step(step)
+            except Exception as error:
+                if fake_tensor.guesses:
+                    error.add_note(
+                        f"explain has no data, and made up the values read at {', '.join(fake_tensor.guesses)}."
+                    )
+                raise

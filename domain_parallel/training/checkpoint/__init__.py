@@ -1,0 +1,1 @@
+"""Checkpoints: their files, saving in the background, and resuming."""

@@ -1,0 +1,109 @@
+"""Which checkpoint a run goes on from, and whether it may."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig, OmegaConf
+
+from ...data.statistics import Scaler, Statistics
+from ...runtime import job
+from . import store
+from .store import Checkpoint, Damaged
+
+# These may change when a run is resumed. Any other key may not, also one that is added later.
+FREE = (
+    "mesh.*",
+    "run.*",
+    "data.limit_gb",
+    "task.rollout",
+    "task.members",
+    "task.sampler_steps",
+    "task.test_examples",
+    "train.steps",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.shard_parameters",
+    "train.activation_checkpointing",
+    "train.accumulate",
+    "train.profile",
+    "train.tf32",
+)
+
+
+def as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=lambda array: array.tolist()))
+
+
+def describe(config: DictConfig, sizes: dict[str, Any]) -> dict[str, Any]:
+    """What makes a run this run, as a checkpoint records it."""
+    return as_json({"config": OmegaConf.to_container(config), "data": sizes})
+
+
+def stored_statistics(statistics: Statistics) -> dict[str, Any]:
+    return as_json(asdict(statistics))
+
+
+def statistics_of(saved: Checkpoint) -> Statistics:
+    stored = dict(saved.record["statistics"])
+    for side in ("input", "target"):
+        stored[side] = Scaler(**{name: np.array(values) for name, values in stored[side].items()})
+    return Statistics(**stored)
+
+
+def differences(old: Any, new: Any, free: Sequence[str] = (), key: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each dotted key whose value differs, with both values."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from differences(old.get(name), new.get(name), free, f"{key}.{name}" if key else name)
+    elif old != new and repr(old) != repr(new) and not any(fnmatchcase(key, pattern) for pattern in free):
+        yield key, json.dumps(old, ensure_ascii=False), json.dumps(new, ensure_ascii=False)
+
+
+def check_same_run(saved: Checkpoint, description: dict[str, Any]) -> None:
+    for part, what in (("config", "other keys"), ("data", "other data")):
+        changes = differences(saved.record[part], description[part], FREE)
+        if lines := "".join(f"\n  {key} was {old}, and is now {new}" for key, old, new in changes):
+            raise job.UserError(
+                f"run.dir={saved.path.parents[1]} holds a run with {what}:{lines}\n"
+                "Undo that to resume it, or give another run.dir."
+            )
+
+
+def newest(folder: Path, alone: bool = False) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest intact checkpoint, if there is any checkpoint, and the damaged ones after it. Changes nothing.
+
+    All ranks call this and share the reading, unless `alone`.
+    """
+    rank, size = (0, 1) if alone else (job.rank(), job.size())
+
+    def collect(value: Any) -> list[Any]:
+        return [value] if alone else job.collect(value)
+
+    paths = [folder / name for name in collect([path.name for path in store.all_in(folder)])[0]]
+    for path in paths:
+        store.refuse_if_newer(path)
+    damage: dict[Path, str] = {}
+    for path in paths:
+        try:
+            saved, fault = Checkpoint(path, slice(rank, None, size)), None
+        except Damaged as error:
+            fault = str(error)
+        if fault := next(filter(None, collect(fault)), None):
+            damage[path] = fault
+            continue
+        for damaged, fault in damage.items() if rank == 0 else ():
+            print(f"warning: {damaged} is damaged ({fault}). Using {path.name} instead.", file=sys.stderr, flush=True)
+        return saved, list(damage)
+    if damage:
+        lines = "".join(f"\n  {path.name}: {fault}" for path, fault in damage.items())
+        raise job.UserError(
+            f"every checkpoint in {folder} is damaged:{lines}\n"
+            "Nothing was changed. Restore one from a backup, or give another run.dir."
+        )
+    return None, []

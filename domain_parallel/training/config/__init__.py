@@ -1,0 +1,1 @@
+"""A run's configuration, from the command line and from files."""

@@ -1,0 +1,145 @@
+"""The drawings of the report. Each fills a figure of matplotlib's, which only the rank that draws imports."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...data.arrays import Region
+from ...data.examples import Examples
+from ...data.fields import Field
+from ...runtime import job
+from ..tasks.spectra import Spectrum
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MOST_POINTS = 256  # along an axis
+MOST_LABELLED = 32  # pieces
+
+
+def shown_points(grid: Sequence[int]) -> list[np.ndarray]:
+    """The indices that the picture shows along each axis. Of a 3-D grid it shows the middle of the last axis."""
+    points = [np.arange(0, n, math.ceil(n / MOST_POINTS)) for n in grid[:2]]
+    return points + [np.array([n // 2]) for n in grid[2:]]
+
+
+def thumbnails(slabs: np.ndarray | None, region: Region, grid: Sequence[int]) -> np.ndarray:
+    """Puts together the shown points of the ranks' `slabs`, (3, *region); a rank without a part in them passes None."""
+    points = shown_points(grid)
+    canvas = np.zeros((3, *map(len, points)))
+    if slabs is not None:
+        own = [(part.start <= shown) & (shown < part.stop) for shown, part in zip(points, region)]
+        local = [shown[mask] - part.start for shown, mask, part in zip(points, own, region)]
+        canvas[:, *np.ix_(*own)] = slabs[:, *np.ix_(*local)]
+    return job.total(canvas).reshape(canvas.shape[:3])
+
+
+def draw_fields(
+    preview: np.ndarray, examples: Examples, cuts: Sequence[Sequence[int]], ensemble: bool, figure: "Figure"
+) -> None:
+    """Input, truth, prediction and error, with the cuts between the ranks drawn in."""
+    given, truth, prediction = preview
+    prediction = np.where(np.isnan(truth), np.nan, prediction)
+    panels = given, truth, prediction, prediction - truth
+    fields = [examples.inputs[0], *[examples.targets[0]] * 3]
+    same_field = examples.history or examples.refines  # so the input shares the scale
+    alike = preview[:2] if same_field else truth
+    known = alike[~np.isnan(alike)]
+    shared = (known.min(), known.max()) if known.size else (None, None)
+    largest = np.nanmax(np.abs(panels[3]), initial=0) or 1
+    limits = [shared if same_field else (None, None), shared, shared, (-largest, largest)]
+    grid = examples.grid
+    aspect = 0.7 if len(grid) == 1 else float(np.clip(grid[0] / grid[1], 0.3, 1.5))
+
+    figure.set_size_inches(14, 3.1 * aspect + 1.5)
+    titles = "input", "truth", "sample" if ensemble else "prediction", "error"
+    for axes, title, values, field, limit in zip(figure.subplots(1, 4), titles, panels, fields, limits):
+        axes.set_title(f"{title}: {field.name}" + (f" [{field.array.units}]" if field.array.units else ""))
+        if len(grid) == 1:
+            axes.plot(shown_points(grid)[0], values)
+        else:
+            image = axes.imshow(
+                values,
+                cmap="RdBu_r" if title == "error" else "viridis",
+                vmin=limit[0],
+                vmax=limit[1],
+                extent=(-0.5, grid[1] - 0.5, grid[0] - 0.5, -0.5),
+                aspect="auto",
+                interpolation="nearest",
+            )
+            axes.set_facecolor("0.85")  # shows through where values are missing
+            figure.colorbar(image, orientation="horizontal", pad=0.02).ax.locator_params(nbins=5)
+            if field.array.south_first:
+                axes.invert_yaxis()
+        draw_cuts(axes, cuts)
+    notes = ["first test example", f"grid {' x '.join(map(str, grid))}"]
+    notes += ["first channel"] * any(field.size("c") > 1 for field in fields)
+    notes += [f"slice {n // 2} of the last axis" for n in grid[2:]]
+    notes += ["dashed: cuts between ranks"] * any(len(bounds) > 2 for bounds in cuts[:2])
+    figure.suptitle(", ".join(notes), fontsize="medium")
+
+
+def draw_cuts(axes: "Axes", cuts: Sequence[Sequence[int]]) -> None:
+    for line, bounds in zip([axes.axvline] if len(cuts) == 1 else [axes.axhline, axes.axvline], cuts):
+        for bound in set(bounds) - {0, bounds[-1]}:
+            # Black on white shows on every colour.
+            line(bound - 0.5, color="black", gapcolor="white", linestyle="--", linewidth=1)
+
+
+def draw_curves(x: np.ndarray, curves: Mapping[str, np.ndarray], label: str, unit: str, figure: "Figure") -> None:
+    """A curve named after another, such as "RMSE of persistence", is dashed in that one's colour."""
+    axes, scores = figure.subplots(), list(dict.fromkeys(name.split()[0] for name in curves))
+    for name, values in curves.items():
+        axes.plot(x, values, "--." if " " in name else "-o", color=f"C{scores.index(name.split()[0])}", label=name)
+    axes.set(xlabel=label, ylabel=f"error [{unit}]" if unit else "error", ylim=(0, None))
+    axes.locator_params("x", integer=True)
+    figure.legend(loc="outside right upper", frameon=False)
+
+
+def draw_losses(by_step: Mapping[int, float], figure: "Figure") -> None:
+    axes, (steps, losses), window = figure.subplots(), np.array(list(by_step.items())).T, len(by_step) // 50
+    axes.plot(steps, losses, ".-" if len(losses) < 50 else "-", alpha=0.3 if window > 1 else 1, label="each step")
+    if window > 1:
+        blocks = [values[: len(losses) // window * window].reshape(-1, window).mean(1) for values in (steps, losses)]
+        axes.plot(*blocks, color="C0", label=f"mean of {window} steps")
+        axes.legend(loc="upper right", frameon=False)
+    axes.set(xlabel="step", ylabel="loss", yscale="log" if losses.max() > 10 * losses.min() > 0 else "linear")
+    axes.locator_params("x", integer=True)
+
+
+def draw_spectra(spectra: Sequence[Spectrum], field: Field, figure: "Figure") -> None:
+    figure.set_size_inches(9, 3.4)
+    for axes, spectrum in zip(figure.subplots(1, len(spectra), squeeze=False, sharey=True)[0], spectra):
+        for name, power in zip(("truth", "prediction", "error"), spectrum.power):
+            axes.plot(spectrum.wavenumbers, power, label=name)
+        axes.set_xscale("log", base=2)
+        axes.set_xlabel(f"waves along {field.dims[field.where('x')[spectrum.axis]]}")
+    if any((spectrum.power > 0).any() for spectrum in spectra):
+        axes.set_yscale("log", nonpositive="mask")
+    units = field.array.units
+    figure.axes[0].set_ylabel("variance" + (f" [{units}²]" if units.isalpha() else f" [({units})²]" * bool(units)))
+    axes.legend(loc="upper right", frameon=False)
+
+
+def draw_regions(regions: Sequence[Region], names: Sequence[str], grid: Sequence[int], figure: "Figure") -> None:
+    """The ranks' pieces along the first two axes of the grid."""
+    holders: dict[tuple[tuple[int, int], ...], list[int]] = {}
+    for rank, region in enumerate(regions):
+        if all(part.stop > part.start for part in region):
+            spans = [(part.start, part.stop) for part in region[:2]]
+            holders.setdefault(tuple([(0, 1), *spans][-2:]), []).append(rank)
+    axes, names = figure.subplots(), [f"{name} (index)" for name in names]
+    for i, (((top, bottom), (left, right)), ranks) in enumerate(holders.items()):
+        axes.fill_between([left, right], top, bottom, facecolor=f"C{i}", alpha=0.35, edgecolor="black")
+        if len(holders) <= MOST_LABELLED:
+            text = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{', ...' * (len(ranks) > 4)}"
+            axes.text((left + right) / 2, (top + bottom) / 2, text, ha="center", va="center")
+    if len(grid) == 1:
+        figure.set_size_inches(9, 1.2)
+        axes.set(xlabel=names[0], xlim=(0, grid[0]), ylim=(0, 1), yticks=[])
+    else:
+        axes.set(xlabel=names[1], ylabel=names[0], xlim=(0, grid[1]), ylim=(grid[0], 0))
+        axes.locator_params(integer=True)

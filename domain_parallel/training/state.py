@@ -1,0 +1,103 @@
+"""All that a step changes: the model, its optimizer, the average of its weights and the random state."""
+
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+
+from ..runtime import job
+from .checkpoint.store import Checkpoint, State, is_plain
+from .schedule import Schedule
+
+
+def build_optimizer(model: nn.Module, config: DictConfig) -> torch.optim.Optimizer:
+    weights = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+    biases = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
+    groups = [{"params": weights, "weight_decay": config.weight_decay}, {"params": biases, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=not any(map(torch.is_complex, model.parameters())))
+
+
+def weights_of(model: nn.Module) -> State:
+    """The `state_dict`, without the notes that some classes add to it, such as their own arguments."""
+    weights = model.state_dict()
+    for name in [name for name, value in weights.items() if not isinstance(value, Tensor)]:
+        if not name.endswith("_extra_state"):
+            del weights[name]
+        elif not is_plain(weights[name]):
+            raise job.UserError(
+                f"the model's {name} holds more than plain values, so a checkpoint of it could not be read without "
+                "running code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
+            )
+    return weights
+
+
+class Learner:
+    def __init__(self, config: DictConfig, model: nn.Module, schedule: Schedule, device_type: str) -> None:
+        """`model` is parallelized already."""
+        self.model, self.schedule, self.device_type = model, schedule, device_type
+        self.optimizer = build_optimizer(model, config.optimizer)
+        self.step = 0
+        self._clip, self._decay = config.optimizer.clip, config.train.ema
+        self._parameters = dict(model.named_parameters())
+        self._averages = {p: p.detach().clone() for p in model.parameters() if self._decay and p.requires_grad}
+        self._names = dict(model.named_parameters(remove_duplicate=False))  # a tied parameter has several
+
+    def clip(self) -> Tensor:
+        """Returns the gradients' norm from before."""
+        limit = torch.inf if self._clip is None else self._clip
+        return nn.utils.clip_grad_norm_(self._parameters.values(), limit, foreach=True)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.step += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule.learning_rate(self.step)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for parameter, average in self._averages.items():
+            # The weights of the steps so far add up to one, so the random start has no share.
+            average.lerp_(parameter, (1 - self._decay) / (1 - self._decay**self.step))
+
+    @torch.no_grad()
+    def adopt_averages(self) -> None:
+        """Ends the training."""
+        for parameter, average in self._averages.items():
+            parameter.copy_(average)
+
+    def learned(self) -> set[str]:
+        """The parameters' names in `state`. Unlike a buffer, such as a mask, none of them may be infinite."""
+        return {f"model.{name}" for name, parameter in self._parameters.items() if parameter.requires_grad}
+
+    def state(self) -> State:
+        state: State = {f"model.{name}": value for name, value in weights_of(self.model).items()}
+        state |= {f"ema.{name}": self._averages[p] for name, p in self._names.items() if p in self._averages}
+        for name, parameter in self._parameters.items():
+            state |= {f"optimizer.{name}.{key}": v for key, v in self.optimizer.state.get(parameter, {}).items()}
+        return state | {f"random.{kind}": generator.get_rng_state() for kind, generator in self._generators().items()}
+
+    def _generators(self) -> dict[str, Any]:
+        return {"cpu": torch} | ({} if self.device_type == "cpu" else {self.device_type: torch.get_device_module()})
+
+    def restore(self, saved: Checkpoint) -> None:
+        for name, parameter in self._parameters.items():
+            if f"optimizer.{name}.step" in saved.entries:  # only those that have had a gradient
+                device = parameter.device if self.optimizer.defaults["fused"] else "cpu"
+                moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+        state = self.state()
+        # The run may have moved to another kind of device.
+        if other := sorted(key for key in state.keys() ^ saved.entries.keys() if not key.startswith("random.")):
+            raise job.UserError(
+                f"the checkpoint {saved.path} does not fit the model: only one of them has {other[0]}. "
+                "Has the model's code changed?"
+            )
+        state = {key: value for key, value in state.items() if key in saved.entries}
+        saved.read_into(state)
+        weights = weights_of(self.model)  # which also tells `load_state_dict` the modules' versions
+        weights.update({name: state[f"model.{name}"] for name in weights})
+        self.model.load_state_dict(weights)
+        for kind, generator in self._generators().items():
+            if f"random.{kind}" in state:
+                generator.set_rng_state(state[f"random.{kind}"])
+        self.step = saved.step

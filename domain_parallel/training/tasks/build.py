@@ -1,0 +1,61 @@
+"""From a configuration to its mesh and its task."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from torch.distributed.device_mesh import DeviceMesh
+
+from ... import init_mesh
+from ...data.points.loading import FOR_POINTS, holds_points
+from ...runtime import job
+from ..checkpoint import resume
+from ..config.compose import domain_shape, on_points, ranks_wanted
+from ..trained import Trained
+from .base import Task
+from .diffusion import Diffusion
+from .grid import GridTask
+from .points import PointTask
+
+
+def build_mesh(config: DictConfig) -> DeviceMesh:
+    if config.mesh.domain is None and not config.mesh.get("ranks"):
+        config.mesh.domain = max(1, job.size() // config.mesh.data)
+    if ranks_wanted(config) != job.size():
+        raise job.UserError(
+            f"mesh.data={config.mesh.data} and mesh.domain={config.mesh.domain} make {ranks_wanted(config)} rank(s), "
+            f"but the job has {job.size()}. Change the mesh, or the number of processes that torchrun starts."
+        )
+    return init_mesh(domain=domain_shape(config), data=config.mesh.data)
+
+
+def open_task(config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> Task[Any]:
+    """Opens the files, but reads no field and sends nothing. With `trained`, `data.path` is a file to predict for."""
+    if on_points(config):
+        return PointTask(config, mesh, trained)
+    try:
+        return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained)
+    except job.UserError as error:
+        if trained or not (config.data.path and holds_points(config.data)):
+            raise
+        raise job.UserError(f"{error}\nThe data seem to be points. For those, use {FOR_POINTS}.") from error
+
+
+def check_same_data(task: Task[Any]) -> None:
+    """On several nodes, one path may name different files."""
+    seen = job.collect(task.fingerprint())
+    for rank, fields in enumerate(seen):
+        if fields != seen[0]:
+            raise job.UserError(
+                f"the ranks' pieces do not fit together: rank 0 reads {seen[0]}, but rank {rank} reads {fields}. "
+                "Give every node the same files and keys."
+            )
+
+
+def check_same_keys(config: DictConfig) -> None:
+    """Each node has a command line of its own. Only paths may differ."""
+    seen = job.collect(resume.as_json(OmegaConf.to_container(config)))
+    for rank, own in enumerate(seen):
+        for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir", "predict.output")):
+            raise job.UserError(
+                f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys."
+            )
