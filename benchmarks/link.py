@@ -19,7 +19,7 @@ from domain_parallel import Hardware
 from domain_parallel.comm import transport
 
 
-class _SlowLink(transport.Tap):
+class _SlowLink(transport.CommHook):
     def __init__(self, bandwidth: float, latency: float) -> None:
         self._link, self._free = Hardware(bandwidth=bandwidth, latency=latency), 0.0
 

@@ -13,7 +13,7 @@ from domain_parallel.comm import transport
 BANDWIDTH, LATENCY = 500e6, 10e-3
 
 
-class _Blocking(transport.Tap):
+class _Blocking(transport.CommHook):
     def start(self, round: transport.Round) -> None:
         self.inner.wait(round, self.inner.start(round))
 

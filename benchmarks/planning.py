@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 import domain_parallel as dp
-from domain_parallel.comm import mesh as grid
 from domain_parallel.comm import transport
+from domain_parallel.comm.mesh import playing
 
 
-class Silent(transport.Wire):
+class Silent(transport.Transport):
     def start(self, round: transport.Round) -> None:
         for _, buffer in round.receives:
             buffer.zero_()
@@ -31,7 +31,7 @@ def _ops(x: torch.Tensor) -> torch.Tensor:
 
 def seconds_to_plan(ranks: int) -> float:
     """The first run, forward and backward, of a few ops with halos. A rank holds eight rows."""
-    with grid.playing(ranks // 2, (ranks,), ("domain",)) as mesh, transport.using(Silent()):
+    with playing(ranks // 2, (ranks,), ("domain",)) as mesh, transport.using(Silent()):
         x = dp.shard(torch.ones(1, 2, 8 * ranks, 4), mesh, 2).requires_grad_()
         start = time.process_time()
         _ops(x).sum().backward()
@@ -41,7 +41,7 @@ def seconds_to_plan(ranks: int) -> float:
 def objects_held(checkpoints: list[int]) -> list[int]:
     """The number of Python objects alive after so many steps, each on a shape that no step before it had."""
     counts = []
-    with grid.playing(0, (2,), ("domain",)) as mesh, transport.using(Silent()):
+    with playing(0, (2,), ("domain",)) as mesh, transport.using(Silent()):
         for start, stop in itertools.pairwise([0, *checkpoints]):
             for step in range(start, stop):
                 x = dp.shard(torch.ones(4 + step // 100, 1 + step % 100), mesh, 0).requires_grad_()

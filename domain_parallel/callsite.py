@@ -16,7 +16,7 @@ _DOORS = ("__torch_dispatch__", "__torch_function__")
 _UNNAMED = ("domain_parallel.tools", "domain_parallel.callsite", "domain_parallel.autograd.factories")
 
 
-class Whereabouts(NamedTuple):
+class CallSite(NamedTuple):
     op: str
     file: str
     line: int
@@ -39,7 +39,7 @@ def _is_users(frame: FrameType) -> bool:
     return not is_library and frame.f_code.co_name not in _DOORS  # another's mode or subclass only passes ops on
 
 
-def whereabouts(frame: FrameType | None = None) -> Whereabouts:
+def call_site(frame: FrameType | None = None) -> CallSite:
     """The op is the outermost aten op below the user's frame, or else the function that the user called."""
     frame, op, called = frame or sys._getframe(1), "", ""
     while frame.f_back and not _is_users(frame):
@@ -51,13 +51,13 @@ def whereabouts(frame: FrameType | None = None) -> Whereabouts:
         elif module.startswith(("domain_parallel.", "torch.distributed.")) and not module.startswith(_UNNAMED):
             called = name.removeprefix("run_")
         frame = frame.f_back
-    return Whereabouts(op or called, frame.f_code.co_filename, frame.f_lineno)
+    return CallSite(op or called, frame.f_code.co_filename, frame.f_lineno)
 
 
 def failing_line(error: BaseException) -> str:
     """The last line of the user's code that an exception came through."""
     lines = [
-        Whereabouts("", frame.f_code.co_filename, line)
+        CallSite("", frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if _is_users(frame)
     ]

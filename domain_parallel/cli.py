@@ -9,6 +9,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from .errors import UserError
 from .runtime import job
 from .training.config.arguments import MULTIRUN, parse_arguments, sweep
 from .training.config.compose import as_path, load_config, on_points, ranks_wanted
@@ -138,7 +139,7 @@ def launch_each(words: list[str]) -> int:
             return status
         failed += [title] * bool(status)
     if failed:
-        raise job.UserError("these runs failed:\n" + "\n".join(failed))
+        raise UserError("these runs failed:\n" + "\n".join(failed))
     return 0
 
 
@@ -179,7 +180,7 @@ def with_shortcuts(words: list[str]) -> list[str]:
     short = [word for word in words if word.partition("=")[0] in ("grid", "channels")]
     words = [f"data.pde.{word}" if word in short else word for word in words]
     if short and load_config(words).data.path:
-        raise job.UserError(f"{short[0]} stands in for a file. Leave it out, or data.path.")
+        raise UserError(f"{short[0]} stands in for a file. Leave it out, or data.path.")
     return words
 
 
@@ -198,7 +199,7 @@ def explain_command(words: list[str]) -> int:
         try:
             explanation.write_page(Path(page).expanduser())
         except OSError as error:
-            raise job.UserError(f"cannot write the page {page}: {error.strerror}. Give another with page=.") from error
+            raise UserError(f"cannot write the page {page}: {error.strerror}. Give another with page=.") from error
         print(f"Page: {page}")
     return 0
 
@@ -214,7 +215,7 @@ def check(words: list[str]) -> None:
         ranks = job.size() if job.is_launched() else config.mesh.ranks or 2 * config.mesh.data
         config.mesh.domain = max(1, ranks // config.mesh.data)
     if not check_run(config, not any(word.startswith(("grid=", "data.pde.grid=")) for word in words)):
-        raise job.UserError("the model does not give the same on pieces as whole.")
+        raise UserError("the model does not give the same on pieces as whole.")
 
 
 def check_command(words: list[str]) -> int:
@@ -236,9 +237,9 @@ def inspect_command(words: list[str]) -> int:
         print(INSPECT_HELP, end="")
         return 0
     if not words:
-        raise job.UserError(f"inspect needs a file.\n{INSPECT_HELP.splitlines()[0]}")
+        raise UserError(f"inspect needs a file.\n{INSPECT_HELP.splitlines()[0]}")
     if len(words) > 1 and Path(words[1]).exists() and Path(words[1]).suffix == Path(words[0]).suffix:
-        raise job.UserError("inspect takes one path. Put a glob in quotes, so that the shell leaves it alone.")
+        raise UserError("inspect takes one path. Put a glob in quotes, so that the shell leaves it alone.")
     words = [words[0] if words[0].startswith("data.path=") else f"data.path={words[0]}", *words[1:]]
     config, arguments = load_config(words), parse_arguments(words)
     chosen = arguments.file or dict(arguments.overrides).keys() & {"model", "task"}
@@ -269,6 +270,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, words = parse(arguments)
     try:
         return COMMANDS[command][0](words)
-    except job.UserError as error:
+    except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

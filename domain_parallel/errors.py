@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .callsite import Whereabouts, whereabouts
+from .callsite import CallSite, call_site
 
 ON_PURPOSE = "gathers on purpose"
 DEBUG_HINT = "Set DOMAIN_PARALLEL_DEBUG=1 (for a training run, run.debug=true) to see each rank's op and line."
@@ -19,6 +19,13 @@ class LayoutError(ValueError):
 
 class DivergenceError(RuntimeError):
     """The ranks do not run the same ops on the same replicated values, or one waited for another in vain."""
+
+
+class UserError(Exception):
+    """A fault in what the user gave, with a message that says what to do. It is shown without a traceback.
+
+    Raise it on all ranks alike, or else inside `job.together`.
+    """
 
 
 class GatherWarning(UserWarning):
@@ -46,7 +53,7 @@ class Gather(NamedTuple):
     layout: str
     nbytes: int
     reason: str
-    where: Whereabouts
+    where: CallSite
 
 
 _listeners: list[Callable[[Gather], None]] = []
@@ -65,7 +72,7 @@ def listening(listener: Callable[[Gather], None]) -> Iterator[None]:
 def note_gather(op: object, layout: object, nbytes: int, reason: str = ON_PURPOSE) -> bool:
     """Returns whether anyone listens."""
     if _listeners:
-        _listeners[-1](Gather(str(op), str(layout), nbytes, reason, whereabouts()))
+        _listeners[-1](Gather(str(op), str(layout), nbytes, reason, call_site()))
     return bool(_listeners)
 
 
@@ -76,7 +83,7 @@ def report_gather(op: object, layout: object, nbytes: int, reason: str = "has no
     """Warn once for each op and line of the user's code, or raise under `strict()`."""
     if note_gather(op, layout, nbytes, reason):
         return
-    where = whereabouts()
+    where = call_site()
     file, line = where.file, where.line
     message = (
         f"{op} {reason}, so every rank needs the whole tensor ({layout}; {nbytes:,} bytes), "

@@ -21,6 +21,7 @@ import torch
 
 import domain_parallel as dp
 from domain_parallel import cli
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 from domain_parallel.training.report import page
 
@@ -94,7 +95,7 @@ def train(*overrides, command=cli.train):
         try:
             with _quick(overrides):
                 command(list(overrides))
-        except job.UserError as error:
+        except UserError as error:
             return f"error: {error}"
     return output.getvalue()
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from domain_parallel.comm import transport
 
 
-class Checked(transport.Wire):
+class Checked(transport.Transport):
     def __init__(self):
         super().__init__()
         self.rounds = []

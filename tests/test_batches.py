@@ -24,6 +24,7 @@ from domain_parallel.data.loading import load_examples
 from domain_parallel.data.rollout import roll_out
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.data.statistics import compute_statistics
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 
 MESHES = [{"domain": 4}, {"domain": (2, 2)}, {"domain": 2, "data": 2}]
@@ -58,9 +59,9 @@ def test_area_weights_reach_the_statistics_and_the_batch(ranks, path, mesh):
 def test_periodic_axes_go_by_name_or_number(path):
     assert load(path, 1).periodic == (False, False)
     assert load(path, 1, periodic=["Lon"]).periodic == load(path, 1, periodic=[1]).periodic == (False, True)
-    with pytest.raises(job.UserError, match=r"latitude \(0\), longitude \(1\)"):
+    with pytest.raises(UserError, match=r"latitude \(0\), longitude \(1\)"):
         load(path, 1, periodic=[2])
-    with pytest.raises(job.UserError, match="needs a grid axis with latitudes"):
+    with pytest.raises(UserError, match="needs a grid axis with latitudes"):
         load_examples(*keys(None, latitude_weights=True))
 
 
@@ -71,14 +72,14 @@ def test_coarse_inputs_are_block_means_of_the_known_values_in_any_slab(path):
     for region in [everywhere(examples), (slice(1, 2), slice(3, 7)), (slice(3, 3), slice(0, 7))]:
         assert_allclose(examples.read(range(20), region).input, expected[:, :, *region], rtol=1e-12)
     assert_allclose(whole(examples).target[:, 0], data.sst - expected[:, 0], atol=1e-12)
-    with pytest.raises(job.UserError, match="give the answer away"):
+    with pytest.raises(UserError, match="give the answer away"):
         load(path, coarsen=2, inputs=["sst"])
 
 
 def test_steps_stay_within_their_split(path):
     train, test = load_examples(*keys(path, 2))
     assert (train.ahead(3).starts, test.ahead(3).starts) == (range(2, 14), range(16, 18))
-    with pytest.raises(job.UserError, match="needs 7 frames"):
+    with pytest.raises(UserError, match="needs 7 frames"):
         test.ahead(5)
 
 
@@ -150,7 +151,7 @@ def _read_ahead():
     assert [len(batch.input) for batch in prefetch(examples, [[0, 1], [4]], slabs, statistics)] == [2, 1]
     batches = prefetch(examples, [[4], [5], [0]], slabs, statistics)
     next(batches)
-    with pytest.raises(job.UserError, match="on rank 2: cannot read a.h5.*bad block"):
+    with pytest.raises(UserError, match="on rank 2: cannot read a.h5.*bad block"):
         next(batches)
     assert not any(thread.is_alive() for thread in threads)
 

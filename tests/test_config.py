@@ -8,6 +8,7 @@ from jobs import train
 from omegaconf import OmegaConf
 
 from domain_parallel import cli
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 from domain_parallel.training.config.compose import load_config
 
@@ -96,7 +97,7 @@ def test_a_folder_brings_its_own_options_and_may_be_incomplete(tmp_path):
 )
 def test_a_wrong_file_is_explained(tmp_path, text, message):
     write(tmp_path, {"a.yaml": text})
-    with pytest.raises(job.UserError, match=message):
+    with pytest.raises(UserError, match=message):
         load_config([str(tmp_path / "a.yaml")])
 
 

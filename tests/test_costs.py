@@ -184,7 +184,7 @@ def test_no_piece_is_copied_to_attach_a_halo():
     assert "aten::add" in names and "aten::copy_" not in names
 
 
-class Order(transport.Tap, TorchDispatchMode):
+class Order(transport.CommHook, TorchDispatchMode):
     """Counts the rounds during which none of the `heavy` kernels ran."""
 
     def __init__(self, heavy):

@@ -21,7 +21,7 @@ from domain_parallel.data.loading import load_examples
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.data.source import Source
 from domain_parallel.data.statistics import compute_statistics
-from domain_parallel.runtime.job import UserError
+from domain_parallel.errors import UserError
 from domain_parallel.training.config.compose import load_config
 
 

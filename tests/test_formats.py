@@ -19,7 +19,7 @@ from domain_parallel import cli
 from domain_parallel.data.formats import find_files
 from domain_parallel.data.formats.containers import classic_length
 from domain_parallel.data.loading import load_examples
-from domain_parallel.runtime.job import UserError
+from domain_parallel.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:endian-ness")
 

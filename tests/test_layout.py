@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from domain_parallel.layout.cut import Layout, Split, bounds_of, chunk_sizes, coordinates
-from domain_parallel.layout.propagation import Problem
+from domain_parallel.layout.propagation import Propagator
 from domain_parallel.layout.recut import Habits, to_intervals, vacate
 from domain_parallel.layout.transfer import box_shape, elements_moved, plan_transfer
 from domain_parallel.layout.views import Lattice, Reshape, reshaped
@@ -160,7 +160,7 @@ def test_a_vacated_dim_is_whole(layout):
 def test_an_arranged_product_is_the_product(data):
     mesh, (i, k, j) = data.draw(MESHES), data.draw(st.tuples(*[st.integers(1, 8)] * 3))
     operands = [data.draw(layouts(mesh, (i, k))), data.draw(layouts(mesh, (k, j)))]
-    plan = Problem(operands, [(0, 1), (1, 2)], [(i, j)], [(0, 2)], "sum").solve(Habits(), data.draw(st.booleans()))
+    plan = Propagator(operands, [(0, 1), (1, 2)], [(i, j)], [(0, 2)], "sum").solve(Habits(), data.draw(st.booleans()))
     a, b = (np.random.default_rng(0).integers(1, 99, layout.shape) for layout in operands)
     (out,) = plan.outputs
     for me in filter(out.holds, coordinates(mesh)):

@@ -12,7 +12,7 @@ from domain_parallel import cli
 from domain_parallel.data.points.cylinder import cylinder_arrays
 from domain_parallel.data.points.loading import load_clouds
 from domain_parallel.data.points.writing import PointWriter
-from domain_parallel.runtime.job import UserError
+from domain_parallel.errors import UserError
 from domain_parallel.training.config.compose import load_config
 
 

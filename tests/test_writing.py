@@ -16,6 +16,7 @@ from domain_parallel.data.loading import load_unlabelled
 from domain_parallel.data.outline import outline_of
 from domain_parallel.data.slabs import Slabs
 from domain_parallel.data.writing import PredictionWriter
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 
 
@@ -114,7 +115,7 @@ def test_examples_without_targets_have_the_inputs_of_those_with(tmp_path):
         assert_array_equal(unknown.input[: len(known)], whole(known).input)
         assert len(unknown.input) == len(known) + bool(history) and np.isnan(unknown.target).all()
     weather(2).to_netcdf(tmp_path / "short.nc")
-    with pytest.raises(job.UserError, match="starts from 3 frames"):
+    with pytest.raises(UserError, match="starts from 3 frames"):
         load_unlabelled(*keys(tmp_path / "short.nc", 3), remembered(load(path, 3)))
 
 
@@ -122,10 +123,10 @@ def _failures(folder):
     examples, slabs = load(folder / "in.nc", 2), Slabs(mesh_of(4))
     slab = examples.read([0], slabs.region(examples.grid)).target
     for name, message in {"in.nc": "already exists", "a.csv": ".nc or .zarr", "in.nc/a.nc": "cannot write"}.items():
-        with pytest.raises(job.UserError, match=message), PredictionWriter(folder / name, examples, slabs):
+        with pytest.raises(UserError, match=message), PredictionWriter(folder / name, examples, slabs):
             pytest.fail("the output was opened")
     writer = PredictionWriter(folder / "a.nc", examples, slabs)
-    with pytest.raises(job.UserError, match="cannot write .*a.nc"), writer:
+    with pytest.raises(UserError, match="cannot write .*a.nc"), writer:
         if job.rank() == 0:
             writer._store.close()
         writer.write([0], slab)

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from .._torch import private
 from ..autograd.grad_reducer import averaged_later
-from ..comm.collectives import start_reduce
-from ..comm.mesh import Grid
+from ..comm.collectives import start_all_reduce
+from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
 from . import optim
 from .shard_tensor import ShardTensor
@@ -65,14 +65,14 @@ def _after_unit(module: nn.Module, args: Any, output: Any) -> Any:
     return private.pytree.tree_map_only(torch.Tensor, _guarded, output)
 
 
-def _leave_sums_to_fsdp(grid: Grid, names: list[str], module: nn.Module, args: Any) -> None:
+def _leave_sums_to_fsdp(mesh: MeshInfo, names: list[str], module: nn.Module, args: Any) -> None:
     for name in names:
-        averaged_later[module.get_parameter(name)] = grid
+        averaged_later[module.get_parameter(name)] = mesh
 
 
-def _average(grid: Grid, axes: tuple[int, ...], gradients: torch.Tensor) -> None:
-    gradients /= math.prod(grid.shape[axis] for axis in axes)
-    gradients.copy_(start_reduce(grid, gradients, axes)())
+def _average(mesh: MeshInfo, axes: tuple[int, ...], gradients: torch.Tensor) -> None:
+    gradients /= math.prod(mesh.shape[axis] for axis in axes)
+    gradients.copy_(start_all_reduce(mesh, gradients, axes)())
 
 
 def _copy_of(module: nn.Module, skeleton: nn.Module, prepare: Callable[..., Any], memo: dict[int, Any]) -> nn.Module:
@@ -90,18 +90,22 @@ def _copy_of(module: nn.Module, skeleton: nn.Module, prepare: Callable[..., Any]
     return prepare(twin)
 
 
-def shard_parameters(module: nn.Module, grid: Grid, prepare: Callable[[nn.Module], nn.Module]) -> None:
+def shard_parameters(module: nn.Module, info: MeshInfo, prepare: Callable[[nn.Module], nn.Module]) -> None:
     """Over the data axis, or else over the longest. `prepare` does for a copy what was done for `module`."""
     from torch.distributed.fsdp import FSDPModule, fully_shard  # slow to import
 
-    grid.require_member("shard_parameters=True")
+    info.require_member("shard_parameters=True")
     if isinstance(module, FSDPModule) or not (chosen := _shardable(module)):
         return
-    axis = max(range(len(grid.shape)), key=lambda axis: (axis == grid.data_axis, grid.shape[axis]))
-    others = tuple(other for other, size in enumerate(grid.shape) if other != axis and size > 1)
-    if len(grid.shape) > 1 and not grid.mesh.mesh_dim_names:
+    axis = max(range(len(info.shape)), key=lambda axis: (axis == info.data_axis, info.shape[axis]))
+    others = tuple(other for other, size in enumerate(info.shape) if other != axis and size > 1)
+    if len(info.shape) > 1 and not info.device_mesh.mesh_dim_names:
         raise LayoutError("shard_parameters=True needs a mesh whose axes have names, such as init_mesh() returns")
-    mesh = grid.mesh[grid.mesh.mesh_dim_names[axis]] if len(grid.shape) > 1 and grid.mesh.mesh_dim_names else grid.mesh
+    mesh = (
+        info.device_mesh[info.device_mesh.mesh_dim_names[axis]]
+        if len(info.shape) > 1 and info.device_mesh.mesh_dim_names
+        else info.device_mesh
+    )
     before, ignored = dict(module.named_parameters()), set(module.parameters()) - chosen
     hollow = {id(parameter): nn.Parameter(torch.empty(0)) for parameter in module.parameters()}
     skeleton = copy.deepcopy(module, hollow | {id(buffer): torch.empty(0) for buffer in module.buffers()})
@@ -110,9 +114,9 @@ def shard_parameters(module: nn.Module, grid: Grid, prepare: Callable[[nn.Module
         names = [name for name, parameter in unit.named_parameters() if parameter in chosen]
         unit.register_forward_hook(_after_unit)
         sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
-        unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, grid, names))
+        unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, info, names))
         if others and names:
-            sharded.set_all_reduce_hook(functools.partial(_average, grid, others))
+            sharded.set_all_reduce_hook(functools.partial(_average, info, others))
     replacements = {old: module.get_parameter(name) for name, old in before.items() if old in chosen}
     for old, new in replacements.items():
         new.grad = None if old.grad is None else optim.laid_like(old.grad, new)

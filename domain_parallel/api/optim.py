@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._torch import private
 from ..autograd import functions
-from ..comm.mesh import Grid, any_grids, grid_of
+from ..comm.mesh import MeshInfo, any_meshes, mesh_info
 from ..errors import LayoutError
 from ..ops.foreach import everywhere, is_mixture
 from .shard_tensor import ShardTensor
@@ -24,7 +24,7 @@ _torchs_norm = torch.nn.utils.get_total_norm
 
 def get_total_norm(*args: Any, **kwargs: Any) -> Any:
     # Dynamo traces this function. A program that has given us no mesh thus compiles as it does without us.
-    if torch.compiler.is_dynamo_compiling() and not any_grids():
+    if torch.compiler.is_dynamo_compiling() and not any_meshes():
         return _torchs_norm(*args, **kwargs)
     return _total_norm(*args, **kwargs)
 
@@ -36,9 +36,9 @@ def _total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -
         return _torchs_norm(tensors, norm_type, *args, **kwargs)
     with torch.no_grad():
         adopted = [ShardTensor.from_dtensor(t) if isinstance(t, DTensor) else t for t in tensors]
-        by_mesh: dict[Grid | None, list[torch.Tensor]] = {}
+        by_mesh: dict[MeshInfo | None, list[torch.Tensor]] = {}
         for norm in private.foreach_norm(adopted, float(norm_type)):
-            by_mesh.setdefault(norm._value.spec.grid if isinstance(norm, ShardTensor) else None, []).append(norm)
+            by_mesh.setdefault(norm._value.spec.mesh if isinstance(norm, ShardTensor) else None, []).append(norm)
         plain = by_mesh.pop(None, [])
         stacks = everywhere([torch.stack(norms) for norms in by_mesh.values()])  # type: ignore[misc]
         if plain and any(stack is None for stack in stacks):
@@ -62,7 +62,7 @@ def laid_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """A plain gradient or moment, in the kind and the cut of its parameter."""
     tensor = tensor.detach().to(parameter.device)
     if isinstance(parameter, DTensor):
-        return functions.to_dtensor(tensor, grid_of(parameter.device_mesh), parameter.placements)
+        return functions.to_dtensor(tensor, mesh_info(parameter.device_mesh), parameter.placements)
     return functions.conformed(tensor, parameter)  # type: ignore[return-value]
 
 

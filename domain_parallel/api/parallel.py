@@ -21,10 +21,10 @@ from ..autograd.factories import Factories
 from ..autograd.grad_reducer import bucketed, replicated_over
 from ..autograd.replicas import Replicas, replicas_of
 from ..comm import collectives
-from ..comm.mesh import Grid, grid_of
+from ..comm.mesh import MeshInfo, mesh_info
 from ..errors import LayoutError
 from ..layout.cut import Layout
-from ..tensor.base import Carrier
+from ..tensor.base import ShardTensorBase
 from . import fsdp
 from .sharding import domain_cut
 
@@ -47,17 +47,17 @@ class _Mark:
         return _Mark, (self.module(), self.has_data_axis, True)
 
 
-def _note_replicas(module: nn.Module, grid: Grid) -> None:
+def _note_replicas(module: nn.Module, mesh: MeshInfo) -> None:
     """With samples on `mesh["domain"]`, find the gradients that neither DDP nor FSDP2 averages over the data axis."""
-    root = grid_of(private.root_of(grid.mesh))
-    if grid.data_axis is not None or root.data_axis is None:
+    root = mesh_info(private.root_of(mesh.device_mesh))
+    if mesh.data_axis is not None or root.data_axis is None:
         for parameter in module.parameters() if replicas_of else ():
             replicas_of.pop(parameter, None)
         return
     has_data_axis, in_ddp, in_fsdp = vars(module)[MARK].has_data_axis, private.inside_ddp(), private.is_fsdp(module)
 
     def is_left(parameter: torch.Tensor) -> bool:
-        if isinstance(parameter, Carrier):
+        if isinstance(parameter, ShardTensorBase):
             return has_data_axis or in_ddp or in_fsdp
         if isinstance(parameter, DTensor) or in_ddp:
             return False
@@ -68,12 +68,12 @@ def _note_replicas(module: nn.Module, grid: Grid) -> None:
         replicas_of.update((parameter, replicas) for parameter in left)
 
 
-def note_replicas_of(tensors: Sequence[torch.Tensor], grid: Grid) -> None:
+def note_replicas_of(tensors: Sequence[torch.Tensor], mesh: MeshInfo) -> None:
     """For a compiled graph that takes these tensors, and that runs in the place of their modules' hooks."""
     given = set(map(id, tensors))
-    for module in list(_prepared) if private.root_of(grid.mesh) is not grid.mesh or replicas_of else ():
+    for module in list(_prepared) if private.root_of(mesh.device_mesh) is not mesh.device_mesh or replicas_of else ():
         if not given.isdisjoint(map(id, module.parameters())):
-            _note_replicas(module, grid)
+            _note_replicas(module, mesh)
 
 
 def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -82,14 +82,16 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     if private.inside_ddp():  # also those that only a recomputation will use
         for parameter in module.parameters():
             bucketed.pop(parameter, None)
-    specs = (leaf._value.spec for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Carrier))
-    grid = next((spec.grid for spec in specs if not spec.loose), None)
-    if grid is not None and torch.is_grad_enabled():
-        _note_replicas(module, grid)
+    specs = (
+        leaf._value.spec for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, ShardTensorBase)
+    )
+    mesh = next((spec.mesh for spec in specs if not spec.loose), None)
+    if mesh is not None and torch.is_grad_enabled():
+        _note_replicas(module, mesh)
         if vars(module)[MARK].is_new_copy:
             vars(module)[MARK].is_new_copy = False
-            _keep_equal(module, grid)
-    _modes.append(Factories(grid).__enter__() if grid and len(grid.ranks) > 1 and not grid.outside else None)
+            _keep_equal(module, mesh)
+    _modes.append(Factories(mesh).__enter__() if mesh and len(mesh.ranks) > 1 and not mesh.outside else None)
 
 
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
@@ -100,23 +102,23 @@ def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
 HOOKS = _before_forward, _after_forward
 
 
-def _check_same_model(grid: Grid, state: dict[str, torch.Tensor]) -> None:
+def _check_same_model(mesh: MeshInfo, state: dict[str, torch.Tensor]) -> None:
     mine = [f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in state.items()]
-    if grid.outside or len(set(collectives.share_notes(grid, zlib.crc32(repr(mine).encode())).values())) == 1:
+    if mesh.outside or len(set(collectives.all_gather_object(mesh, zlib.crc32(repr(mine).encode())).values())) == 1:
         return
-    (first, expected), *others = collectives.share_notes(grid, mine).items()
+    (first, expected), *others = collectives.all_gather_object(mesh, mine).items()
     other, found = next((coordinate, note) for coordinate, note in others if note != expected)
     pairs = zip([*expected, "nothing more"], [*found, "nothing more"], strict=False)
     here, there = next(pair for pair in pairs if pair[0] != pair[1])
     raise LayoutError(
-        f"the modules differ: rank {grid.ranks[first]} has {here} where rank {grid.ranks[other]} has {there}. "
+        f"the modules differ: rank {mesh.ranks[first]} has {here} where rank {mesh.ranks[other]} has {there}. "
         "Build the same model on every rank, from global sizes."
     )
 
 
 def _plain_state(module: nn.Module) -> dict[str, torch.Tensor]:
     named = (*module.named_parameters(), *module.named_buffers())
-    return {name: tensor for name, tensor in named if not isinstance(tensor, Carrier | DTensor)}
+    return {name: tensor for name, tensor in named if not isinstance(tensor, ShardTensorBase | DTensor)}
 
 
 def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: int = 0, verify: bool = False) -> None:
@@ -124,24 +126,24 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
 
     That their names, shapes and dtypes agree is checked whatever `verify` says.
     """
-    grid, state = grid_of(mesh), _plain_state(module)
+    info, state = mesh_info(mesh), _plain_state(module)
     if lazy := [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
         raise LayoutError(f"{lazy[0]} has no values yet. Initialise the module first.")
-    if not 0 <= src_mesh_rank < len(grid.ranks):
-        raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {grid}.")
-    _check_same_model(grid, state)
-    collectives.broadcast(grid, list(state.values()), list(grid.ranks)[src_mesh_rank])
-    _keep_equal(module, grid)
+    if not 0 <= src_mesh_rank < len(info.ranks):
+        raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {info}.")
+    _check_same_model(info, state)
+    collectives.broadcast(info, list(state.values()), list(info.ranks)[src_mesh_rank])
+    _keep_equal(module, info)
 
 
-def _keep_equal(module: nn.Module, grid: Grid) -> None:
+def _keep_equal(module: nn.Module, mesh: MeshInfo) -> None:
     """On GPUs, average even those gradients of the plain parameters that each rank computes for itself."""
-    if grid.device.type != "cpu" and len(grid.ranks) > 1:
+    if mesh.device.type != "cpu" and len(mesh.ranks) > 1:
         plain = _plain_state(module).values()
-        replicated_over.update((tensor, grid) for tensor in plain if isinstance(tensor, nn.Parameter))
+        replicated_over.update((tensor, mesh) for tensor in plain if isinstance(tensor, nn.Parameter))
 
 
-def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
+def _split(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> None:
     """Each tensor keeps its identity, so whatever refers to it, such as an optimizer, follows."""
     state = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
     layouts: dict[torch.Tensor, Layout] = {}
@@ -152,20 +154,20 @@ def _split(module: nn.Module, grid: Grid, cuts: Mapping[str, Any]) -> None:
         dim, sizes = (cut["dim"], cut.get("sizes")) if isinstance(cut, Mapping) else (cut, None)
         for name in names:
             try:
-                layout = domain_cut(grid, tuple(state[name].shape), dim, sizes)
+                layout = domain_cut(mesh, tuple(state[name].shape), dim, sizes)
             except LayoutError as error:
                 raise LayoutError(f"parallelize cannot split {name}. {error}") from None
-            layouts[state[name]] = layout if sizes is not None else grid.habits.latest(layout)
+            layouts[state[name]] = layout if sizes is not None else mesh.habits.latest(layout)
     for tensor, layout in layouts.items():
-        grid.habits.remember(layout)
-        new = functions.moved(tensor.detach(), layout, grid)
+        mesh.habits.remember(layout)
+        new = functions.redistributed(tensor.detach(), layout, mesh)
         new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
         new.grad = tensor.grad
         vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
         for table in (bucketed, replicas_of, replicated_over):
             table.pop(tensor, None)
         torch.utils.swap_tensors(tensor, new)
-    private.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, Carrier)])
+    private.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, ShardTensorBase)])
 
 
 def parallelize(
@@ -184,18 +186,18 @@ def parallelize(
         and `sizes`, as `shard` takes them.
     shard_parameters: FSDP2 shards the other weights, over the data axis if there is one.
     """
-    grid = grid_of(mesh)
+    info = mesh_info(mesh)
     sync_module_over_mesh(module, mesh)
-    _split(module, grid, split or {})
-    if grid.device.type != "cpu":
-        module.to(grid.device)
-    collectives.synchronise_generators(grid)
+    _split(module, info, split or {})
+    if info.device.type != "cpu":
+        module.to(info.device)
+    collectives.synchronise_generators(info)
     if MARK not in vars(module):
         module.register_forward_pre_hook(_before_forward, with_kwargs=True)
         module.register_forward_hook(_after_forward, always_call=True)
-    vars(module)[MARK] = _Mark(module, grid.data_axis is not None)
+    vars(module)[MARK] = _Mark(module, info.data_axis is not None)
     if shard_parameters:
-        fsdp.shard_parameters(module, grid, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
+        fsdp.shard_parameters(module, info, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
     for tensor in _plain_state(module).values():
         bucketed[tensor] = True
     return module

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 from .._torch import private
 from .._torch.private import pytree
 from ..autograd import functions
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..layout.transfer import elements_crossed, elements_moved
-from ..tensor.partial import resolve_together
+from ..tensor.partial import reduce_partials
 from ..tensor.spec import Spec
 from .shard_tensor import ShardTensor
 
@@ -31,18 +31,18 @@ def reduce_together(tree: Tree) -> Tree:
     pending = [isinstance(leaf, DTensor) and any(p.is_partial() for p in leaf.placements) for leaf in leaves]
     ours = [ShardTensor.from_dtensor(leaf) if adopt else leaf for leaf, adopt in zip(leaves, pending, strict=True)]
     with private.below_autograd():
-        resolve_together((leaf._value for leaf in ours if isinstance(leaf, ShardTensor)), PACKED_BYTES)
+        reduce_partials((leaf._value for leaf in ours if isinstance(leaf, ShardTensor)), PACKED_BYTES)
     return structure.unflatten(
         [leaf.to_dtensor() if adopt else leaf for leaf, adopt in zip(ours, pending, strict=True)]
     )
 
 
-def _cost(source: Spec, layout: Layout, grid: Grid) -> int:
+def _cost(source: Spec, layout: Layout, mesh: MeshInfo) -> int:
     if source.loose:
         return 0
-    if source.grid is grid:
+    if source.mesh is mesh:
         return elements_moved(source.layout.complete, layout) * source.dtype.itemsize
-    return elements_crossed(source.layout, source.grid.places, layout, grid.places) * source.dtype.itemsize
+    return elements_crossed(source.layout, source.mesh.places, layout, mesh.places) * source.dtype.itemsize
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,17 +50,17 @@ def _leader(specs: tuple[Spec, ...]) -> Spec:
     """The cheaper move wins, unless it would leave larger pieces on the ranks by dropping a cut."""
 
     def rank(to: Spec) -> tuple[bool, bool, int]:
-        coarser = any(of.grid is to.grid and set(to.layout.split_axes) < set(of.layout.split_axes) for of in specs)
-        return not to.layout.splits, coarser, sum(_cost(of, to.layout.complete, to.grid) for of in specs)
+        coarser = any(of.mesh is to.mesh and set(to.layout.split_axes) < set(of.layout.split_axes) for of in specs)
+        return not to.layout.splits, coarser, sum(_cost(of, to.layout.complete, to.mesh) for of in specs)
 
     return min(specs, key=rank)
 
 
-def _laid_out(tensor: torch.Tensor, layout: Layout, grid: Grid) -> torch.Tensor:
-    result = functions.moved(tensor, layout, grid)
-    result = result if result.device == grid.device else result.to(grid.device)
+def _laid_out(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> torch.Tensor:
+    result = functions.redistributed(tensor, layout, mesh)
+    result = result if result.device == mesh.device else result.to(mesh.device)
     if result.grad_fn is not None and torch.is_grad_enabled():  # a leaf's gradient has its cut anyway
-        result.register_hook(lambda grad: None if grad is None else functions.moved(grad, layout, grid))
+        result.register_hook(lambda grad: None if grad is None else functions.redistributed(grad, layout, mesh))
     return result
 
 
@@ -71,7 +71,7 @@ def _alike(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     if not (specs := tuple(leaf._value.peek() for leaf in (x, y) if isinstance(leaf, ShardTensor))):
         return x, y
     leader = _leader(specs)
-    return _laid_out(x, leader.layout.complete, leader.grid), _laid_out(y, leader.layout.complete, leader.grid)
+    return _laid_out(x, leader.layout.complete, leader.mesh), _laid_out(y, leader.layout.complete, leader.mesh)
 
 
 class _Alike(torch.autograd.Function):

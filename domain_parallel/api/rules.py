@@ -8,9 +8,9 @@ from typing import Any
 
 from .._torch import private
 from ..autograd.torch_function import OVERRIDES
-from ..dispatch.einsum_rule import factored
+from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import direct
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.registry import Call, OpPlan, rule
 from ..dispatch.torch_dispatch import forget_plans
 from ..errors import LayoutError
 from ..layout.cut import Shape
@@ -45,11 +45,11 @@ def _labelled(call: Call, equation: str, terms: Sequence[str], shapes: Sequence[
     ]
 
 
-def _by_factors(call: Call, equation: str) -> Runner:
+def _by_factors(call: Call, equation: str) -> OpPlan:
     inputs, outputs = (side.split(",") for side in equation.split("->"))
     shapes = [*(spec.shape for spec in call.specs), *(form.shape for form in call.results if form)]
     labels = _labelled(call, equation, [*inputs, *outputs], shapes)
-    return factored(call, labels[: len(call.specs)], labels[len(call.specs) :])
+    return einsum_rule(call, labels[: len(call.specs)], labels[len(call.specs) :])
 
 
 def register_rule(

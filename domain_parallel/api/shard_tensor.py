@@ -14,18 +14,18 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from .._torch import private
 from ..autograd import engine, functions, torch_function
 from ..comm import transport
-from ..comm.mesh import grid_of
+from ..comm.mesh import mesh_info
 from ..dispatch.fallback import is_gather, report
 from ..dispatch.torch_dispatch import dispatch
 from ..errors import LayoutError, note_gather
 from ..layout.cut import Coordinate, Layout, along
 from ..tensor import serialization
-from ..tensor.base import Carrier
+from ..tensor.base import ShardTensorBase
 from ..tensor.from_local import layout_of_pieces
-from ..tensor.placements import Request, is_shard, placements_of, requested
+from ..tensor.placements import ParsedPlacements, is_shard, placements_of, requested
 
 
-class ShardTensor(Carrier):
+class ShardTensor(ShardTensorBase):
     """A tensor whose pieces, of any sizes, lie on the ranks of a mesh. Every rank must run the same ops on it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardTensor:
@@ -52,18 +52,18 @@ class ShardTensor(Carrier):
         `sharding_shapes` is "infer" (the ranks exchange their shapes), "chunk" (the cut of `torch.chunk`; needs
         `global_shape`), or for each split mesh axis the shapes of the pieces along it.
         """
-        if isinstance(local_tensor, Carrier) and local_tensor._value.spec.loose:
+        if isinstance(local_tensor, ShardTensorBase) and local_tensor._value.spec.loose:
             local_tensor = functions.to_plain(local_tensor)
-        if not isinstance(local_tensor, torch.Tensor) or isinstance(local_tensor, Carrier | DTensor):
+        if not isinstance(local_tensor, torch.Tensor) or isinstance(local_tensor, ShardTensorBase | DTensor):
             raise TypeError(f"from_local takes this rank's piece as a plain tensor, not {type(local_tensor).__name__}")
-        grid = grid_of(device_mesh)
-        placements = [Replicate()] * len(grid.shape) if placements is None else placements
-        layout = layout_of_pieces(grid, local_tensor, placements, sharding_shapes, global_shape)
-        transport.current.handed(grid, layout, local_tensor)
-        grid.habits.remember(layout)
-        scale = Request(grid, placements, len(layout.shape)).scale
-        return functions.from_piece(
-            (local_tensor if scale == 1 else local_tensor * scale).to(grid.device), layout, grid
+        mesh = mesh_info(device_mesh)
+        placements = [Replicate()] * len(mesh.shape) if placements is None else placements
+        layout = layout_of_pieces(mesh, local_tensor, placements, sharding_shapes, global_shape)
+        transport.current.handed(mesh, layout, local_tensor)
+        mesh.habits.remember(layout)
+        scale = ParsedPlacements(mesh, placements, len(layout.shape)).scale
+        return functions.from_local(
+            (local_tensor if scale == 1 else local_tensor * scale).to(mesh.device), layout, mesh
         )
 
     @staticmethod
@@ -73,11 +73,11 @@ class ShardTensor(Carrier):
 
     def to_dtensor(self) -> DTensor:
         """A DTensor, recut like `torch.chunk` along the same dims. Differentiable."""
-        return functions.to_dtensor(self, self._value.spec.grid, self._plain_placements)
+        return functions.to_dtensor(self, self._value.spec.mesh, self._plain_placements)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """This rank's piece. Its gradient is taken to be laid out alike, or as `grad_placements` says."""
-        return functions.to_piece(self, self._grad_layout(grad_placements, self._layout))
+        return functions.to_local(self, self._grad_layout(grad_placements, self._layout))
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         """The whole tensor, on every rank. Differentiable."""
@@ -99,22 +99,22 @@ class ShardTensor(Carrier):
         On the same mesh, dims that stay split keep their cut, and `[Replicate()]` stands for all domain axes. On
         another they are cut like `torch.chunk`. The move is complete on return, whatever `async_op` says.
         """
-        grid = self._value.spec.grid if device_mesh is None else grid_of(device_mesh)
-        if grid is not self._value.spec.grid:
-            layout = requested(grid, self._plain_placements if placements is None else placements, tuple(self.shape))
-            grid.habits.remember(layout)
-            result = functions.moved(self, layout, grid)
+        mesh = self._value.spec.mesh if device_mesh is None else mesh_info(device_mesh)
+        if mesh is not self._value.spec.mesh:
+            layout = requested(mesh, self._plain_placements if placements is None else placements, tuple(self.shape))
+            mesh.habits.remember(layout)
+            result = functions.redistributed(self, layout, mesh)
         else:
-            result = self if placements is None else functions.moved(self, self._layout_for(placements), grid)
+            result = self if placements is None else functions.redistributed(self, self._layout_for(placements), mesh)
         if result is not self:
-            result._value.pinned = True  # no later write may cut what the user had replicated
+            result._value.escaped = True  # no later write may cut what the user had replicated
             if is_gather(spec := self._value.peek()) and not result._layout.splits:
                 note_gather("redistribute", spec.layout, spec.nbytes)
         return result
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        return self._value.spec.grid.mesh
+        return self._value.spec.mesh.device_mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -144,12 +144,12 @@ class ShardTensor(Carrier):
     @property
     def _local_tensor(self) -> torch.Tensor:
         """Code written for DTensor and PhysicsNeMo reads this."""
-        return functions.to_piece(self).detach()
+        return functions.to_local(self).detach()
 
     @property
     def _coordinate(self) -> Coordinate:
         """This rank's, or the first one for a rank outside the mesh."""
-        return tuple(max(index, 0) for index in self._value.spec.grid.me)
+        return tuple(max(index, 0) for index in self._value.spec.mesh.me)
 
     @property
     def _layout(self) -> Layout:
@@ -162,12 +162,12 @@ class ShardTensor(Carrier):
         return tuple(Shard(dims[axis]) if axis in dims else Replicate() for axis in range(len(self._layout.mesh)))
 
     def _layout_for(self, placements: Sequence[Placement]) -> Layout:
-        layout, grid = self._layout, self._value.spec.grid
+        layout, mesh = self._layout, self._value.spec.mesh
         if isinstance(placements, Sequence) and list(placements) == [Replicate()]:  # as in models for 1-D meshes
-            placements = [p if axis == grid.data_axis else Replicate() for axis, p in enumerate(self.placements)]
-        shards = Request(grid, placements, len(layout.shape)).shards
+            placements = [p if axis == mesh.data_axis else Replicate() for axis, p in enumerate(self.placements)]
+        shards = ParsedPlacements(mesh, placements, len(layout.shape)).shards
         kept = (s for s in layout.splits if is_shard(layout, s) and shards.get(s.dim or 0) == s.axes)
-        return requested(grid, placements, layout.shape, {split.dim or 0: split.sizes for split in kept})
+        return requested(mesh, placements, layout.shape, {split.dim or 0: split.sizes for split in kept})
 
     def _grad_layout(self, placements: Sequence[Placement] | None, held: Layout) -> Layout | None:
         layout = None if placements is None else self._layout_for(placements)
@@ -265,7 +265,7 @@ class ShardTensor(Carrier):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Sends nothing, so one rank may print alone."""
         value, spec = self._value, self._value.peek()
-        text = f"ShardTensor({spec.layout}, {spec.dtype}, on {spec.grid}"
+        text = f"ShardTensor({spec.layout}, {spec.dtype}, on {spec.mesh}"
         if spec.deferred or (value.root is not None and value.version != value.root.version):
             return text + ")"
         with private.below_autograd():
@@ -305,5 +305,5 @@ class ShardTensor(Carrier):
         return serialization.reduced(piece, self._value.spec, self.requires_grad)
 
 
-Carrier._public = ShardTensor
+ShardTensorBase._public = ShardTensor
 engine.install()

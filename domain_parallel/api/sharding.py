@@ -15,12 +15,12 @@ from torch.distributed.tensor import DTensor, Placement
 from ..autograd import functions
 from ..comm import collectives, transport
 from ..comm.backends import connecting_on_demand
-from ..comm.mesh import DATA_AXIS, Grid, grid_of, world_size
-from ..comm.redistribute import move
+from ..comm.mesh import DATA_AXIS, MeshInfo, mesh_info, world_size
+from ..comm.redistribute import redistribute
 from ..errors import LayoutError
 from ..layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
 from ..runtime.rendezvous import default_device_type, join
-from ..tensor.placements import Request
+from ..tensor.placements import ParsedPlacements
 from .shard_tensor import ShardTensor
 
 
@@ -47,7 +47,7 @@ def init_mesh(
     device_type = device_type or default_device_type()
     with contextlib.nullcontext() if device_type == "cpu" else connecting_on_demand():
         mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    collectives.synchronise_generators(grid_of(mesh))
+    collectives.synchronise_generators(mesh_info(mesh))
     return mesh
 
 
@@ -56,25 +56,25 @@ def mesh_axes(domain: Sequence[int], data: int) -> dict[str, int]:
     return ({DATA_AXIS: data} if data > 1 else {}) | dict(zip(names, domain, strict=True))
 
 
-def domain_cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
+def domain_cut(mesh: MeshInfo, shape: tuple[int, ...], dim: int | Sequence[int], sizes: Any) -> Layout:
     """The cut that `shard` makes over the domain axes."""
     dims = list(dim) if isinstance(dim, Sequence) else [dim]
     sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
     flat = sizes is not None and len(dims) == 1 and not any(isinstance(size, Sequence) for size in sizes)
     cuts = [None] * len(dims) if sizes is None else [sizes] if flat else list(sizes)
-    axes: list[Axes] = [(axis,) for axis in grid.domain_axes]
+    axes: list[Axes] = [(axis,) for axis in mesh.domain_axes]
     if len(dims) == 1:
-        axes = [grid.domain_axes]
-    if len(dims) != len(axes) or len(cuts) != len(dims) or not grid.domain_axes:
+        axes = [mesh.domain_axes]
+    if len(dims) != len(axes) or len(cuts) != len(dims) or not mesh.domain_axes:
         raise LayoutError(
-            f"shard: {grid} has {len(grid.domain_axes)} domain axes, but got dim={dim}, sizes={sizes}. "
+            f"shard: {mesh} has {len(mesh.domain_axes)} domain axes, but got dim={dim}, sizes={sizes}. "
             "Give a dim and a list of sizes for each axis, or one for all of them together."
         )
     if not all(-len(shape) <= d < len(shape) for d in dims) or len({d % len(shape) for d in dims}) < len(dims):
         raise LayoutError(f"shard: dim={dim} must name distinct dims of shape {shape}.")
     splits = []
     for group, d, cut in zip(axes, (d % len(shape) for d in dims), cuts, strict=True):
-        parts = math.prod(grid.shape[axis] for axis in group)
+        parts = math.prod(mesh.shape[axis] for axis in group)
         cut = chunk_sizes(shape[d], parts) if cut is None else cut
         if not isinstance(cut, Sequence) or len(cut) != parts or sum(cut) != shape[d] or min(cut) < 0:
             raise LayoutError(
@@ -82,7 +82,7 @@ def domain_cut(grid: Grid, shape: tuple[int, ...], dim: int | Sequence[int], siz
                 f"but got {cut}."
             )
         splits.append(Split(group, d, bounds_of(map(operator.index, cut))))
-    return grid.whole(shape).with_splits(splits)
+    return mesh.whole(shape).with_splits(splits)
 
 
 def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], sizes: Any = None) -> ShardTensor:
@@ -91,18 +91,18 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
     `dim` names a dim for each domain axis, and `sizes` the sizes of the pieces along each; by default those of
     `torch.chunk`. A data axis splits dim 0.
     """
-    grid = grid_of(mesh)
-    layout = domain_cut(grid, tuple(tensor.shape), dim, sizes)
-    if grid.data_axis is not None:
+    info = mesh_info(mesh)
+    layout = domain_cut(info, tuple(tensor.shape), dim, sizes)
+    if info.data_axis is not None:
         if layout.splits_on(0):
-            raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {grid} splits. Add a batch dim.")
-        batch = Split((grid.data_axis,), 0, bounds_of(chunk_sizes(len(tensor), grid.shape[grid.data_axis])))
+            raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {info} splits. Add a batch dim.")
+        batch = Split((info.data_axis,), 0, bounds_of(chunk_sizes(len(tensor), info.shape[info.data_axis])))
         layout = layout.with_splits((*layout.splits, batch))
     if not isinstance(tensor, ShardTensor | DTensor):
-        transport.current.handed(grid, layout.whole, tensor)
-    grid.habits.remember(layout)
-    result = functions.moved(tensor, layout, grid)
-    return result if result.device == grid.device else result.to(grid.device)
+        transport.current.handed(info, layout.whole, tensor)
+    info.habits.remember(layout)
+    result = functions.redistributed(tensor, layout, info)
+    return result if result.device == info.device else result.to(info.device)
 
 
 def scatter_tensor(
@@ -115,28 +115,30 @@ def scatter_tensor(
     requires_grad: bool = False,
 ) -> ShardTensor:
     """Send each rank its piece of a tensor that only rank `global_src` holds. The result is a new leaf."""
-    grid = grid_of(mesh)
+    info = mesh_info(mesh)
     if isinstance(tensor, ShardTensor) and tensor._value.peek().loose:
         tensor = tensor.to_local()
-    source = next((coordinate for coordinate, rank in grid.ranks.items() if rank == global_src), None)
+    source = next((coordinate for coordinate, rank in info.ranks.items() if rank == global_src), None)
     if source is None:
-        raise LayoutError(f"scatter_tensor: global_src={global_src} is not a rank of {grid}.")
-    mine = tensor if source == grid.me and type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
-    note = collectives.share_notes(grid, None if mine is None else [list(mine.shape), str(mine.dtype)])[source]
+        raise LayoutError(f"scatter_tensor: global_src={global_src} is not a rank of {info}.")
+    mine = tensor if source == info.me and type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
+    note = collectives.all_gather_object(info, None if mine is None else [list(mine.shape), str(mine.dtype)])[source]
     if note is None:
         raise LayoutError(f"scatter_tensor: rank {global_src} is the source, but has no plain tensor.")
     shape, found = tuple(note[0]), getattr(torch, note[1].removeprefix("torch."))
     if (global_shape is not None and tuple(global_shape) != shape) or dtype not in (None, found):
         raise LayoutError(f"scatter_tensor: the source has {found} of shape {shape}, not {dtype} of {global_shape}.")
-    request = Request(grid, placements, len(shape))
+    request = ParsedPlacements(info, placements, len(shape))
     if request.partial:
         raise LayoutError(f"scatter_tensor: placements must be Shard or Replicate, but got {placements}.")
-    layout, axes = request.layout(shape, {}), tuple(range(len(grid.shape)))
-    holder = bounds_of(int(coordinate == source) for coordinate in grid.ranks)
+    layout, axes = request.layout(shape, {}), tuple(range(len(info.shape)))
+    holder = bounds_of(int(coordinate == source) for coordinate in info.ranks)
     held = layout.whole.with_splits([Split(axes, None, holder)])
     if mine is None:
-        piece = torch.empty(held.local_shape(grid.me), dtype=found, device=grid.device)
+        piece = torch.empty(held.local_shape(info.me), dtype=found, device=info.device)
     else:
-        piece = mine.detach().to(grid.device).resolve_conj().resolve_neg()
-    grid.habits.remember(layout)
-    return functions.from_piece(move(grid, piece, held, layout).clone(), layout, grid).requires_grad_(requires_grad)
+        piece = mine.detach().to(info.device).resolve_conj().resolve_neg()
+    info.habits.remember(layout)
+    return functions.from_local(redistribute(info, piece, held, layout).clone(), layout, info).requires_grad_(
+        requires_grad
+    )

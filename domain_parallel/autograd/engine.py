@@ -15,9 +15,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch import private
-from ..comm.mesh import Grid, any_grids
+from ..comm.mesh import MeshInfo, any_meshes
 from ..dispatch import saved_specs
-from ..tensor.base import Carrier
+from ..tensor.base import ShardTensorBase
 from . import functions
 from .factories import BackwardZeros, Factories
 from .functions import conformed, from_dtensor, plain_gradient, to_plain
@@ -34,7 +34,7 @@ _REPEATING = ("ExpandBackward0", "RepeatBackward0")
 
 class _Running(NamedTuple):
     buckets: Buckets | None
-    shared_by: Grid | None  # the ranks that all run this pass, where parameters on a GPU have to be kept equal
+    shared_by: MeshInfo | None  # the ranks that all run this pass, where parameters on a GPU have to be kept equal
 
 
 _passes: list[_Running] = []  # a stack: reentrant checkpointing nests backward passes
@@ -54,12 +54,12 @@ class _Completed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
-        buckets, grid = _passes[-1] if _passes and ctx.leaf is not None else (None, None)
+        buckets, mesh = _passes[-1] if _passes and ctx.leaf is not None else (None, None)
         if grad is not None and ctx.leaf is not None and _may_drift(ctx.leaf):
-            if isinstance(grad, Carrier) and not grad._value.spec.loose:
-                grad = as_mean_of_ranks(grad, grad._value.spec.grid)
-            elif grid and grad.layout == torch.strided and not (grid := _holders(ctx.leaf, grid)).outside:
-                grad = as_mean_of_ranks(grad, grid)
+            if isinstance(grad, ShardTensorBase) and not grad._value.spec.loose:
+                grad = as_mean_of_ranks(grad, grad._value.spec.mesh)
+            elif mesh and grad.layout == torch.strided and not (mesh := _holders(ctx.leaf, mesh)).outside:
+                grad = as_mean_of_ranks(grad, mesh)
         if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
             return None
         share = share_to_average(ctx.leaf, grad) if buckets else None
@@ -81,16 +81,16 @@ def _computed_by_each_rank(nodes: list[Any]) -> list[Any]:
     return [child for child in dict.fromkeys(children) if hasattr(child, "variable") and _may_drift(child.variable)]
 
 
-def _holders(leaf: torch.Tensor, grid: Grid) -> Grid:
+def _holders(leaf: torch.Tensor, mesh: MeshInfo) -> MeshInfo:
     """The ranks of a pass's mesh that have a copy of the parameter."""
-    return grid if {*grid.ranks.values()} <= {*replicated_over[leaf].ranks.values()} else replicated_over[leaf]
+    return mesh if {*mesh.ranks.values()} <= {*replicated_over[leaf].ranks.values()} else replicated_over[leaf]
 
 
-def _equalised(leaf: torch.Tensor, grid: Grid, buckets: Buckets | None, grads: Gradients) -> Gradients:
+def _equalised(leaf: torch.Tensor, mesh: MeshInfo, buckets: Buckets | None, grads: Gradients) -> Gradients:
     """Average a plain gradient over the ranks: in a bucket if it may wait, and otherwise now."""
-    if grads[0] is None or grads[0].layout != torch.strided or (grid := _holders(leaf, grid)).outside:
+    if grads[0] is None or grads[0].layout != torch.strided or (mesh := _holders(leaf, mesh)).outside:
         return grads
-    grad = as_mean_of_ranks(grads[0], grid)
+    grad = as_mean_of_ranks(grads[0], mesh)
     return (None if buckets and buckets.accept(leaf, grad) else to_plain(grad),)
 
 
@@ -117,18 +117,18 @@ def _module_of(node: Any) -> str:
 
 def _for_edge(grad: Any, node: Any) -> Any:
     """A gradient from user code, in a kind that `node` can take."""
-    if not isinstance(grad, Carrier | DTensor) or node is None:
+    if not isinstance(grad, ShardTensorBase | DTensor) or node is None:
         return grad
     if hasattr(node, "variable"):
         return conformed(grad, node.variable)
-    if isinstance(grad, Carrier) and TAKES_DTENSORS in node.metadata:
+    if isinstance(grad, ShardTensorBase) and TAKES_DTENSORS in node.metadata:
         return functions.to_dtensor(grad, *node.metadata[TAKES_DTENSORS])
     module = _module_of(node)
     if module.startswith("torch.distributed.tensor"):
-        return grad.to_dtensor() if isinstance(grad, Carrier) else grad  # type: ignore[attr-defined]
+        return grad.to_dtensor() if isinstance(grad, ShardTensorBase) else grad  # type: ignore[attr-defined]
     if module or saved_specs.operands_of(node) or node.name().endswith("CopySlices"):
         return _adopted((grad,))[0]
-    return plain_gradient(grad) if isinstance(grad, Carrier) else grad
+    return plain_gradient(grad) if isinstance(grad, ShardTensorBase) else grad
 
 
 def _convert_outputs(edges: Sequence[Any], grads: Gradients, _: Gradients) -> Gradients:
@@ -151,7 +151,7 @@ def _nodes(roots: Sequence[Any]) -> list[Any]:
     return nodes
 
 
-def _guard(nodes: list[Any], grid: Grid, stack: contextlib.ExitStack) -> None:
+def _guard(nodes: list[Any], mesh: MeshInfo, stack: contextlib.ExitStack) -> None:
     for node in nodes:
         if hasattr(node, "variable"):
             stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, node.variable)))
@@ -162,32 +162,32 @@ def _guard(nodes: list[Any], grid: Grid, stack: contextlib.ExitStack) -> None:
         if exposed or (module and not module.startswith((*_OURS, "torch.distributed.tensor"))):
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
         if (operands := saved_specs.operands_of(node)) and node.name().startswith(BackwardZeros.NODES):
-            BackwardZeros(operands[0].grid, loose=False).attach(node, stack)
+            BackwardZeros(operands[0].mesh, loose=False).attach(node, stack)
         elif module and private.output_count(node) > 1:
-            BackwardZeros(grid, loose=True).attach(node, stack)
+            BackwardZeros(mesh, loose=True).attach(node, stack)
 
 
-def _grid(tensors: Sequence[Any], nodes: list[Any]) -> Grid | None:
+def _grid(tensors: Sequence[Any], nodes: list[Any]) -> MeshInfo | None:
     """The mesh of the first ShardTensor that a backward pass involves, if it involves any."""
     for tensor in tensors:
-        if isinstance(tensor, Carrier):
-            return tensor._value.spec.grid
+        if isinstance(tensor, ShardTensorBase):
+            return tensor._value.spec.mesh
     for node in nodes:
         if operands := saved_specs.operands_of(node):
-            return operands[0].grid
-        if isinstance(getattr(node, "variable", None), Carrier):
-            return node.variable._value.spec.grid
-        if _module_of(node).startswith(_OURS) and hasattr(node, "grid"):
-            return node.grid
+            return operands[0].mesh
+        if isinstance(getattr(node, "variable", None), ShardTensorBase):
+            return node.variable._value.spec.mesh
+        if _module_of(node).startswith(_OURS) and hasattr(node, "mesh"):
+            return node.mesh
     return None
 
 
-def _share_losses(roots: Sequence[Any], grid: Grid) -> None:
+def _share_losses(roots: Sequence[Any], mesh: MeshInfo) -> None:
     """So that any rank may log the loss alone."""
     with private.below_autograd():
-        saved_specs.resolve_losses(grid)
-        for value in (root._value for root in roots if isinstance(root, Carrier)):
-            value.resolve()
+        saved_specs.resolve_losses(mesh)
+        for value in (root._value for root in roots if isinstance(root, ShardTensorBase)):
+            value.reduce_partial()
             if value.spec.layout.numel == 1:
                 value.share(saved_specs.Pass.ranks)
 
@@ -202,11 +202,11 @@ def run_backward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not any_grids():  # a program without meshes keeps torch's speed
+    if not any_meshes():  # a program without meshes keeps torch's speed
         return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
     with private.no_torch_function():
         nodes = _nodes(roots)
-    if (grid := _grid((*roots, *grads), nodes)) is None:
+    if (mesh := _grid((*roots, *grads), nodes)) is None:
         return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
 
     def conform(grads: Gradients, tensors: Sequence[Any]) -> Gradients:
@@ -216,7 +216,7 @@ def run_backward(
 
     crossings = {node.ranks for node in nodes if hasattr(node, "ranks") and _module_of(node).startswith(_OURS)}
     saved_specs.Pass.ranks = frozenset().union(*crossings, saved_specs.Pass.ranks if _passes else ())
-    _share_losses(roots, grid)
+    _share_losses(roots, mesh)
     buckets = None if create_graph or inputs else Buckets()
     if not _passes:
         _to_average.clear()
@@ -224,20 +224,20 @@ def run_backward(
         found = (node.variable for node in nodes if hasattr(node, "variable"))
         _to_average.update((replicas_of[leaf], None) for leaf in found if leaf in replicas_of)
     with contextlib.ExitStack() as stack:
-        _guard(nodes, grid, stack)
+        _guard(nodes, mesh, stack)
         is_shared = replicated_over and (_involves_other_ranks(nodes) or (_passes and _passes[-1].shared_by))
         with torch.set_grad_enabled(create_graph):
             drifting = _computed_by_each_rank(nodes) if is_shared else []
         for node in drifting:
-            stack.enter_context(node.register_prehook(functools.partial(_equalised, node.variable, grid, buckets)))
+            stack.enter_context(node.register_prehook(functools.partial(_equalised, node.variable, mesh, buckets)))
         if buckets and nodes:  # queued first, so that the callbacks of others find the gradients in place
             stack.enter_context(nodes[0].register_prehook(lambda _: private.at_end_of_backward(buckets.finish)))
         del nodes
         stack.enter_context(private.with_torch_function())  # hooks and recomputations are user code
-        stack.enter_context(Factories.resumed(grid))
+        stack.enter_context(Factories.resumed(mesh))
         # A process has one device. On a thread of its own, the pass would lose the user's line from its stack.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        _passes.append(_Running(buckets, grid if is_shared else None))
+        _passes.append(_Running(buckets, mesh if is_shared else None))
         stack.callback(_passes.pop)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
     for replicas in sorted(_to_average, key=lambda replicas: replicas.number) if not _passes else ():
@@ -246,7 +246,7 @@ def run_backward(
         return results
     leaves = {id(node.variable) for node in drifting}
     pairs = zip(conform(results, inputs), inputs, strict=True)
-    return tuple(_equalised(leaf, grid, None, (grad,))[0] if id(leaf) in leaves else grad for grad, leaf in pairs)
+    return tuple(_equalised(leaf, mesh, None, (grad,))[0] if id(leaf) in leaves else grad for grad, leaf in pairs)
 
 
 @functools.cache

@@ -15,36 +15,36 @@ from torch.overrides import TorchFunctionMode
 
 from .._torch import private
 from ..comm.backends import CPU
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..dispatch import saved_specs
 from ..layout.cut import Layout
-from ..tensor.base import Carrier, wrap
-from ..tensor.lazy import Compute, Recipe
-from ..tensor.spec import Form, spec_of
-from ..tensor.storage import Value
+from ..tensor.base import ShardTensorBase, wrap
+from ..tensor.lazy import Compute, LazyShard
+from ..tensor.spec import TensorMeta, spec_of
+from ..tensor.storage import ShardStorage
 from .functions import to_plain
 
 _OWN_PACKAGES = [f"domain_parallel.{name}" for name in ("_torch", "autograd", "comm", "dispatch", "replay", "tensor")]
 
 
-def _deferred(form: Form, layout: Layout, grid: Grid, compute: Compute, loose: bool) -> Any:
-    return wrap(Value(spec_of(form, layout, grid, True, loose), None, Recipe(grid, layout, compute)))
+def _deferred(form: TensorMeta, layout: Layout, mesh: MeshInfo, compute: Compute, loose: bool) -> Any:
+    return wrap(ShardStorage(spec_of(form, layout, mesh, True, loose), None, LazyShard(mesh, layout, compute)))
 
 
-def constant(form: Form, fill: Any, layout: Layout, grid: Grid, loose: bool = False) -> Any:
+def constant(form: TensorMeta, fill: Any, layout: Layout, mesh: MeshInfo, loose: bool = False) -> Any:
     """A tensor full of `fill`, cut like `layout` and open to further cuts on the other mesh axes."""
     element = torch.full((), fill, dtype=form.dtype, device=form.device)
 
     def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-        return element.expand(wanted.local_shape(grid.me)), wanted
+        return element.expand(wanted.local_shape(mesh.me)), wanted
 
     if layout.has_free_axis and layout.numel > 1:
-        return _deferred(form, layout, grid, compute, loose)
+        return _deferred(form, layout, mesh, compute, loose)
     piece = compute(layout)[0].clone()
-    return piece if loose else wrap(Value(spec_of(form, layout, grid), piece))
+    return piece if loose else wrap(ShardStorage(spec_of(form, layout, mesh), piece))
 
 
-def _plain_if_loose(tensor: Carrier) -> torch.Tensor:
+def _plain_if_loose(tensor: ShardTensorBase) -> torch.Tensor:
     return to_plain(tensor).detach() if tensor._value.peek().loose else tensor
 
 
@@ -56,9 +56,9 @@ class Factories(TorchFunctionMode):
     SETTERS = (torch.Tensor.data.__set__, torch.Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
     _spans: ClassVar[deque[range]] = deque(maxlen=1024)  # autograd's numbers of the nodes made under the mode
 
-    def __init__(self, grid: Grid, resuming: bool = False) -> None:
+    def __init__(self, mesh: MeshInfo, resuming: bool = False) -> None:
         super().__init__()
-        self.grid, self.resuming, self.start, self.used = grid, resuming, private.sequence_number(), False
+        self.mesh, self.resuming, self.start, self.used = mesh, resuming, private.sequence_number(), False
 
     def __exit__(self, *error: Any) -> None:
         if self.used:
@@ -72,9 +72,9 @@ class Factories(TorchFunctionMode):
         return node is not None and any(private.node_number(node) in span for span in reversed(self._spans))
 
     @classmethod
-    def resumed(cls, grid: Grid) -> contextlib.AbstractContextManager[Any]:
+    def resumed(cls, mesh: MeshInfo) -> contextlib.AbstractContextManager[Any]:
         """For a backward pass, in which activation checkpointing may run parts of `forward` again."""
-        return cls(grid, resuming=True) if cls._spans else contextlib.nullcontext()
+        return cls(mesh, resuming=True) if cls._spans else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -84,7 +84,7 @@ class Factories(TorchFunctionMode):
             return func(*args, **kwargs)
         if func not in self.CONSTANTS and func not in self.RAMPS:  # it reaches a tensor's memory past the dispatcher
             keep = 1 if func in self.SETTERS else 0
-            rest, kwargs = private.pytree.tree_map_only(Carrier, _plain_if_loose, (args[keep:], kwargs))
+            rest, kwargs = private.pytree.tree_map_only(ShardTensorBase, _plain_if_loose, (args[keep:], kwargs))
             return func(*args[:keep], *rest, **kwargs)
         if not self._applies():
             return func(*args, **kwargs)
@@ -93,17 +93,17 @@ class Factories(TorchFunctionMode):
         special = any(kwargs.get(name) is not None for name in ("out", "layout", "names")) or kwargs.get("pin_memory")
         device = torch.empty(0, device=kwargs.get("device")).device
         of_tensors = any(isinstance(arg, torch.Tensor) for arg in private.pytree.tree_leaves((args, kwargs)))
-        if by_torch or special or of_tensors or kwargs.get("requires_grad") or device not in (self.grid.device, CPU):
+        if by_torch or special or of_tensors or kwargs.get("requires_grad") or device not in (self.mesh.device, CPU):
             return func(*args, **kwargs)
         self.used = True
         if func in self.RAMPS:  # one axis of a grid: torch computes it, so that its values are torch's to the bit
             with private.below_autograd():
                 ramp = func(*args, **{**kwargs, "device": device})
-            layout = self.grid.whole(ramp.shape)
-            return _deferred(Form.of(ramp), layout, self.grid, lambda wanted: (ramp, layout), True)
-        form = Form.of(func(*args, **{**kwargs, "device": "meta"}), device)
+            layout = self.mesh.whole(ramp.shape)
+            return _deferred(TensorMeta.of(ramp), layout, self.mesh, lambda wanted: (ramp, layout), True)
+        form = TensorMeta.of(func(*args, **{**kwargs, "device": "meta"}), device)
         fill = kwargs.get("fill_value", args[-1] if args else None) if func is torch.full else self.CONSTANTS[func]
-        return constant(form, fill, self.grid.whole(form.shape), self.grid, True)
+        return constant(form, fill, self.mesh.whole(form.shape), self.mesh, True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,9 +120,9 @@ class BackwardZeros(private.TorchDispatchMode):
 
     NODES = ("Split", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort", "Kthvalue", "Median", "Mode")
 
-    def __init__(self, grid: Grid, loose: bool) -> None:
+    def __init__(self, mesh: MeshInfo, loose: bool) -> None:
         super().__init__()
-        self.grid, self.loose, self.active, self.left = grid, loose, False, 0.0
+        self.mesh, self.loose, self.active, self.left = mesh, loose, False, 0.0
 
     def attach(self, node: Any, stack: contextlib.ExitStack) -> None:
         stack.enter_context(node.register_prehook(self._before))
@@ -130,7 +130,7 @@ class BackwardZeros(private.TorchDispatchMode):
 
     def _before(self, grads: Sequence[Any]) -> None:
         self.left = sum(grad is None for grad in grads) if self.loose else math.inf
-        self.active = bool(self.left) and any(isinstance(g, Carrier) and not g._value.spec.loose for g in grads)
+        self.active = bool(self.left) and any(isinstance(g, ShardTensorBase) and not g._value.spec.loose for g in grads)
         if self.active:
             self.__enter__()
 
@@ -140,10 +140,10 @@ class BackwardZeros(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not torch.ops.aten.zeros.default or not self.left or (self.grid.outside and self.loose):
+        if func is not torch.ops.aten.zeros.default or not self.left or (self.mesh.outside and self.loose):
             with private.no_torch_function():  # this is torch's call, passed on, and not the user's
                 return func(*args, **kwargs)
         self.left -= 1
-        form = Form.of(func(*args, **{**kwargs, "device": "meta"}), kwargs.get("device") or self.grid.device)
-        layout = saved_specs.forward_layout(form.shape, self.grid) or self.grid.whole(form.shape)
-        return constant(form, 0, layout, self.grid, self.loose and not layout.splits)
+        form = TensorMeta.of(func(*args, **{**kwargs, "device": "meta"}), kwargs.get("device") or self.mesh.device)
+        layout = saved_specs.forward_layout(form.shape, self.mesh) or self.mesh.whole(form.shape)
+        return constant(form, 0, layout, self.mesh, self.loose and not layout.splits)

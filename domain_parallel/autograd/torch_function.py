@@ -11,14 +11,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch import private
-from ..comm.mesh import grid_of, several_grids
+from ..comm.mesh import mesh_info, several_meshes
 from ..dispatch import saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import Args, Kwargs
-from ..tensor.base import Carrier, grid_in
+from ..tensor.base import ShardTensorBase, mesh_of_op
 from ..tensor.placements import lifted
 from .engine import EXPOSED, TAKES_DTENSORS, plain_operand
-from .functions import conformed, from_dtensor, gradient_placements, moved, on_grid, to_dtensor, to_plain
+from .functions import conformed, from_dtensor, gradient_placements, on_mesh, redistributed, to_dtensor, to_plain
 
 Handler = Callable[..., Any]
 
@@ -62,7 +62,7 @@ def _has_others(args: Any) -> bool:
     """Whether any argument is a tensor of another kind."""
     for arg in args:
         kind = type(arg)
-        if kind is Carrier._public or kind is int or kind is float:
+        if kind is ShardTensorBase._public or kind is int or kind is float:
             continue
         if isinstance(arg, torch.Tensor) or ((kind is list or kind is tuple) and _has_others(arg)):
             return True
@@ -70,25 +70,25 @@ def _has_others(args: Any) -> bool:
 
 
 def _prepared(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, Carrier):
+    if isinstance(tensor, ShardTensorBase):
         return tensor
     if isinstance(tensor, DTensor):
         node: Any = tensor.grad_fn
         if node is not None and not torch.is_grad_enabled():  # in a custom Function, whose backward returns our kind
-            node.metadata[TAKES_DTENSORS] = grid_of(tensor.device_mesh), gradient_placements(tensor)
+            node.metadata[TAKES_DTENSORS] = mesh_info(tensor.device_mesh), gradient_placements(tensor)
         return from_dtensor(tensor)
     return plain_operand(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
 
 
 def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> torch.Tensor:
     """What is written into a plain tensor or a DTensor takes that kind first, so that its gradient finds back."""
-    if not isinstance(tensor, Carrier):
+    if not isinstance(tensor, ShardTensorBase):
         return tensor
     spec = tensor._value.peek()
     if isinstance(target, DTensor):
         same_cut = spec.shape == target.shape and not any(placement.is_partial() for placement in target.placements)
         if same_cut:
-            return to_dtensor(tensor, grid_of(target.device_mesh), target.placements)
+            return to_dtensor(tensor, mesh_info(target.device_mesh), target.placements)
         return tensor.to_dtensor()  # type: ignore[attr-defined]
     if is_gather(spec):
         report(func.__name__, spec, INTO_PLAIN)
@@ -123,8 +123,8 @@ def _call_on_lists(func: Any, args: Args, kwargs: Kwargs) -> Any:
     for at in range(count):
         element = [arg[at : at + 1] if type(arg) in (list, tuple) else arg for arg in (*args, *kwargs.values())]
         first, *_ = tensors = list(_tensors(element))
-        if any(isinstance(tensor, Carrier) for tensor in tensors):
-            into_other = _writes_first(func) and not isinstance(first, Carrier)
+        if any(isinstance(tensor, ShardTensorBase) for tensor in tensors):
+            into_other = _writes_first(func) and not isinstance(first, ShardTensorBase)
             element = _mapped(functools.partial(_for_writing_into, first, func) if into_other else _prepared, element)
         results += func(*element[: len(args)], **dict(zip(kwargs, element[len(args) :]))) or ()
     return tuple(results)
@@ -133,19 +133,19 @@ def _call_on_lists(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
     """Bring to the op's mesh the operands that no rank would have to gather for it, such as a loss."""
     tensors = list(_tensors((*args, *kwargs.values())))
-    ours = [tensor for tensor in tensors if isinstance(tensor, Carrier) and not tensor._value.spec.loose]
-    if len({tensor._value.spec.grid for tensor in ours}) < 2 or func in _AS_THEY_ARE or is_list_op(func):
+    ours = [tensor for tensor in tensors if isinstance(tensor, ShardTensorBase) and not tensor._value.spec.loose]
+    if len({tensor._value.spec.mesh for tensor in ours}) < 2 or func in _AS_THEY_ARE or is_list_op(func):
         return args, kwargs
     pairs = zip(tensors, _tensors((*given[0], *given[1].values())), strict=True)
     dtensors = {id(tensor): before for tensor, before in pairs if isinstance(before, DTensor)}
-    grid = grid_in(ours[:1] if _writes_first(func) else [t for t in ours if id(t) not in dtensors] or ours)
+    mesh = mesh_of_op(ours[:1] if _writes_first(func) else [t for t in ours if id(t) not in dtensors] or ours)
 
     def brought(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, Carrier) or tensor._value.spec.loose or tensor._value.spec.grid is grid:
+        if not isinstance(tensor, ShardTensorBase) or tensor._value.spec.loose or tensor._value.spec.mesh is mesh:
             return tensor
-        if id(tensor) in dtensors and (layout := lifted(dtensors[id(tensor)], grid)):
-            return moved(tensor, layout, grid)
-        return tensor if tensor._value.peek().layout.is_spread else on_grid(tensor, grid)
+        if id(tensor) in dtensors and (layout := lifted(dtensors[id(tensor)], mesh)):
+            return redistributed(tensor, layout, mesh)
+        return tensor if tensor._value.peek().layout.is_spread else on_mesh(tensor, mesh)
 
     return _map(brought, args, kwargs)
 
@@ -160,20 +160,20 @@ def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
             first = args[0] if args else None
             if is_list_op(func):
                 return _call_on_lists(func, args, kwargs)
-            if isinstance(first, torch.Tensor) and not isinstance(first, Carrier) and _writes_first(func):
+            if isinstance(first, torch.Tensor) and not isinstance(first, ShardTensorBase) and _writes_first(func):
                 args, kwargs = _map(functools.partial(_for_writing_into, first, func), args, kwargs)
                 return func(*args, **kwargs)
             if isinstance(out := kwargs.get("out"), DTensor):
                 result = call(func, args, {name: arg for name, arg in kwargs.items() if name != "out"})
                 return out.copy_(_for_writing_into(out, func, result))
             args, kwargs = _map(_prepared, args, kwargs)
-        if several_grids() and (len(args) > 1 or kwargs or (args and type(args[0]) in (list, tuple))):
+        if several_meshes() and (len(args) > 1 or kwargs or (args and type(args[0]) in (list, tuple))):
             args, kwargs = _on_one_mesh(func, args, kwargs, given)
         return OVERRIDES.get(func, func)(*args, **kwargs)
 
 
 @override(_tensor.grad_fn.__get__)
-def _grad_fn(tensor: Carrier) -> Any:
+def _grad_fn(tensor: ShardTensorBase) -> Any:
     """Whoever holds a node can hook it, and a hook can return a DTensor."""
     node: Any = tensor.grad_fn
     if node is not None:
@@ -182,7 +182,7 @@ def _grad_fn(tensor: Carrier) -> Any:
 
 
 @override(_tensor.register_hook)
-def _register_hook(tensor: Carrier, hook: Callable[[torch.Tensor], Any]) -> Any:
+def _register_hook(tensor: ShardTensorBase, hook: Callable[[torch.Tensor], Any]) -> Any:
     @functools.wraps(hook)
     def adopting(grad: torch.Tensor) -> Any:
         result = hook(grad)
@@ -205,7 +205,7 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 
 @override(_tensor.data.__set__)
-def _set_data(tensor: Carrier, data: torch.Tensor) -> None:
-    data = on_grid(data.detach(), tensor._value.spec.grid)
+def _set_data(tensor: ShardTensorBase, data: torch.Tensor) -> None:
+    data = on_mesh(data.detach(), tensor._value.spec.mesh)
     tensor.data = data
     tensor._value = data._value

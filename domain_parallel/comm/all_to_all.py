@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from ..layout.cut import Axes, Coordinate, along
-from .collectives import gather_stack
-from .mesh import Grid
+from .collectives import all_gather
+from .mesh import MeshInfo
 from .transport import Exchange
 
 Parcels = dict[Coordinate, torch.Tensor]
 
 
-def start_swap(
-    grid: Grid, parcels: Parcels, lengths: Mapping[Coordinate, int], like: torch.Tensor, dim: int = 0
+def start_all_to_all_v(
+    mesh: MeshInfo, parcels: Parcels, lengths: Mapping[Coordinate, int], like: torch.Tensor, dim: int = 0
 ) -> Callable[[], Parcels]:
     """Send `parcels`, and receive tensors like `like` with the given `lengths` in `dim`. The function waits for them.
 
@@ -23,11 +23,11 @@ def start_swap(
     """
     before, after = like.shape[:dim], like.shape[dim + 1 :]
     received = {
-        peer: parcels[peer] if peer == grid.me else like.new_empty(*before, length, *after)
+        peer: parcels[peer] if peer == mesh.me else like.new_empty(*before, length, *after)
         for peer, length in lengths.items()
     }
-    sends, receives = ([(p, t) for p, t in side.items() if p != grid.me and t.numel()] for side in (parcels, received))
-    exchange = Exchange(grid, sends, receives)
+    sends, receives = ([(p, t) for p, t in side.items() if p != mesh.me and t.numel()] for side in (parcels, received))
+    exchange = Exchange(mesh, sends, receives)
 
     def finish() -> Parcels:
         exchange.wait()
@@ -36,12 +36,12 @@ def start_swap(
     return finish
 
 
-def swap(
-    grid: Grid, axes: Axes, parcels: Sequence[torch.Tensor], lengths: Sequence[int] | None = None
+def all_to_all_v(
+    mesh: MeshInfo, axes: Axes, parcels: Sequence[torch.Tensor], lengths: Sequence[int] | None = None
 ) -> list[torch.Tensor]:
     """One parcel to and from each part of `axes`. Unless given, the `lengths` of those to come travel first."""
-    peers = list(along(grid.shape, axes, grid.me))
+    peers = list(along(mesh.shape, axes, mesh.me))
     if lengths is None:
-        table = gather_stack(grid, torch.tensor([len(parcel) for parcel in parcels], device=grid.device), axes)
-        lengths = table[:, peers.index(grid.me)].tolist()
-    return list(start_swap(grid, dict(zip(peers, parcels)), dict(zip(peers, lengths)), parcels[0])().values())
+        table = all_gather(mesh, torch.tensor([len(parcel) for parcel in parcels], device=mesh.device), axes)
+        lengths = table[:, peers.index(mesh.me)].tolist()
+    return list(start_all_to_all_v(mesh, dict(zip(peers, parcels)), dict(zip(peers, lengths)), parcels[0])().values())

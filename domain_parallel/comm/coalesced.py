@@ -9,14 +9,14 @@ import torch
 
 from ..layout.cut import Axes, along
 from . import collectives
-from .mesh import Grid
+from .mesh import MeshInfo
 from .transport import Exchange, as_bytes
 
 
 class Share(NamedTuple):
     """This rank's tensor. The ranks along `axes` have one of the same shape."""
 
-    grid: Grid
+    mesh: MeshInfo
     axes: Axes
     tensor: torch.Tensor
 
@@ -36,21 +36,21 @@ def unpack(buffer: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Ten
     return [parts[at].view(tensor.dtype).view(tensor.shape).to(tensor.device) for at, tensor in enumerate(like)]
 
 
-def gather_together(shares: Sequence[Share]) -> list[list[torch.Tensor]]:
+def all_gather_coalesced(shares: Sequence[Share]) -> list[list[torch.Tensor]]:
     """For each share, those of all ranks along its axes, in the order of their parts. A peer gets one message."""
-    peers = [[grid.ranks[c] for c in along(grid.shape, axes, grid.me)] for grid, axes, _ in shares]
-    found = [{grid.ranks[grid.me]: tensor} for grid, _, tensor in shares]
+    peers = [[mesh.ranks[c] for c in along(mesh.shape, axes, mesh.me)] for mesh, axes, _ in shares]
+    found = [{mesh.ranks[mesh.me]: tensor} for mesh, _, tensor in shares]
     direct: dict[int, list[int]] = {}
-    large: dict[tuple[Grid, Axes], list[int]] = {}
-    for at, (grid, axes, _) in enumerate(shares):
+    large: dict[tuple[MeshInfo, Axes], list[int]] = {}
+    for at, (mesh, axes, _) in enumerate(shares):
         if len(peers[at]) > collectives.DIRECT_RANKS:
-            large.setdefault((grid, axes), []).append(at)
+            large.setdefault((mesh, axes), []).append(at)
         else:
             for peer in set(peers[at]) - found[at].keys():
                 direct.setdefault(peer, []).append(at)
 
     def packed(members: Sequence[int]) -> torch.Tensor:
-        return pack([shares[at].tensor for at in members], shares[members[0]].grid.device)
+        return pack([shares[at].tensor for at in members], shares[members[0]].mesh.device)
 
     def deliver(peer: int, members: Sequence[int], buffer: torch.Tensor) -> None:
         for at, tensor in zip(members, unpack(buffer, [shares[at].tensor for at in members]), strict=True):
@@ -62,12 +62,12 @@ def gather_together(shares: Sequence[Share]) -> list[list[torch.Tensor]]:
     Exchange(None, sends, receives).wait()
     for (peer,), buffer in receives:
         deliver(peer, direct[peer], buffer)
-    for (grid, axes), members in large.items():
-        for peer, row in zip(peers[members[0]], collectives.gather_stack(grid, packed(members), axes), strict=True):
+    for (mesh, axes), members in large.items():
+        for peer, row in zip(peers[members[0]], collectives.all_gather(mesh, packed(members), axes), strict=True):
             deliver(peer, members, row.clone())  # a row of the stack may be out of alignment
     return [[by_rank[peer] for peer in ranks] for by_rank, ranks in zip(found, peers, strict=True)]
 
 
-def gather_stacks(grid: Grid, tensors: Sequence[torch.Tensor], axes: Axes) -> list[torch.Tensor]:
-    """`gather_stack` of each tensor, in one message."""
-    return [torch.stack(shares) for shares in gather_together([Share(grid, axes, tensor) for tensor in tensors])]
+def all_gather_each(mesh: MeshInfo, tensors: Sequence[torch.Tensor], axes: Axes) -> list[torch.Tensor]:
+    """`all_gather` of each tensor, in one message."""
+    return [torch.stack(shares) for shares in all_gather_coalesced([Share(mesh, axes, tensor) for tensor in tensors])]

@@ -17,9 +17,9 @@ import torch
 
 from ..devices import block_size
 from ..layout.cut import Coordinate, Layout, along
-from .all_to_all import Parcels, start_swap
-from .collectives import gather_stack, identity
-from .mesh import Grid
+from .all_to_all import Parcels, start_all_to_all_v
+from .collectives import all_gather, identity
+from .mesh import MeshInfo
 from .redistribute import indices as expanded
 
 Tensor = torch.Tensor
@@ -73,7 +73,7 @@ def _locate(table: Layout, owners: Sequence[Coordinate], indices: Sequence[Tenso
     return owner, row
 
 
-class Pattern:
+class IndexExchange:
     """Making one takes two rounds: the counts, then the rows' numbers. Every use takes one, between linked ranks only.
 
     `table` and `entries` have no feature dims. `indices` has this rank's piece for each dim of the table, flat.
@@ -83,23 +83,23 @@ class Pattern:
 
     def __init__(
         self,
-        grid: Grid,
+        mesh: MeshInfo,
         table: Layout,
         entries: Layout,
         indices: Sequence[Tensor],
         flag: bool,
         used: Tensor | None = None,
     ) -> None:
-        self.grid, self.entries, self.length = grid, entries, math.prod(table.local_shape(grid.me))
+        self.mesh, self.entries, self.length = mesh, entries, math.prod(table.local_shape(mesh.me))
         spans = [[int(end) for end in index.aminmax()] if len(index) else [0, 0] for index in indices]
         # A bad index is wrapped too, so that its rank keeps in step until all know of it.
         indices = [
             index.long().contiguous() if 0 <= low <= high < size else index.long() % size
             for index, (low, high), size in zip(indices, spans, table.shape)
         ]
-        owners = list(along(grid.shape, [axis for split in table.splits for axis in split.axes], grid.me))
-        me, fixed = owners.index(grid.me), set(table.split_axes) - set(entries.split_axes)
-        linked = [all(peer[axis] == grid.me[axis] for axis in fixed) for peer in owners]
+        owners = list(along(mesh.shape, [axis for split in table.splits for axis in split.axes], mesh.me))
+        me, fixed = owners.index(mesh.me), set(table.split_axes) - set(entries.split_axes)
+        linked = [all(peer[axis] == mesh.me[axis] for axis in fixed) for peer in owners]
         owner, row = _locate(table, owners, indices)
         own = (owner == me) & (row > 0) if used is None else (owner == me) & (row > 0) & used
         away = ~own if used is None else ~own & used
@@ -114,20 +114,22 @@ class Pattern:
                 self.links[peer] = Link(group, slots, len(wanted[peer]))
 
         note = [flag, *(end for span in spans for end in span), *(len(wanted.get(peer, ())) for peer in owners)]
-        notes = gather_stack(grid, row.new_tensor(note), entries.split_axes).cpu()
+        notes = all_gather(mesh, row.new_tensor(note), entries.split_axes).cpu()
         self.flag, ends = bool(notes[:, 0].any()), notes[:, 1 : -len(owners)]
         self.spans = list(zip(ends[:, ::2].amin(0).tolist(), ends[:, 1::2].amax(0).tolist()))
         counts = notes[:, me - len(owners)].tolist()
         asking = {peer: counts[entries.part(entries.split_axes, peer)] for peer, yes in zip(owners, linked) if yes}
-        self.asked = start_swap(grid, wanted, {peer: n for peer, n in asking.items() if n}, row)()
+        self.asked = start_all_to_all_v(mesh, wanted, {peer: n for peer, n in asking.items() if n}, row)()
 
     def _send_back(self, parcels: Parcels, like: Tensor, dim: int) -> Callable[[], Parcels]:
-        return start_swap(self.grid, parcels, {peer: len(rows) for peer, rows in self.asked.items()}, like, dim)
+        return start_all_to_all_v(self.mesh, parcels, {peer: len(rows) for peer, rows in self.asked.items()}, like, dim)
 
     def fetch(self, rows: Tensor, dim: int) -> Callable[[], Parcels]:
         """Begin to get the rows of each link. The function waits for them."""
         parcels = {peer: rows.index_select(dim, index) for peer, index in self.asked.items()}
-        return start_swap(self.grid, parcels, {peer: link.length for peer, link in self.links.items()}, rows, dim)
+        return start_all_to_all_v(
+            self.mesh, parcels, {peer: link.length for peer, link in self.links.items()}, rows, dim
+        )
 
     def read(self, rows: Tensor, dim: int) -> Tensor:
         """Each entry's row."""
@@ -206,7 +208,7 @@ class Pattern:
 
         order = self.own.new_zeros(int(len(self.own) > 0))  # each entry's place in the whole index
         for dim, size in enumerate(self.entries.shape):
-            order = (order[:, None] * size + expanded(self.entries.runs(dim, self.grid.me), order.device)).flatten()
+            order = (order[:, None] * size + expanded(self.entries.runs(dim, self.mesh.me), order.device)).flatten()
         sent = {peer: last(link.length, link.slots, link.entries) for peer, link in self.links.items()}
         claims = self._send_back({peer: order[entries] for peer, entries in sent.items()}, order, 0)()
         own = last(self.length + 1, self.own, torch.arange(len(order), device=order.device))

@@ -24,12 +24,12 @@ from .environment import is_launched
 DATA_AXIS = "data"
 
 
-class Grid:
-    """One for each distinct mesh; get it with `grid_of`."""
+class MeshInfo:
+    """One for each distinct mesh; get it with `mesh_info`."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         coordinate = mesh.get_coordinate()
-        self.mesh = mesh
+        self.device_mesh = mesh
         self.shape: Shape = tuple(mesh.shape)
         self.outside = coordinate is None
         self.me: Coordinate = (-1,) * mesh.ndim if coordinate is None else tuple(coordinate)
@@ -48,7 +48,7 @@ class Grid:
     def places(self) -> dict[int, Coordinate]:
         """Each rank's coordinate. A slice such as `mesh["domain"]` is another mesh on each rank, and stands for all."""
         with private.outside_tracing():
-            root = private.root_of(self.mesh).mesh.flatten().tolist()
+            root = private.root_of(self.device_mesh).mesh.flatten().tolist()
         position = {rank: at for at, rank in enumerate(root)}
         first = min(position[rank] for rank in self.ranks.values())
         places: dict[int, Coordinate] = {}
@@ -69,7 +69,10 @@ class Grid:
     def order(self, axis: int) -> list[int]:
         """For each rank of an axis's process group, its index on that axis."""
         index = {rank: at for at, rank in enumerate(self.lines[axis])}
-        return [index[rank] for rank in (index if _played else dist.get_process_group_ranks(self.mesh.get_group(axis)))]
+        return [
+            index[rank]
+            for rank in (index if _played else dist.get_process_group_ranks(self.device_mesh.get_group(axis)))
+        ]
 
     def whole(self, shape: Shape) -> Layout:
         return Layout(self.shape, tuple(shape))
@@ -82,53 +85,53 @@ class Grid:
             )
 
     def __str__(self) -> str:
-        names = self.mesh.mesh_dim_names
+        names = self.device_mesh.mesh_dim_names
         ranks = list(self.ranks.values())
         some = f" of ranks {reprlib.repr(ranks)}" if len(ranks) < world_size() else ""
         return f"mesh {dict(zip(names, self.shape, strict=True)) if names else self.shape}{some}"
 
 
-_grids: dict[tuple[DeviceMesh, object], Grid] = {}
+_meshes: dict[tuple[DeviceMesh, object], MeshInfo] = {}
 _played: list[tuple[int, int]] = []  # during a dry run: the rank that this process plays, and of how many
 
 
 @contextlib.contextmanager
 def playing(rank: int, shape: Shape, names: tuple[str, ...], device_type: str = "cpu") -> Iterator[DeviceMesh]:
     """Be one rank of a job that does not exist, on a CPU mesh without process groups. Real meshes are set aside."""
-    real = dict(_grids)
-    _grids.clear()
+    real = dict(_meshes)
+    _meshes.clear()
     _played.append((rank, math.prod(shape)))
     try:
         yield private.mesh_without_groups(rank, shape, names, device_type)
     finally:
         _played.pop()
-        _grids.clear()
-        _grids.update(real)
+        _meshes.clear()
+        _meshes.update(real)
 
 
-def grid_of(mesh: DeviceMesh) -> Grid:
+def mesh_info(mesh: DeviceMesh) -> MeshInfo:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"expected a DeviceMesh, such as init_mesh() returns, but got {type(mesh).__name__}")
     key = (mesh, dist.group.WORLD)  # a mesh does not outlive its process group
-    if key not in _grids:
-        _grids[key] = Grid(mesh)
-    return _grids[key]
+    if key not in _meshes:
+        _meshes[key] = MeshInfo(mesh)
+    return _meshes[key]
 
 
-def forget_grids() -> None:
-    _grids.clear()
+def forget_meshes() -> None:
+    _meshes.clear()
 
 
-def any_grids() -> bool:
-    return bool(_grids)
+def any_meshes() -> bool:
+    return bool(_meshes)
 
 
-def several_grids() -> bool:
-    return len(_grids) > 1
+def several_meshes() -> bool:
+    return len(_meshes) > 1
 
 
-def known_grids() -> list[Grid]:
-    return [grid for (_, world), grid in _grids.items() if world is dist.group.WORLD]
+def known_meshes() -> list[MeshInfo]:
+    return [mesh for (_, world), mesh in _meshes.items() if world is dist.group.WORLD]
 
 
 def _let_gloo_wait_its_turn() -> None:

@@ -10,8 +10,8 @@ import torch
 
 from .._torch import private
 from ..layout.cut import Box, Coordinate, Layout, Runs, Shape
-from ..layout.transfer import Overlap, Wants, plan_crossing, plan_transfer
-from .mesh import Grid, this_rank
+from ..layout.transfer import Overlap, Wants, plan_cross_mesh, plan_transfer
+from .mesh import MeshInfo, this_rank
 from .transport import Exchange
 
 
@@ -48,25 +48,25 @@ def _subscript(box: Box, device: torch.device) -> tuple[Any, ...]:
     return tuple(indices(runs, device).view(-1, *[1] * (len(box) - dim - 1)) for dim, runs in enumerate(box))
 
 
-class Route:
+class RedistributePlan:
     """This rank's part in a move. Worth caching: it depends on layouts alone."""
 
-    def __init__(self, grid: Grid, source: Layout, wants: Wants) -> None:
-        self.grid: Grid | None = grid
-        self.own, self.sends, self.receives = plan_transfer(source, wants, grid.me)
+    def __init__(self, mesh: MeshInfo, source: Layout, wants: Wants) -> None:
+        self.mesh: MeshInfo | None = mesh
+        self.own, self.sends, self.receives = plan_transfer(source, wants, mesh.me)
 
     @functools.cached_property
     def arriving(self) -> list[tuple[Coordinate, Shape]]:
         return [(overlap.peer, overlap.shape) for overlap in self.receives]
 
-    def start(self, piece: torch.Tensor) -> Delivery:
-        return Delivery(self, piece)
+    def start(self, piece: torch.Tensor) -> RedistributeWork:
+        return RedistributeWork(self, piece)
 
     def return_sums(self, block: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """The adjoint of the move: each rank's wanted box is added to the pieces that it would have come from."""
         buffers = [(overlap.peer, block.new_empty(overlap.shape)) for overlap in self.sends]
         sends = [(overlap.peer, block[_subscript(overlap.wanted, block.device)]) for overlap in self.receives]
-        exchange, piece = Exchange(self.grid, sends, buffers), block.new_zeros(shape)
+        exchange, piece = Exchange(self.mesh, sends, buffers), block.new_zeros(shape)
         if self.own:
             piece[_subscript(self.own.held, block.device)] = block[_subscript(self.own.wanted, block.device)]
         exchange.wait()
@@ -75,25 +75,25 @@ class Route:
         return piece
 
 
-class _Crossing(Route):
+class _CrossMeshPlan(RedistributePlan):
     """A route to another mesh, or to a set of ranks that each want the whole."""
 
-    def __init__(self, grid: Grid, source: Layout, to: Grid | frozenset[int], target: Layout) -> None:
-        places = to.places if isinstance(to, Grid) else dict.fromkeys(sorted(to), (0,) * len(target.mesh))
+    def __init__(self, mesh: MeshInfo, source: Layout, to: MeshInfo | frozenset[int], target: Layout) -> None:
+        places = to.places if isinstance(to, MeshInfo) else dict.fromkeys(sorted(to), (0,) * len(target.mesh))
         wants = {rank: target.box(coordinate) for rank, coordinate in places.items()}
-        self.grid, me = None, this_rank()
-        self.own, self.sends, self.receives = plan_crossing(source, grid.places, wants, me)
+        self.mesh, me = None, this_rank()
+        self.own, self.sends, self.receives = plan_cross_mesh(source, mesh.places, wants, me)
         self.shape = target.local_shape(places.get(me, (-1,) * len(target.mesh)))
 
 
-class Delivery:
+class RedistributeWork:
     """A move in flight. The rank may compute before it asks for the blocks."""
 
-    def __init__(self, route: Route, piece: torch.Tensor) -> None:
+    def __init__(self, route: RedistributePlan, piece: torch.Tensor) -> None:
         self._route, self._piece = route, piece
         self._buffers = [(peer, piece.new_empty(shape)) for peer, shape in route.arriving]
         sends = [(overlap.peer, piece[_subscript(overlap.held, piece.device)]) for overlap in route.sends]
-        self._exchange = Exchange(route.grid, sends, self._buffers)
+        self._exchange = Exchange(route.mesh, sends, self._buffers)
 
     def blocks(self) -> Iterator[tuple[Overlap, torch.Tensor]]:
         """Wait, then give what the other ranks sent."""
@@ -116,24 +116,24 @@ class Delivery:
 
 
 @functools.lru_cache(maxsize=1024)
-def route_between(grid: Grid, source: Layout, target: Layout) -> tuple[Route, tuple[int, ...]]:
-    return Route(grid, source, target.box), target.local_shape(grid.me)
+def redistribute_plan(mesh: MeshInfo, source: Layout, target: Layout) -> tuple[RedistributePlan, tuple[int, ...]]:
+    return RedistributePlan(mesh, source, target.box), target.local_shape(mesh.me)
 
 
-def move(grid: Grid, piece: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor:
+def redistribute(mesh: MeshInfo, piece: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor:
     """This rank's piece under `target`. It may share memory with `piece`."""
     if source.splits == target.splits:
         return piece
-    route, shape = route_between(grid, source, target)
+    route, shape = redistribute_plan(mesh, source, target)
     return route.start(piece).assemble(shape)
 
 
-_crossing = functools.lru_cache(maxsize=1024)(_Crossing)
+_crossing = functools.lru_cache(maxsize=1024)(_CrossMeshPlan)
 
 
-def start_crossing(
-    grid: Grid, piece: torch.Tensor, source: Layout, to: Grid | frozenset[int], target: Layout
+def start_cross_mesh(
+    mesh: MeshInfo, piece: torch.Tensor, source: Layout, to: MeshInfo | frozenset[int], target: Layout
 ) -> Callable[[], torch.Tensor]:
     """Begin a move to other ranks. The function waits, and gives the new piece, which may share memory with `piece`."""
-    route = _crossing(grid, source, to, target)
+    route = _crossing(mesh, source, to, target)
     return functools.partial(route.start(piece).assemble, route.shape)

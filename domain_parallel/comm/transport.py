@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from .._torch import private
-from ..callsite import whereabouts
+from ..callsite import call_site
 from ..errors import DEBUG_HINT, DivergenceError
 from ..layout.cut import Coordinate, Layout
 from .backends import backends
 from .environment import timeout
-from .mesh import Grid, this_rank
+from .mesh import MeshInfo, this_rank
 
 Message = tuple[Coordinate, torch.Tensor]
 
@@ -75,7 +75,7 @@ def _finish(works: list[Any], limit: timedelta | None = None) -> None:
         del works[0]
 
 
-class Wire:
+class Transport:
     """Carries rounds over torch.distributed. A tool puts another in its place with `using`."""
 
     def __init__(self) -> None:
@@ -130,14 +130,14 @@ class Wire:
             for (_, buffer), (_, arrived) in zip(round.receives, handle.round.receives, strict=True):
                 buffer.copy_(arrived)
 
-    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
+    def handed(self, mesh: MeshInfo, layout: Layout, tensor: torch.Tensor) -> None:
         """The user gives the whole `tensor`, or this rank's piece, to be laid out so. That sends nothing."""
 
 
-class Tap(Wire):
+class CommHook(Transport):
     """Passes everything on to the wire that was in use before it. Subclasses watch."""
 
-    inner: Wire
+    inner: Transport
 
     def start(self, round: Round) -> Any:
         return self.inner.start(round)
@@ -145,18 +145,18 @@ class Tap(Wire):
     def wait(self, round: Round, handle: Any) -> None:
         self.inner.wait(round, handle)
 
-    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
-        self.inner.handed(grid, layout, tensor)
+    def handed(self, mesh: MeshInfo, layout: Layout, tensor: torch.Tensor) -> None:
+        self.inner.handed(mesh, layout, tensor)
 
 
-current = Wire()  # of the process: a backward pass may run on another thread
+current = Transport()  # of the process: a backward pass may run on another thread
 
 
 @contextlib.contextmanager
-def using(wire: Wire) -> Iterator[None]:
+def using(wire: Transport) -> Iterator[None]:
     global current
     before, current = current, wire
-    if isinstance(wire, Tap):
+    if isinstance(wire, CommHook):
         wire.inner = before
     try:
         yield
@@ -165,7 +165,7 @@ def using(wire: Wire) -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class Traffic(Tap):
+class Traffic(CommHook):
     bytes: int = 0
     messages: int = 0
 
@@ -186,7 +186,7 @@ def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -
     try:
         if not private.is_profiling():
             return action(round, *args)
-        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({whereabouts().op})"):
+        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({call_site().op})"):
             return action(round, *args)
     except RuntimeError as error:
         text = str(error).lower()
@@ -197,15 +197,15 @@ def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -
         others = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers[:8]))}{', ...' * (len(peers) > 8)}"
         raise DivergenceError(
             f"rank {this_rank()} {'timed out' if late else 'lost its connection'} while it waited for {others} in "
-            f"{whereabouts()}\nA rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
+            f"{call_site()}\nA rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
         ) from error
 
 
 # Dropping a message in flight, as an exception would, leaves the backend out of step for good.
-_in_flight: set[Flight] = set()
+_in_flight: set[Work] = set()
 
 
-class Flight:
+class Work:
     """A round under way. Its tensors must be contiguous, and those sent stay unchanged until `wait`."""
 
     def __init__(self, round: Round) -> None:
@@ -222,13 +222,13 @@ class Flight:
             _in_flight.discard(self)
 
 
-class Exchange(Flight):
+class Exchange(Work):
     """Point-to-point messages, in logical order. Receive buffers must be contiguous.
 
-    Peers are coordinates in `grid`. Without one, they are coordinates in the job as a whole: `(rank,)`.
+    Peers are coordinates in `mesh`. Without one, they are coordinates in the job as a whole: `(rank,)`.
     """
 
-    def __init__(self, grid: Grid | None, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        rank_of = grid.ranks.__getitem__ if grid else operator.itemgetter(0)
+    def __init__(self, mesh: MeshInfo | None, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        rank_of = mesh.ranks.__getitem__ if mesh else operator.itemgetter(0)
         leaving = [(rank_of(peer), tensor.contiguous()) for peer, tensor in sends]
         super().__init__(Round("exchange", leaving, [(rank_of(peer), buffer) for peer, buffer in receives]))

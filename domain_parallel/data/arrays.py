@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.job import UserError
+from ..errors import UserError
 
 Region = tuple[slice, ...]
 

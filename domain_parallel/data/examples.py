@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.job import UserError
+from ..errors import UserError
 from .arrays import Limit, Region
 from .fields import Field
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..errors import UserError
 from ..runtime import job
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ def funnel(values: np.ndarray, note: T, consume: Callable[[np.ndarray, T], None]
         try:
             if problem is None:
                 consume(piece, its_note)
-        except job.UserError as error:
+        except UserError as error:
             problem = error
         del piece  # before the next one is made
     with job.together():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..runtime.job import UserError
+from ..errors import UserError
 from .fields import Field
 from .formats.conventions import kind_of
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import cftime
 from omegaconf import DictConfig
 
-from ..runtime.job import UserError
+from ..errors import UserError
 from .arrays import Coordinate, Limit
 from .examples import Examples
 from .fields import Field

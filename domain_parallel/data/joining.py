@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..runtime.job import UserError
+from ..errors import UserError
 from .arrays import Array, reading
 from .fields import WORDS, Field, agree, calendar, difference, in_units_of, units_differ
 from .views import broadcast, concatenated, with_axis

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from ..runtime.job import UserError
+from ..errors import UserError
 from .arrays import UNNAMED, Array, Limit
 from .examples import Examples
 from .fields import Field, difference, grids_are_crossed, units_differ

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..runtime.job import UserError
+from ..errors import UserError
 from .arrays import Array
 from .fields import Field, difference
 from .joining import Files, join_files

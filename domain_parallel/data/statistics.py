@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import UserError
 from ..runtime import job
 from .examples import Block, Examples
 from .slabs import Slabs
@@ -80,7 +81,7 @@ def compute_statistics(examples: Examples, slabs: Slabs) -> Statistics:
     if not total.all():
         fields = [*examples.targets] * examples.history + [*examples.given, *examples.targets]
         field = [field for field in fields for _ in range(field.size("c"))][total.argmin()]
-        raise job.UserError(
+        raise UserError(
             f"a channel of {field} in {field.path} has only missing values in the training split. "
             "Choose other fields with data.inputs and data.targets."
         )

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..errors import UserError
 from ..runtime import job
 from .arrays import FILE_LOCK, Array, Region, reason
 from .examples import Examples, with_channels
@@ -76,11 +77,11 @@ class PredictionWriter:
         try:
             with FILE_LOCK:
                 yield
-        except job.UserError:
+        except UserError:
             raise
         except Exception as error:  # the libraries follow no common type
             cause = getattr(error, "strerror", None) or reason(error)
-            raise job.UserError(f"cannot write {self.path}: {cause}. Check the folder and its free space.") from error
+            raise UserError(f"cannot write {self.path}: {cause}. Check the folder and its free space.") from error
 
     def _on_rank_0(self, action: Callable[[], None]) -> None:
         try:
@@ -93,11 +94,11 @@ class PredictionWriter:
 
     def _check_free(self) -> None:
         if os.path.lexists(self.path):
-            raise job.UserError(f"{self.path} already exists. Give another output, or remove this one.")
+            raise UserError(f"{self.path} already exists. Give another output, or remove this one.")
 
     def _create(self) -> None:
         if self.path.suffix.lower() not in STORES:
-            raise job.UserError(f"cannot tell a format from the name {self.path}. End it in .nc or .zarr.")
+            raise UserError(f"cannot tell a format from the name {self.path}. End it in .nc or .zarr.")
         self._check_free()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         store = self._store = STORES[self.path.suffix.lower()](self._partial)

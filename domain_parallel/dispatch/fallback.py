@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.redistribute import move
+from ..comm.redistribute import redistribute
 from ..errors import LayoutError, report_gather
 from ..layout.cut import Layout, Shape
-from ..tensor.base import Carrier, wrap_piece
-from ..tensor.spec import Form, Spec, copy_form
-from ..tensor.storage import Value
+from ..tensor.base import ShardTensorBase, wrap_piece
+from ..tensor.spec import Spec, TensorMeta, copy_form
+from ..tensor.storage import ShardStorage
 from .mixed_devices import result_device
-from .registry import Args, Call, Kwargs, Runner, substitute
+from .registry import Args, Call, Kwargs, OpPlan, substitute
 
 INTO_PLAIN = "writes split data into a plain tensor"
 
@@ -29,7 +29,7 @@ def is_gather(spec: Spec) -> bool:
     return any(spec.shape[split.dim] > 1 for split in cuts if split.dim is not None)
 
 
-def _whole(value: Value) -> torch.Tensor:
+def _whole(value: ShardStorage) -> torch.Tensor:
     """With the global order of dims in memory, from which the strides of results follow."""
     tensor, form = value.read(value.spec.layout.whole), copy_form(value.spec.form)
     if tensor.stride() == form.strides:
@@ -55,13 +55,13 @@ def _nothing(call: Call, sources: list[Layout]) -> Any:
     try:
         forms = call.results
     except NotImplementedError:
-        call.grid.require_member(f"{call.op}, whose result depends on the data,")
+        call.mesh.require_member(f"{call.op}, whose result depends on the data,")
         raise
     empty = torch.empty(0, device=result_device(call.op, call.specs))
-    return call.pack([f and wrap_piece(empty.to(f.dtype), layout_like(f.shape, sources), call.grid, f) for f in forms])
+    return call.pack([f and wrap_piece(empty.to(f.dtype), layout_like(f.shape, sources), call.mesh, f) for f in forms])
 
 
-def _collective(call: Call) -> Runner:
+def _collective(call: Call) -> OpPlan:
     """torch.distributed writes its buffers without saying so, and perhaps later."""
     for spec in call.specs:
         if spec.layout != spec.layout.whole:
@@ -70,15 +70,15 @@ def _collective(call: Call) -> Runner:
                 "loss needs no all_reduce. To send this rank's piece, pass .to_local()."
             )
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        args, kwargs = substitute(args, kwargs, (value.pin() for value in values))
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
+        args, kwargs = substitute(args, kwargs, (value.expose() for value in values))
         return call.op(*args, **kwargs)
 
     return run
 
 
-def gathered(call: Call) -> Runner:
-    op, grid = call.op, call.grid
+def fallback(call: Call) -> OpPlan:
+    op, mesh = call.op, call.mesh
     if op.namespace == "c10d":
         return _collective(call)
     sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
@@ -92,25 +92,25 @@ def gathered(call: Call) -> Runner:
             return result
         result = result.clone() if result.is_conj() or result.is_neg() else result
         layout = layout_like(tuple(result.shape), sources)
-        piece = move(grid, result, layout.whole, layout)
-        return wrap_piece(piece.clone() if layout.splits else piece, layout, grid, Form.of(result))
+        piece = redistribute(mesh, result, layout.whole, layout)
+        return wrap_piece(piece.clone() if layout.splits else piece, layout, mesh, TensorMeta.of(result))
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         named = private.bind(op, args, kwargs)
         written = private.pytree.tree_leaves([named.get(name) for name in private.written_arguments(op)])
         if largest is not None:
-            into_plain = any(tensor is not None and not isinstance(tensor, Carrier) for tensor in written)
+            into_plain = any(tensor is not None and not isinstance(tensor, ShardTensorBase) for tensor in written)
             report(op, largest, *[INTO_PLAIN] * into_plain)
-        if grid.outside:
+        if mesh.outside:
             return _nothing(call, sources) if not written else written[0]
         tensors = [leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        targets = {id(tensor): tensor for tensor in written if isinstance(tensor, Carrier)}
+        targets = {id(tensor): tensor for tensor in written if isinstance(tensor, ShardTensorBase)}
         for target in targets.values():
-            target._value.fresh().resolve()
-            target._value.settle()
+            target._value.fresh().reduce_partial()
+            target._value.materialize()
             target._value.prepare_write(loose)
         wholes = {
-            id(tensor): _whole(value.fresh()) if isinstance(tensor, Carrier) or tensor.is_conj() else tensor
+            id(tensor): _whole(value.fresh()) if isinstance(tensor, ShardTensorBase) or tensor.is_conj() else tensor
             for tensor, value in zip(tensors, values, strict=True)
         }
         wholes.update((key, wholes[key].clone()) for key in targets)
@@ -120,7 +120,7 @@ def gathered(call: Call) -> Runner:
             layout = target._value.fresh().spec.layout
             if wholes[key].shape != layout.shape:
                 raise LayoutError(f"{op} cannot resize a ShardTensor ({layout}). Call it without out=.")
-            target._value.write(move(grid, wholes[key], layout.whole, layout))
+            target._value.write(redistribute(mesh, wholes[key], layout.whole, layout))
         originals = {id(wholes[id(tensor)]): tensor for tensor in written if tensor is not None}
         return private.pytree.tree_map(lambda r: originals[id(r)] if id(r) in originals else split_again(r), results)
 

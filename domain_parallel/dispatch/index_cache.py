@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 import torch
 
 from .._torch import private
-from ..comm.collectives import gather_stack
-from ..comm.index_exchange import Pattern
-from ..comm.mesh import Grid
+from ..comm.collectives import all_gather
+from ..comm.index_exchange import IndexExchange
+from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
-from ..tensor.storage import Value
+from ..tensor.storage import ShardStorage
 from . import saved_specs
 
 # A shelf holds so many patterns at most, with so many times the entries of its largest one or of its tensor.
@@ -29,7 +29,7 @@ MAX_PATTERNS, MAX_COPIES = 64, 8
 @dataclass(eq=False)
 class _Kept:
     key: Hashable
-    pattern: Pattern
+    pattern: IndexExchange
     replicas: list[torch.Tensor]  # copies of the replicated indices
     watched: list[torch.Tensor]  # copies of the other indices' pieces, if any user holds one
     stamps: list[int]  # torch's counts of writes to those pieces
@@ -42,10 +42,10 @@ class _Shelf:
     kept: list[_Kept] = field(default_factory=list)  # the last used first
 
 
-_shelves: weakref.WeakKeyDictionary[Grid, _Shelf] = weakref.WeakKeyDictionary()  # for replicated indices
+_shelves: weakref.WeakKeyDictionary[MeshInfo, _Shelf] = weakref.WeakKeyDictionary()  # for replicated indices
 
 
-def _shelf(root: Value) -> _Shelf:
+def _shelf(root: ShardStorage) -> _Shelf:
     shelf = getattr(root, "patterns", None)
     if shelf is None or shelf.version != root.version:
         shelf = root.patterns = _Shelf(root.version)
@@ -56,17 +56,17 @@ def _same(copies: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bo
     return all(map(torch.equal, copies, tensors))
 
 
-def _stamps(split: Sequence[Value]) -> list[int]:
+def _stamps(split: Sequence[ShardStorage]) -> list[int]:
     return [private.write_count((value.root or value).piece) for value in split]
 
 
-def _holds(kept: _Kept, split: Sequence[Value], grid: Grid) -> bool:
+def _holds(kept: _Kept, split: Sequence[ShardStorage], mesh: MeshInfo) -> bool:
     """A piece that the user holds can be written by one rank, unseen by the others."""
     if saved_specs.in_derivative():  # autograd sees to that
         return True
     if kept.pattern.flag:
-        same = torch.tensor(_same(kept.watched, [value.piece for value in split]), device=grid.device)
-        return bool(gather_stack(grid, same, kept.pattern.entries.split_axes).all())
+        same = torch.tensor(_same(kept.watched, [value.piece for value in split]), device=mesh.device)
+        return bool(all_gather(mesh, same, kept.pattern.entries.split_axes).all())
     if kept.stamps != _stamps(split):
         raise LayoutError(
             f"an index ({split[0].spec.layout}) has been written through to_local() since it was last used, which the "
@@ -75,23 +75,25 @@ def _holds(kept: _Kept, split: Sequence[Value], grid: Grid) -> bool:
     return True
 
 
-def remembered(grid: Grid, indices: Sequence[Value], key: Hashable, build: Callable[[bool], Pattern]) -> Pattern:
+def remembered(
+    mesh: MeshInfo, indices: Sequence[ShardStorage], key: Hashable, build: Callable[[bool], IndexExchange]
+) -> IndexExchange:
     """The pattern of `indices` for what `key` describes. `build` makes a new one, and gives it its flag."""
     for value in indices:
-        value.fresh().resolve()
+        value.fresh().reduce_partial()
     split = [value for value in indices if value.fresh().spec.layout.splits]
     replicas = [value.read(value.spec.layout) for value in indices if not value.spec.layout.splits]
     shelves = [_shelf(value.root or value) if value in split else None for value in indices]
     key = key, *((shelf and shelf.serial, value.spec.form) for shelf, value in zip(shelves, indices))
-    shelf = next(filter(None, shelves), None) or _shelves.setdefault(grid, _Shelf())
-    stored = [value for value in split if value.recipe is None]
+    shelf = next(filter(None, shelves), None) or _shelves.setdefault(mesh, _Shelf())
+    stored = [value for value in split if value.lazy is None]
 
     kept = next((kept for kept in shelf.kept if kept.key == key and _same(kept.replicas, replicas)), None)
-    holds = kept is not None and _holds(kept, stored, grid)
+    holds = kept is not None and _holds(kept, stored, mesh)
     if kept is not None:
         shelf.kept.remove(kept)
     if kept is None or not holds:
-        pattern = build(any((value.root or value).pinned for value in stored))
+        pattern = build(any((value.root or value).escaped for value in stored))
         watched = [value.piece.clone() for value in stored if pattern.flag]
         kept = _Kept(key, pattern, [replica.clone() for replica in replicas], watched, _stamps(stored))
     shelf.kept.insert(0, kept)

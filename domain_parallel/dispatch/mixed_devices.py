@@ -43,8 +43,8 @@ def _is_scalar_on_host(spec: Spec) -> bool:
 def result_device(op: private.Op, specs: Sequence[Spec]) -> torch.device:
     if op.overloadpacket in CROSSING:
         return specs[0].form.device
-    if is_playing() and any(spec.form.device == spec.grid.device for spec in specs):
-        return specs[0].grid.device
+    if is_playing() and any(spec.form.device == spec.mesh.device for spec in specs):
+        return specs[0].mesh.device
     return next((spec.form.device for spec in specs if spec.form.device.type != "cpu"), specs[0].form.device)
 
 

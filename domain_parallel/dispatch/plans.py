@@ -8,22 +8,22 @@ from typing import Any
 import torch
 
 from ..layout.views import Geometry
-from ..tensor.base import Carrier, wrap
-from ..tensor.spec import Form, spec_of
-from ..tensor.storage import Value
+from ..tensor.base import ShardTensorBase, wrap
+from ..tensor.spec import TensorMeta, spec_of
+from ..tensor.storage import ShardStorage
 from ..tensor.view_plan import View, viewed
 from .fallback import report
-from .registry import Args, Call, Kwargs, Runner
+from .registry import Args, Call, Kwargs, OpPlan
 
 
-def alias(base: torch.Tensor, value: Value) -> torch.Tensor:
+def alias(base: torch.Tensor, value: ShardStorage) -> torch.Tensor:
     if torch.is_inference_mode_enabled() and not base.is_inference():
         with torch.inference_mode(False):  # a view shares the version counter of its base
             return wrap(value)
     return wrap(value)
 
 
-def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torch.Tensor] | None = None) -> Runner:
+def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torch.Tensor] | None = None) -> OpPlan:
     """The op's results are views of its first operand."""
     source = call.specs[0]
     taken = [View(g, source.form, form, kernel) for g, form in zip(geometries, call.results, strict=True) if form]
@@ -34,7 +34,7 @@ def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torc
         (only,) = taken
         return lambda args, kwargs, values: alias(args[0], values[0].viewed(only))
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         if gathers:
             report(call.op, source)
         return call.pack([alias(args[0], values[0].viewed(view)) for view in taken])
@@ -42,34 +42,34 @@ def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torc
     return run
 
 
-def _reformed(result: torch.Tensor | None, form: Form | None, call: Call, operands: list[Value]) -> Any:
+def _reformed(result: torch.Tensor | None, form: TensorMeta | None, call: Call, operands: list[ShardStorage]) -> Any:
     if result is None or form is None:
         return result
     if result.dtype != form.dtype:
         result = result.to(form.dtype)
-    if not isinstance(result, Carrier):
+    if not isinstance(result, ShardTensorBase):
         return result
     value = result._value.fresh()
     spec = value.spec
     assert spec.shape == form.shape, f"{call.op} gave {spec.shape}, not {form.shape}"
     if spec.form.conj or spec.form.neg:
-        return wrap(Value(spec_of(form, spec.layout, spec.grid), value.read(spec.layout)))
+        return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh), value.read(spec.layout)))
     if spec.deferred:
-        return wrap(Value(spec_of(form, spec.layout, spec.grid, True, spec.loose), None, value.recipe))
+        return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, True, spec.loose), None, value.lazy))
     piece = value.piece.contiguous() if form.is_contiguous else value.piece
-    if spec.form == form and piece is value.piece and not (value.root or value.pinned or value in operands):
+    if spec.form == form and piece is value.piece and not (value.root or value.escaped or value in operands):
         return result
-    return wrap(Value(spec_of(form, spec.layout, spec.grid, False, spec.loose), piece))
+    return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, False, spec.loose), piece))
 
 
-def composed(call: Call, function: Callable[..., Any], forms: Sequence[Form | None] | None = None) -> Runner:
+def decomposed(call: Call, function: Callable[..., Any], forms: Sequence[TensorMeta | None] | None = None) -> OpPlan:
     """The op is `function`, which takes its arguments and returns new tensors.
 
     The results get the strides and dtypes that one device would give them.
     """
     forms = forms or call.results
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         results = function(*args, **kwargs)
         results = results if isinstance(results, list | tuple) else [results]
         return call.pack([_reformed(result, form, call, values) for result, form in zip(results, forms, strict=True)])
@@ -77,6 +77,6 @@ def composed(call: Call, function: Callable[..., Any], forms: Sequence[Form | No
     return run
 
 
-def direct(function: Callable[..., Any]) -> Runner:
+def direct(function: Callable[..., Any]) -> OpPlan:
     """The op is `function`, which takes its arguments and whose result stands as it is."""
     return lambda args, kwargs, values: function(*args, **kwargs)

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import torch
 
 from .._torch import private
-from ..comm.mesh import Grid
-from ..tensor.spec import Form, Spec
-from ..tensor.storage import Value
+from ..comm.mesh import MeshInfo
+from ..tensor.spec import Spec, TensorMeta
+from ..tensor.storage import ShardStorage
 from .mixed_devices import result_device
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Runs an op on its arguments. The values are those of all tensors among them, in order.
-Runner = Callable[[Args, Kwargs, list[Value]], Any]
+OpPlan = Callable[[Args, Kwargs, list[ShardStorage]], Any]
 
 
 def _filled(args: Iterable[Any], items: Iterator[Any], kind: type) -> list[Any]:
@@ -37,8 +37,8 @@ def substitute(args: Args, kwargs: Kwargs, items: Iterator[Any], kind: type = to
 class Call:
     """Plans are cached for all finite, non-zero floats alike, so a rule must not look at such a value."""
 
-    def __init__(self, op: private.Op, args: Args, kwargs: Kwargs, specs: list[Spec], grid: Grid) -> None:
-        self.op, self.specs, self.grid = op, specs, grid
+    def __init__(self, op: private.Op, args: Args, kwargs: Kwargs, specs: list[Spec], mesh: MeshInfo) -> None:
+        self.op, self.specs, self.mesh = op, specs, mesh
         self.args, self.kwargs = substitute(args, kwargs, iter(specs))
 
     @functools.cached_property
@@ -49,17 +49,17 @@ class Call:
         return private.run_on_meta(self.op, args, kwargs)
 
     @functools.cached_property
-    def results(self) -> list[Form | None]:
+    def results(self) -> list[TensorMeta | None]:
         """The global forms of the results. Asking raises the errors that one device would raise."""
         device = self.kwargs.get("device") or result_device(self.op, self.specs)
         metas = [self._meta] if self.returns_one else self._meta
-        forms = [None if meta is None else Form.of(meta, torch.empty(0, device=device).device) for meta in metas]
+        forms = [None if meta is None else TensorMeta.of(meta, torch.empty(0, device=device).device) for meta in metas]
         if self.op.is_view or private.written_arguments(self.op):
             return forms
         return [form and form._replace(offset=0, conj=False, neg=False) for form in forms]
 
     @property
-    def result(self) -> Form:
+    def result(self) -> TensorMeta:
         assert self.results[0] is not None
         return self.results[0]
 
@@ -72,7 +72,7 @@ class Call:
         return tensors[0] if self.returns_one else tensors if isinstance(self._meta, list) else tuple(tensors)
 
 
-Rule = Callable[..., Runner | None]  # takes a Call and the op's arguments; None means that it must gather
+Rule = Callable[..., OpPlan | None]  # takes a Call and the op's arguments; None means that it must gather
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
 RULES: dict[private.Op, Rule] = {}

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._torch import private
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..layout.cut import Layout, Shape
-from ..tensor.partial import resolve_together
+from ..tensor.partial import reduce_partials
 from ..tensor.spec import Spec
-from ..tensor.storage import Value
+from ..tensor.storage import ShardStorage
 
 GENERATION = 1 << 16  # the two newest generations are kept
 OPERANDS = "domain_parallel.operands"  # a key in a node's metadata
@@ -23,7 +23,7 @@ OPERANDS = "domain_parallel.operands"  # a key in a node's metadata
 _new: dict[int, list[Spec]] = {}
 _old: dict[int, list[Spec]] = {}
 _user_tasks: list[int] = []
-_losses: dict[Grid, deque[Value]] = {}
+_losses: dict[MeshInfo, deque[ShardStorage]] = {}
 
 
 class Pass:
@@ -32,18 +32,18 @@ class Pass:
     ranks: frozenset[int] = frozenset()  # those of all meshes that it moves data between
 
 
-def record(values: list[Value]) -> None:
+def record(values: list[ShardStorage]) -> None:
     """Autograd numbers an op's node just before it dispatches the op."""
     global _new, _old
     if len(_new) >= GENERATION:
         _new, _old = {}, _new
     _new.setdefault(private.sequence_number() - 1, [value.spec for value in values])
     for value in values:
-        if (root := value.root or value).pinned:
+        if (root := value.root or value).escaped:
             root.count_when_used = private.write_count(root.piece)
 
 
-def check_unchanged(op: object, values: list[Value]) -> None:
+def check_unchanged(op: object, values: list[ShardStorage]) -> None:
     """Autograd counts the writes to a ShardTensor, but not those to a piece that the user holds."""
     for value in values:
         root = value.root or value
@@ -54,14 +54,14 @@ def check_unchanged(op: object, values: list[Value]) -> None:
             )
 
 
-def note_scalar(value: Value) -> None:
-    if not value.is_known and not value.spec.grid.outside:
-        _losses.setdefault(value.spec.grid, deque(maxlen=64)).append(value)
+def note_scalar(value: ShardStorage) -> None:
+    if not value.is_known and not value.spec.mesh.outside:
+        _losses.setdefault(value.spec.mesh, deque(maxlen=64)).append(value)
 
 
-def resolve_losses(grid: Grid) -> None:
+def resolve_losses(mesh: MeshInfo) -> None:
     """Share the scalars that a loss may be made of, so that one rank alone can log any of them."""
-    resolve_together(losses := _losses.pop(grid, ()))
+    reduce_partials(losses := _losses.pop(mesh, ()))
     for value in losses:
         value.scalar()
 
@@ -100,10 +100,10 @@ def in_derivative() -> bool:
     return task >= 0 and task not in _user_tasks
 
 
-def forward_layout(shape: Shape, grid: Grid) -> Layout | None:
+def forward_layout(shape: Shape, mesh: MeshInfo) -> Layout | None:
     """In a backward pass, the cut of the current op's forward operand of this shape."""
     node = private.current_node() if in_derivative() else None
     for spec in operands_of(node) if node is not None else ():
-        if spec.shape == shape and spec.grid is grid and spec.layout.splits:
+        if spec.shape == shape and spec.mesh is mesh and spec.layout.splits:
             return spec.layout.complete
     return None

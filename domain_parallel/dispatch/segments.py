@@ -12,21 +12,23 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.redistribute import Route, route_between
-from ..layout.propagation import Arrangement
-from ..tensor.spec import Form
-from ..tensor.storage import Value
+from ..comm.redistribute import RedistributePlan, redistribute_plan
+from ..layout.propagation import Strategy
+from ..tensor.spec import TensorMeta
+from ..tensor.storage import ShardStorage
 from .registry import Args, Call, Kwargs, substitute
 
 FEWEST_ELEMENTS = 1 << 16  # a smaller piece is copied sooner than the op is called again
 
 
 class Segments:
-    def __init__(self, call: Call, plan: Arrangement, op: private.Op, routes: dict[int, Route], dim: int) -> None:
+    def __init__(
+        self, call: Call, plan: Strategy, op: private.Op, routes: dict[int, RedistributePlan], dim: int
+    ) -> None:
         """`routes` are by operand. `dim`, counted from the last, is the one along which their blocks lie."""
         self.op, self.routes, self.dim, self.layouts = op, routes, dim, plan.inputs
-        self.form: Form = call.result
-        self.shape = plan.outputs[0].local_shape(call.grid.me)
+        self.form: TensorMeta = call.result
+        self.shape = plan.outputs[0].local_shape(call.mesh.me)
         self.order = sorted(range(len(self.shape)), key=lambda d: -self.form.strides[d])
         self.spans = [len(spec.shape) >= -dim and spec.shape[dim] > 1 for spec in call.specs]
         # For each operand that moves: which rows each of its blocks gives, and from which row of the block on.
@@ -47,7 +49,7 @@ class Segments:
             self.steps.append((any(n for n, _ in sources.values()), start, stop - start, sources))
         self.steps.sort(key=lambda step: step[0])
 
-    def run(self, args: Args, kwargs: Kwargs, values: list[Value]) -> torch.Tensor:
+    def run(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> torch.Tensor:
         """Sends what reading each operand in turn would, so another rank may do that instead."""
         held, deliveries = [], {}
         for at, (value, layout) in enumerate(zip(values, self.layouts, strict=True)):
@@ -78,9 +80,9 @@ class Segments:
         return out
 
 
-def segments_for(call: Call, plan: Arrangement) -> Segments | None:
+def segments_for(call: Call, plan: Strategy) -> Segments | None:
     """None unless the operands that move do so along one dim, and keep most of their rows."""
-    grid, routes, dims = call.grid, {}, set()
+    mesh, routes, dims = call.mesh, {}, set()
     op = call.op if private.written_arguments(call.op) == ("self",) else private.out_form(call.op)
     if op is None or not call.returns_one or plan.gathered is not None:
         return None
@@ -91,7 +93,7 @@ def segments_for(call: Call, plan: Arrangement) -> Segments | None:
             return None
         if spec.deferred or set(spec.layout.splits) <= set(layout.splits):
             continue
-        route, shape = route_between(grid, spec.layout, layout)
+        route, shape = redistribute_plan(mesh, spec.layout, layout)
         if not route.receives and not route.sends:
             continue
         if (

@@ -17,7 +17,7 @@ from .transfer import elements_moved
 Labels = tuple[int | None, ...]  # None: the dim is broadcast or needed whole, so it is not split
 
 
-class Arrangement(NamedTuple):
+class Strategy(NamedTuple):
     space: Layout
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
@@ -51,7 +51,7 @@ def project_result(space: Layout, labels: Labels, shape: Shape, reduction: str) 
     return kept.with_partial([*space.partial, *(axis for split in contracted for axis in split.axes)], reduction)
 
 
-class Problem(NamedTuple):
+class Propagator(NamedTuple):
     layouts: Sequence[Layout]
     inputs: Sequence[Labels]
     shapes: Sequence[Shape]  # of the results
@@ -66,7 +66,7 @@ class Problem(NamedTuple):
         shape = tuple(extents.get(label, 1) for label in range(max(extents, default=-1) + 1))
         return Layout(self.layouts[0].mesh, shape).with_partial({a for x in self.layouts for a in x.partial})
 
-    def arrange(self, space: Layout) -> Arrangement:
+    def arrange(self, space: Layout) -> Strategy:
         inputs = tuple(
             project(space, labels, layout.shape).with_partial(layout.partial)
             for layout, labels in zip(self.layouts, self.inputs, strict=True)
@@ -83,7 +83,7 @@ class Problem(NamedTuple):
             for index, (old, new) in enumerate(zip(self.layouts, inputs, strict=True))
             if old.is_spread and not new.is_spread and old.numel == largest > share
         )
-        return Arrangement(space, inputs, outputs, next(gathered, None))
+        return Strategy(space, inputs, outputs, next(gathered, None))
 
     def _space(self, order: Sequence[int], homeless: Iterable[Split] = ()) -> Layout:
         """The first operand in `order` keeps its cuts; the others add theirs on the axes that remain."""
@@ -96,7 +96,7 @@ class Problem(NamedTuple):
                     space = place(space, split.axes, [label for label in kept if label in self.inputs[index]]) or space
         return space
 
-    def led_by(self, leader: int) -> Arrangement:
+    def led_by(self, leader: int) -> Strategy:
         split = [index for index, layout in enumerate(self.layouts) if layout.splits]
         plan = self.arrange(self._space(sorted(split, key=lambda index: index != leader)))
         largest = max(layout.numel for layout in self.layouts)
@@ -109,15 +109,15 @@ class Problem(NamedTuple):
             return other if other.gathered is None else plan
         return plan._replace(gathered=leader) if contracted and self.cost(plan) else plan
 
-    def cost(self, plan: Arrangement) -> int:
+    def cost(self, plan: Strategy) -> int:
         return sum(map(elements_moved, self.layouts, plan.inputs))
 
-    def solve(self, habits: Habits, prefer_last: bool) -> Arrangement:
+    def solve(self, habits: Habits, prefer_last: bool) -> Strategy:
         """The cheapest arrangement. Ties go to the user's own cut, then to the first or last operand."""
         leaders = [index for index, layout in enumerate(self.layouts) if layout.splits] or [0]
         plans = [self.led_by(leader) for leader in (reversed(leaders) if prefer_last else leaders)]
 
-        def rank(plan: Arrangement) -> tuple[bool, int, bool]:
+        def rank(plan: Strategy) -> tuple[bool, int, bool]:
             reduced = sum(2 * out.numel for out in plan.outputs if out.partial)
             return plan.gathered is not None, self.cost(plan) + reduced, not habits.follows(plan.space)
 
@@ -131,7 +131,7 @@ class Problem(NamedTuple):
         centred = self.arrange(space.with_splits(habits.centred(s) if s in whole else s for s in space.splits))
         return centred if best.gathered is None and rank(centred)[:2] <= rank(best)[:2] else best
 
-    def keeping(self, index: int) -> Arrangement:
+    def keeping(self, index: int) -> Strategy:
         """The arrangement in which one operand, which the op writes, stays as it is."""
         plan = self.arrange(self.empty_space().refined_by(lift(self.layouts[index], self.inputs[index])))
         replicated = all(split.parts == 1 for split in plan.space.splits)

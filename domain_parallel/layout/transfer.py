@@ -76,7 +76,7 @@ def plan_transfer(source: Layout, wants: Wants, me: Coordinate) -> Transfer:
     return Transfer(_overlap(me, held, wanted), tuple(filter(None, sends)), tuple(filter(None, receives)))
 
 
-def plan_crossing(
+def plan_cross_mesh(
     source: Layout, holders: Mapping[int, Coordinate], wants: Mapping[int, Box | None], me: int
 ) -> Transfer:
     """A move between any two sets of ranks, whose peers are `(rank,)`. Replicas share the work of sending."""

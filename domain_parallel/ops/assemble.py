@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
-from ..comm.mesh import Grid
-from ..comm.redistribute import Route
+from ..comm.mesh import MeshInfo
+from ..comm.redistribute import RedistributePlan
 from ..dispatch import saved_specs
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed
-from ..dispatch.registry import Args, Call, Kwargs, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Args, Call, Kwargs, OpPlan, rule
 from ..layout.cut import Box, Coordinate, Layout, Shape, bounds_of
 from ..layout.recut import even_split, grown, to_intervals
 from ..tensor.base import spec, wrap_piece
-from ..tensor.spec import Form, Spec
-from ..tensor.storage import Value
+from ..tensor.spec import Spec, TensorMeta
+from ..tensor.storage import ShardStorage
 from .common import aten, labels, piece_of, wrapped
 
 
 def enclosing(x: Spec, shape: Shape, starts: dict[int, int]) -> Layout:
     """The cut of a tensor that contains `x` at `starts`. It snaps to the user's, so that cuts do not drift."""
-    habits, layout = x.grid.habits, to_intervals(x.layout.complete, starts)
+    habits, layout = x.mesh.habits, to_intervals(x.layout.complete, starts)
     splits = (
         habits.snap(grown(habits.snap(s), shape[s.dim], starts[s.dim])) if s.dim is not None and s.dim in starts else s
         for s in layout.splits
@@ -31,9 +31,9 @@ def enclosing(x: Spec, shape: Shape, starts: dict[int, int]) -> Layout:
     return layout.with_splits(splits, shape)
 
 
-def blank(form: Form, layout: Layout, grid: Grid) -> torch.Tensor:
+def blank(form: TensorMeta, layout: Layout, mesh: MeshInfo) -> torch.Tensor:
     return wrap_piece(
-        torch.empty(layout.local_shape(grid.me), dtype=form.dtype, device=form.device), layout, grid, form
+        torch.empty(layout.local_shape(mesh.me), dtype=form.dtype, device=form.device), layout, mesh, form
     )
 
 
@@ -44,54 +44,54 @@ def _joined(out: torch.Tensor, parts: Sequence[torch.Tensor], dim: int) -> torch
 
 
 @rule(aten.cat.default)
-def cat(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner | None:
+def cat(call: Call, parts: Sequence[Spec], dim: int = 0) -> OpPlan | None:
     form = call.result
     if 0 in form.shape:
         return None
     dim %= len(form.shape)
     filled = [part for part in parts if part.layout.numel]
     if len(filled) < len(parts):
-        return composed(call, lambda parts, *_: torch.cat([part for part in parts if part.numel()], dim))
+        return decomposed(call, lambda parts, *_: torch.cat([part for part in parts if part.numel()], dim))
     cut = [(part, at) for part, at in zip(parts, bounds_of(p.shape[dim] for p in parts)) if part.layout.splits_on(dim)]
     if not cut:
         names = labels(len(form.shape), [dim])
-        return factored(call, [names] * len(parts), [names], linear=[range(len(parts))])
+        return einsum_rule(call, [names] * len(parts), [names], linear=[range(len(parts))])
     leader, start = max(cut, key=lambda pair: pair[0].shape[dim])
     layout = enclosing(leader, form.shape, {dim: start})
 
     def run(parts: Sequence[torch.Tensor], *_: int) -> torch.Tensor:
-        return _joined(blank(form, saved_specs.forward_layout(form.shape, call.grid) or layout, call.grid), parts, dim)
+        return _joined(blank(form, saved_specs.forward_layout(form.shape, call.mesh) or layout, call.mesh), parts, dim)
 
-    return composed(call, run)
+    return decomposed(call, run)
 
 
 @rule(aten.stack)
-def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> Runner:
+def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> OpPlan:
     """Pointwise, unless the parts are the rows of a split dim: those must not all come to one rank."""
-    form, grid, layout = call.result, call.grid, None
+    form, mesh, layout = call.result, call.mesh, None
     dim %= len(form.shape)
     held = [(part, split) for part in parts for split in part.layout.splits if split.dim is None]
     if held and len(parts) > 2:
         part, split = held[0]
         cuts = [s.on(s.dim + (s.dim >= dim)) for s in part.layout.splits if s.dim is not None]
-        rows = grid.habits.snap(even_split(grid.shape, split.axes, dim, len(parts)))
-        layout = grid.whole(form.shape).with_splits([*cuts, rows])
+        rows = mesh.habits.snap(even_split(mesh.shape, split.axes, dim, len(parts)))
+        layout = mesh.whole(form.shape).with_splits([*cuts, rows])
     names = labels(len(form.shape), [dim])
     inputs = [tuple(name for name in names if name is not None)] * len(parts)
-    pointwise = factored(call, inputs, [names], linear=[range(len(parts))])
+    pointwise = einsum_rule(call, inputs, [names], linear=[range(len(parts))])
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
-        forward = saved_specs.forward_layout(form.shape, grid)
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
+        forward = saved_specs.forward_layout(form.shape, mesh)
         cut = forward if forward and forward.spreads(dim) else layout
         if cut is None:
             return pointwise(args, kwargs, values)
-        return _joined(blank(form, cut, grid), [part.unsqueeze(dim) for part in args[0]], dim)
+        return _joined(blank(form, cut, mesh), [part.unsqueeze(dim) for part in args[0]], dim)
 
     return run
 
 
 @rule(aten.repeat)
-def repeat(call: Call, x: Spec, counts: Sequence[int]) -> Runner:
+def repeat(call: Call, x: Spec, counts: Sequence[int]) -> OpPlan:
     """Each repeat is cut like the original, which is a periodic cut."""
     shape = (1,) * (len(counts) - x.ndim) + x.shape
 
@@ -100,25 +100,25 @@ def repeat(call: Call, x: Spec, counts: Sequence[int]) -> Runner:
         tiles = tiles.expand([n for pair in zip(counts, shape, strict=True) for n in pair])
         return tiles.clone(memory_format=torch.contiguous_format).view(call.result.shape)
 
-    return composed(call, steps)
+    return decomposed(call, steps)
 
 
 @rule(aten.roll)
-def roll(call: Call, x: Spec, shifts: Sequence[int], dims: Sequence[int] = ()) -> Runner:
+def roll(call: Call, x: Spec, shifts: Sequence[int], dims: Sequence[int] = ()) -> OpPlan:
     def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
         if not dims:
             return x.reshape(-1).roll(shifts, 0).reshape(x.shape)
         for shift, dim in zip(shifts, wrapped(dims, x.ndim), strict=True):
-            out = blank(call.result, to_intervals(spec(x).layout.complete, [dim]), call.grid)
+            out = blank(call.result, to_intervals(spec(x).layout.complete, [dim]), call.mesh)
             x = _joined(out, x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
         return x
 
     names = labels(x.ndim, wrapped(dims, x.ndim))
-    return factored(call, [names], [names], otherwise=steps)
+    return einsum_rule(call, [names], [names], otherwise=steps)
 
 
 @rule(aten.flip)
-def flip(call: Call, x: Spec, dims: Sequence[int]) -> Runner:
+def flip(call: Call, x: Spec, dims: Sequence[int]) -> OpPlan:
     flipped = wrapped(dims, x.ndim) if dims else ()
     layout = to_intervals(x.layout.complete, flipped)
 
@@ -130,15 +130,15 @@ def flip(call: Call, x: Spec, dims: Sequence[int]) -> Runner:
         )
 
     def steps(x: torch.Tensor, _: Any) -> torch.Tensor:
-        piece = route.start(piece_of(x, layout, call.grid)).assemble(layout.local_shape(call.grid.me))
-        return wrap_piece(piece.flip(flipped), layout, call.grid)
+        piece = route.start(piece_of(x, layout, call.mesh)).assemble(layout.local_shape(call.mesh.me))
+        return wrap_piece(piece.flip(flipped), layout, call.mesh)
 
-    route, names = Route(call.grid, layout, mirrored), labels(x.ndim, flipped)
-    return factored(call, [names], [names], otherwise=steps)
+    route, names = RedistributePlan(call.mesh, layout, mirrored), labels(x.ndim, flipped)
+    return einsum_rule(call, [names], [names], otherwise=steps)
 
 
 @rule(aten.pixel_shuffle)
-def pixel_shuffle(call: Call, x: Spec, factor: int) -> Runner:
+def pixel_shuffle(call: Call, x: Spec, factor: int) -> OpPlan:
     def steps(x: torch.Tensor, _: int) -> torch.Tensor:
         return (
             x.unflatten(-3, (call.result.shape[-3], factor, factor))
@@ -147,13 +147,13 @@ def pixel_shuffle(call: Call, x: Spec, factor: int) -> Runner:
             .view(call.result.shape)
         )
 
-    return composed(call, steps)
+    return decomposed(call, steps)
 
 
 @rule(aten.pixel_unshuffle)
-def pixel_unshuffle(call: Call, x: Spec, factor: int) -> Runner:
+def pixel_unshuffle(call: Call, x: Spec, factor: int) -> OpPlan:
     def steps(x: torch.Tensor, _: int) -> torch.Tensor:
         blocks = x.reshape(*x.shape[:-2], x.shape[-2] // factor, factor, x.shape[-1] // factor, factor)
         return blocks.movedim((-3, -1), (-4, -3)).clone(memory_format=torch.contiguous_format).view(call.result.shape)
 
-    return composed(call, steps)
+    return decomposed(call, steps)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
-from ..tensor.base import Carrier, wrap_piece
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
+from ..tensor.base import ShardTensorBase, wrap_piece
 from ..tensor.spec import Spec
 from .common import accumulating, aten, is_split, piece_of, without_cudnn
 from .norm import cut_like, sums
@@ -35,7 +35,7 @@ def _planes(piece: Tensor) -> Tensor:
 
 
 @rule(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
-def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
+def batch_norm(call: Call, x: Spec, *args: Any) -> OpPlan | None:
     # The op does not declare that it writes the running statistics, so it may run whole only on their own memory.
     if all(operand.loose and not operand.deferred for operand in call.specs) or 0 in x.shape:
         return None
@@ -44,15 +44,15 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
     def blend(running: Tensor | None, value: Tensor, momentum: float) -> None:
         if running is not None:
             value = value.reshape(-1).to(running.dtype)
-            if isinstance(running, Carrier):
+            if isinstance(running, ShardTensorBase):
                 running.lerp_(value, momentum)
-            elif len(replica := piece_of(value, call.grid.whole(running.shape), call.grid)):
+            elif len(replica := piece_of(value, call.mesh.whole(running.shape), call.mesh)):
                 running.lerp_(replica, momentum)
 
     def steps(x: Tensor, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *scalars: float) -> Any:
         momentum, eps = scalars
         if training:
-            mean, variance = moments(x, dims, call.grid)
+            mean, variance = moments(x, dims, call.mesh)
             blend(means, mean, momentum)
             blend(variances, variance * count / (count - 1), momentum)
         else:
@@ -73,22 +73,22 @@ def batch_norm(call: Call, x: Spec, *args: Any) -> Runner | None:
         )
         mean, spread, rstd = (t.view(-1) for t in norm.forward(_planes(out), *per_channel))
         mean, rstd, variance = (
-            wrap_piece(t, call.grid.whole(t.shape), call.grid)
+            wrap_piece(t, call.mesh.whole(t.shape), call.mesh)
             for t in (mean, rstd, (spread - eps).clamp_min_(0).mul_(count / max(count - 1, 1)))
         )
         blend(means, mean, momentum)
         blend(variances, variance, momentum)
-        return wrap_piece(out, norm.layout, call.grid), mean, rstd
+        return wrap_piece(out, norm.layout, call.mesh), mean, rstd
 
     statistics = call.result.contiguous((x.shape[1] if args[4] else 0,), accumulating(x.dtype), x.form.device)
     # Without an epsilon, a constant piece would have no standard form.
     norm = Standardiser(x, dims)
     function = by_kernel if args[4] and args[6] > 0 and count > 1 and is_cut_by_points(x) else steps
-    return composed(call, function, [call.result, statistics, statistics])
+    return decomposed(call, function, [call.result, statistics, statistics])
 
 
 @rule(aten.native_batch_norm_backward)
-def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *args: Any) -> Runner | None:
+def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *args: Any) -> OpPlan | None:
     if not is_split(call) or 0 in x.shape:
         return None
     dims, shape, count = geometry(x)
@@ -108,7 +108,7 @@ def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *a
         return grad_x, slope.reshape(-1) if wanted[1] else None, level.reshape(-1).clone() if wanted[2] else None
 
     def by_kernel(grad: Tensor, x: Tensor, weight: Any, _: Any, __: Any, mean: Any, rstd: Any, *rest: Any) -> Any:
-        (_, eps, wanted), grad, x, grid = rest, norm.piece(grad), norm.piece(x), call.grid
+        (_, eps, wanted), grad, x, mesh = rest, norm.piece(grad), norm.piece(x), call.mesh
         mean, rstd, weight = map(norm.whole, (mean, rstd, weight))
         if norm.idle:
             own = mean.new_zeros(2, len(mean))
@@ -121,12 +121,12 @@ def batch_norm_backward(call: Call, grad: Spec, x: Spec, weight: Spec | None, *a
         if grad_x is not None:
             slope, level = (total.view(shape) * gain / count for total in sums)
             centre_gradient(grad_x, x, mean.view(shape), rstd.view(shape), level, slope)
-            grad_x = wrap_piece(grad_x, norm.layout, grid)
+            grad_x = wrap_piece(grad_x, norm.layout, mesh)
         pairs = zip(sums, wanted[1:], strict=True)
         return grad_x, *(
-            wrap_piece(total, grid.whole(total.shape), grid) if needed else None for total, needed in pairs
+            wrap_piece(total, mesh.whole(total.shape), mesh) if needed else None for total, needed in pairs
         )
 
     norm = Standardiser(x, dims)
     affine = x.form.contiguous(x.shape[1:2], (weight or x).dtype, x.form.device)
-    return composed(call, by_kernel if args[4] and is_cut_by_points(x) else steps, [call.results[0], affine, affine])
+    return decomposed(call, by_kernel if args[4] and is_cut_by_points(x) else steps, [call.results[0], affine, affine])

@@ -10,13 +10,13 @@ import torch
 
 from .._torch import private
 from ..autograd.torch_function import override
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..comm.redistribute import indices
 from ..dispatch.registry import Call
 from ..layout.cut import Layout, Shape
 from ..layout.propagation import Labels
-from ..tensor.base import Carrier, spec, value_of, wrap, wrap_piece
-from ..tensor.spec import Form, Spec
+from ..tensor.base import ShardTensorBase, spec, value_of, wrap, wrap_piece
+from ..tensor.spec import Spec, TensorMeta
 
 aten: Any = torch.ops.aten
 
@@ -54,14 +54,14 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def piece_of(tensor: torch.Tensor, layout: Layout, grid: Grid) -> torch.Tensor:
-    return value_of(tensor, grid).read(layout)
+def piece_of(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> torch.Tensor:
+    return value_of(tensor, mesh).read(layout)
 
 
-def whole_of(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
+def whole_of(tensor: torch.Tensor, mesh: MeshInfo) -> torch.Tensor:
     """A weight or the like, as a plain tensor that must not be written."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_conj() or tensor.is_neg())
-    return tensor if is_plain else piece_of(tensor, grid.whole(tensor.shape), grid)
+    return tensor if is_plain else piece_of(tensor, mesh.whole(tensor.shape), mesh)
 
 
 def relaid(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -69,24 +69,24 @@ def relaid(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     present = spec(tensor)
     if present.layout == layout and not present.deferred:
         return tensor
-    return wrap_piece(piece_of(tensor, layout, present.grid), layout, present.grid)
+    return wrap_piece(piece_of(tensor, layout, present.mesh), layout, present.mesh)
 
 
 def positions(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     """The index along `dim`, cut like `tensor` and shaped to broadcast against it."""
     of = spec(tensor)
     shape = tuple(size if d == dim else 1 for d, size in enumerate(of.shape))
-    layout = of.grid.whole(shape).with_splits(of.layout.splits_on(dim))
-    piece = indices(layout.runs(dim, of.grid.me), of.form.device)
-    return wrap_piece(piece.view([len(piece) if d == dim else 1 for d in range(of.ndim)]), layout, of.grid)
+    layout = of.mesh.whole(shape).with_splits(of.layout.splits_on(dim))
+    piece = indices(layout.runs(dim, of.mesh.me), of.form.device)
+    return wrap_piece(piece.view([len(piece) if d == dim else 1 for d in range(of.ndim)]), layout, of.mesh)
 
 
-def like_kernel(form: Form | None, *operands: Spec) -> Form | None:
+def like_kernel(form: TensorMeta | None, *operands: Spec) -> TensorMeta | None:
     """Real kernels answer channels-last operands in kind; the meta kernel does not."""
     order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(operands[0].ndim)
     metas = [operand.form.meta() for operand in operands]
     if form and order and any(m.is_contiguous(memory_format=order) and not m.is_contiguous() for m in metas):
-        return Form.of(form.meta().contiguous(memory_format=order), form.device)
+        return TensorMeta.of(form.meta().contiguous(memory_format=order), form.device)
     return form
 
 
@@ -101,18 +101,18 @@ def is_split(call: Call) -> bool:
     return any(operand.layout.splits for operand in call.specs)
 
 
-def sharded(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
-    return tensor if isinstance(tensor, Carrier) else wrap(value_of(tensor, grid))
+def sharded(tensor: torch.Tensor, mesh: MeshInfo) -> torch.Tensor:
+    return tensor if isinstance(tensor, ShardTensorBase) else wrap(value_of(tensor, mesh))
 
 
-def require(condition: torch.Tensor, grid: Grid, error: Exception) -> None:
+def require(condition: torch.Tensor, mesh: MeshInfo, error: Exception) -> None:
     """Raise on every rank, not only on the one that holds the bad value.
 
     A GPU asserts it in a kernel, as torch's own index checks do, so that the host need not wait for the answer.
     """
-    if grid.outside:
+    if mesh.outside:
         return
-    holds = whole_of(condition.all(), grid)
+    holds = whole_of(condition.all(), mesh)
     if holds.is_cpu:
         if not bool(holds):
             raise error

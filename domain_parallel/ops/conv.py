@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import private
-from ..comm.mesh import Grid
-from ..comm.redistribute import Route
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..comm.mesh import MeshInfo
+from ..comm.redistribute import RedistributePlan
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Box, Coordinate, Layout, Shape, Split
 from ..layout.recut import even_split, to_intervals, vacate
 from ..layout.windows import Window, intersection
@@ -65,22 +65,24 @@ def _convolve_back(grad: Tensor, block: Tensor, weight: Tensor, options: tuple[A
 class _Halo:
     """Brings each rank the rows of `source` that touch its rows of `target`."""
 
-    def __init__(self, grid: Grid, source: Layout, target: Layout, reaches: Sequence[Callable[[range], range]]) -> None:
+    def __init__(
+        self, mesh: MeshInfo, source: Layout, target: Layout, reaches: Sequence[Callable[[range], range]]
+    ) -> None:
         def wants(coordinate: Coordinate) -> Box | None:
             if (frame := _frame(target, coordinate)) is None:
                 return None
             spatial = ((reach(rows),) for reach, rows in zip(reaches, frame, strict=True))
             return (target.runs(0, coordinate), (range(source.shape[1]),), *spatial)
 
-        self.route = Route(grid, source, wants)
-        self.own = _frame(source, grid.me)
+        self.route = RedistributePlan(mesh, source, wants)
+        self.own = _frame(source, mesh.me)
         self.frames = [
             tuple(
                 range(want[0].start + at[0].start, want[0].start + at[0].stop)
                 for want, at in zip(wanted[2:], o.wanted[2:])
             )
             for o in self.route.receives
-            if (wanted := wants(grid.me))
+            if (wanted := wants(mesh.me))
         ]
 
 
@@ -95,7 +97,7 @@ class _Pair(NamedTuple):
 
 @dataclass
 class _Stencil:
-    grid: Grid
+    mesh: MeshInfo
     kernel: Shape
     stride: Sequence[int]
     padding: Sequence[int]
@@ -120,7 +122,7 @@ class _Stencil:
             if split.dim is None or split.dim == 0:
                 return split
             window = self.windows[split.dim - 2]
-            return self.grid.habits.snap(window.output_split(split, shape[split.dim]), window.reach + window.stride)
+            return self.mesh.habits.snap(window.output_split(split, shape[split.dim]), window.reach + window.stride)
 
         return x.with_splits(map(split_of, x.splits), shape)
 
@@ -140,8 +142,8 @@ class _Stencil:
         return _Pair(_within(tuple(map(range, self.kernel)), tuple(taps)), options, touched, frame)
 
     def forward(self, x: Layout, y: Layout) -> Callable[..., Tensor]:
-        halo = _Halo(self.grid, x, y, [window.inputs_for for window in self.windows])
-        mine, shape = _frame(y, self.grid.me) or (), y.local_shape(self.grid.me)
+        halo = _Halo(self.mesh, x, y, [window.inputs_for for window in self.windows])
+        mine, shape = _frame(y, self.mesh.me) or (), y.local_shape(self.mesh.me)
         own, edges = self._pair(halo.own, mine or None), [self._pair(rows, mine, thin=True) for rows in halo.frames]
         covers = own and all(intersection(a, b) == b for a, b in zip(own.frame, mine, strict=True))
 
@@ -162,8 +164,8 @@ class _Stencil:
         return run
 
     def backward(self, x: Layout, y: Layout, wanted: Sequence[bool]) -> Callable[..., tuple[Any, ...]]:
-        halo = _Halo(self.grid, y, x, [window.outputs_for for window in self.windows])
-        mine = _frame(x, self.grid.me) or ()
+        halo = _Halo(self.mesh, y, x, [window.outputs_for for window in self.windows])
+        mine = _frame(x, self.mesh.me) or ()
         own, held, edges = self._pair(mine or None, halo.own), halo.own or (), []
         for rows in halo.frames:
             inputs = tuple(intersection(w.inputs_for(o), i) for w, o, i in zip(self.windows, rows, mine, strict=True))
@@ -200,7 +202,7 @@ def _usable(layout: Layout) -> Layout:
 
 
 def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool]) -> Callable[..., Any]:
-    grid, grad = stencil.grid, _usable(grad)
+    mesh, grad = stencil.mesh, _usable(grad)
     x = _usable(x)
     for split in grad.splits:  # a replicated input shares the work like the gradient
         if split.dim is not None and not x.splits_on(split.dim):
@@ -210,16 +212,16 @@ def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool
         y = grad  # the halo exchange reaches any cut along the same dims
     backward = stencil.backward(x, y, wanted)
 
-    pending_layout = functools.cache(lambda shape: grid.whole(shape).with_partial(x.split_axes))
+    pending_layout = functools.cache(lambda shape: mesh.whole(shape).with_partial(x.split_axes))
 
     def pending(piece: Tensor) -> Tensor:
-        return wrap_piece(piece, pending_layout(piece.shape), grid)
+        return wrap_piece(piece, pending_layout(piece.shape), mesh)
 
     def run(grad: Tensor, tensor: Tensor, weight: Tensor, *_: Any) -> Any:
-        grad, weight = piece_of(grad, y, grid), whole_of(weight, grid)
-        grad_x, grad_weight, grad_bias = backward(grad, piece_of(tensor, x, grid), weight)
+        grad, weight = piece_of(grad, y, mesh), whole_of(weight, mesh)
+        grad_x, grad_weight, grad_bias = backward(grad, piece_of(tensor, x, mesh), weight)
         return (
-            wrap_piece(grad_x, x, grid) if wanted[0] else None,
+            wrap_piece(grad_x, x, mesh) if wanted[0] else None,
             pending(grad_weight) if wanted[1] else None,
             pending(grad_bias) if wanted[2] else None,
         )
@@ -227,10 +229,10 @@ def _gradients(stencil: _Stencil, x: Layout, grad: Layout, wanted: Sequence[bool
     return run
 
 
-def _correlation(call: Call, x: Spec, weight: Spec, stride: Any, padding: Any, dilation: Any) -> Runner:
+def _correlation(call: Call, x: Spec, weight: Spec, stride: Any, padding: Any, dilation: Any) -> OpPlan:
     """Two split fields, as in a second derivative: this is the weight gradient of another convolution."""
     shape = call.result.shape
-    stencil = _Stencil(call.grid, shape[2:], dilation, padding, stride, False, 1)
+    stencil = _Stencil(call.mesh, shape[2:], dilation, padding, stride, False, 1)
 
     def swapped(layout: Layout) -> Layout:
         splits = (s if s.dim is None or s.dim > 1 else s.on(1 - s.dim) for s in layout.splits)
@@ -243,7 +245,7 @@ def _correlation(call: Call, x: Spec, weight: Spec, stride: Any, padding: Any, d
         out = gradients(weight.transpose(0, 1), x.transpose(0, 1), kernel)[1].transpose(0, 1)
         return out if bias is None else out + bias.view(-1, *[1] * len(shape[2:]))
 
-    return composed(call, run)
+    return decomposed(call, run)
 
 
 def _is_field(weight: Spec) -> bool:
@@ -251,28 +253,28 @@ def _is_field(weight: Spec) -> bool:
 
 
 @rule(aten.convolution)
-def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> Runner | None:
+def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *options: Any) -> OpPlan | None:
     stride, padding, dilation, transposed, _, groups = options
-    form, grid, layout = call.result, call.grid, _usable(x.layout)
+    form, mesh, layout = call.result, call.mesh, _usable(x.layout)
     if any(operand.dtype != x.dtype for operand in call.specs):
         raise RuntimeError(f"{call.op}: the dtypes must agree, but are {[operand.dtype for operand in call.specs]}")
     if weight.layout.numel >= form.stored and _is_field(weight):
         return None if transposed or groups > 1 else _correlation(call, x, weight, stride, padding, dilation)
     if all(operand.loose for operand in call.specs) or (x.layout.is_spread and not layout.is_spread) or 0 in x.shape:
         return None
-    stencil = _Stencil(grid, weight.shape[2:], stride, padding, dilation, transposed, groups)
+    stencil = _Stencil(mesh, weight.shape[2:], stride, padding, dilation, transposed, groups)
     result = stencil.output_layout(layout, form.shape)
     forward = stencil.forward(layout, result)
 
     def run(x: Tensor, *args: Any) -> Tensor:
-        weight, bias = (None if t is None else whole_of(t, grid) for t in args[:2])
-        return wrap_piece(forward(piece_of(x, layout, grid), weight, bias), result, grid)
+        weight, bias = (None if t is None else whole_of(t, mesh) for t in args[:2])
+        return wrap_piece(forward(piece_of(x, layout, mesh), weight, bias), result, mesh)
 
-    return composed(call, run, [like_kernel(form, x, weight)])
+    return decomposed(call, run, [like_kernel(form, x, weight)])
 
 
 @rule(aten.convolution_backward)
-def convolution_backward(call: Call, grad: Spec, x: Spec, weight: Spec, _: Any, *options: Any) -> Runner | None:
+def convolution_backward(call: Call, grad: Spec, x: Spec, weight: Spec, _: Any, *options: Any) -> OpPlan | None:
     stride, padding, dilation, transposed, _, groups, wanted = options
     if (
         all(operand.loose for operand in call.specs)
@@ -280,6 +282,6 @@ def convolution_backward(call: Call, grad: Spec, x: Spec, weight: Spec, _: Any, 
         or (weight.layout.numel >= grad.layout.numel and _is_field(weight))
     ):
         return None
-    stencil = _Stencil(call.grid, weight.shape[2:], stride, padding, dilation, transposed, groups)
+    stencil = _Stencil(call.mesh, weight.shape[2:], stride, padding, dilation, transposed, groups)
     forms = [*(like_kernel(form, x, weight) for form in call.results[:2]), call.results[2]]
-    return composed(call, _gradients(stencil, x.layout, grad.layout, wanted), forms)
+    return decomposed(call, _gradients(stencil, x.layout, grad.layout, wanted), forms)

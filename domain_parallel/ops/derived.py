@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..dispatch.plans import composed, direct
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.plans import decomposed, direct
+from ..dispatch.registry import Call, OpPlan, rule
 from .common import aten, is_split
 
 Tensor = torch.Tensor
@@ -55,7 +55,7 @@ WITHOUT_FORM: dict[private.Op, Callable[..., Any]] = {
 
 
 @rule(*FORMULAS, *WITHOUT_FORM)
-def derived(call: Call, *args: Any, **kwargs: Any) -> Runner | None:
+def derived(call: Call, *args: Any, **kwargs: Any) -> OpPlan | None:
     if not is_split(call) and (torch.Tag.nondeterministic_seeded not in call.op.tags or call.specs[0].loose):
         return None
-    return composed(call, FORMULAS[call.op]) if call.op in FORMULAS else direct(WITHOUT_FORM[call.op])
+    return decomposed(call, FORMULAS[call.op]) if call.op in FORMULAS else direct(WITHOUT_FORM[call.op])

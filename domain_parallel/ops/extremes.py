@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..comm.coalesced import gather_stacks
+from ..comm.coalesced import all_gather_each
 from ..comm.redistribute import indices
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import along
 from ..tensor.base import spec, wrap_piece
 from ..tensor.spec import Spec
@@ -28,29 +28,29 @@ Choose = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
 
 
 def _best(x: Tensor, k: int, dim: int, choose: Choose) -> tuple[Tensor, Tensor]:
-    grid, layout = spec(x).grid, spec(x).layout.complete
-    crossed, piece = layout.splits_on(dim), piece_of(x, layout, grid)
+    mesh, layout = spec(x).mesh, spec(x).layout.complete
+    crossed, piece = layout.splits_on(dim), piece_of(x, layout, mesh)
     shape = (*layout.shape[:dim], k, *layout.shape[dim + 1 :])
     result = layout.with_splits((split for split in layout.splits if split not in crossed), shape)
-    best = piece.new_zeros(result.local_shape(grid.me))
+    best = piece.new_zeros(result.local_shape(mesh.me))
     index = torch.zeros_like(best, dtype=torch.int64)
-    if result.holds(grid.me):
+    if result.holds(mesh.me):
         if own := min(k, piece.shape[dim]):
             values, positions = choose(piece, own, dim)
             best.narrow(dim, 0, own).copy_(values)
-            index.narrow(dim, 0, own).copy_(indices(layout.runs(dim, grid.me), piece.device)[positions])
+            index.narrow(dim, 0, own).copy_(indices(layout.runs(dim, mesh.me), piece.device)[positions])
         axes = tuple(axis for split in crossed for axis in split.axes)
-        counts = [min(k, layout.count_below(dim, layout.shape[dim], c)) for c in along(grid.shape, axes, grid.me)]
-        offers = gather_stacks(grid, [offer.narrow(dim, 0, max(counts)) for offer in (best, index)], axes)
+        counts = [min(k, layout.count_below(dim, layout.shape[dim], c)) for c in along(mesh.shape, axes, mesh.me)]
+        offers = all_gather_each(mesh, [offer.narrow(dim, 0, max(counts)) for offer in (best, index)], axes)
         best, index = (torch.cat([row.narrow(dim, 0, n) for row, n in zip(rows, counts)], dim) for rows in offers)
         index, order = index.sort(dim)
         best, positions = choose(best.gather(dim, order), k, dim)
         index = index.gather(dim, positions)
-    return wrap_piece(best, result, grid), wrap_piece(index, result, grid)
+    return wrap_piece(best, result, mesh), wrap_piece(index, result, mesh)
 
 
 @rule(aten.max.dim, aten.min.dim, aten.argmax, aten.argmin)
-def extreme(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) -> Runner:
+def extreme(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) -> OpPlan:
     name = call.op.overloadpacket.__name__
     choose = torch.max if "max" in name else torch.min
 
@@ -75,7 +75,7 @@ def _first_topk(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Ten
 
 
 @rule(aten.topk)
-def topk(call: Call, x: Spec, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> Runner:
+def topk(call: Call, x: Spec, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> OpPlan:
     if not (x.ndim and x.layout.spreads(dim % x.ndim) and 0 < 2 * k <= x.shape[dim]):
         return along_whole_dim(call, x)
-    return composed(call, lambda x, *_: _best(x, k, dim % x.ndim, functools.partial(_first_topk, largest=largest)))
+    return decomposed(call, lambda x, *_: _best(x, k, dim % x.ndim, functools.partial(_first_topk, largest=largest)))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ..autograd.torch_function import override
-from ..dispatch.einsum_rule import factored
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.recut import even_split, vacate
-from ..tensor.base import Carrier, spec
+from ..tensor.base import ShardTensorBase, spec
 from ..tensor.spec import Spec
 from .common import aten, labels, positions, relaid, wrapped
 
@@ -25,15 +25,15 @@ def _pencils(x: Tensor, dim: int) -> Tensor:
     of = spec(x)
     if not of.layout.spreads(dim):
         return x
-    return relaid(x, of.grid.habits.snapped(vacate(of.layout.complete, [dim])))
+    return relaid(x, of.mesh.habits.snapped(vacate(of.layout.complete, [dim])))
 
 
 def _is_lone_signal(x: Tensor, dim: int) -> bool:
     """Whether the other dims are too short to keep the ranks busy."""
     layout = spec(x).layout.complete
-    moved = vacate(layout, [dim])
-    return len(moved.split_axes) < len(layout.split_axes) or any(
-        0 in split.sizes and not split.sole for split in moved.splits if split not in layout.splits
+    redistributed = vacate(layout, [dim])
+    return len(redistributed.split_axes) < len(layout.split_axes) or any(
+        0 in split.sizes and not split.sole for split in redistributed.splits if split not in layout.splits
     )
 
 
@@ -45,7 +45,7 @@ def _phase(turns: Tensor, period: int, forward: bool, dtype: torch.dtype) -> Ten
 def _evenly(x: Tensor, dim: int, axes: tuple[int, ...]) -> Tensor:
     layout = spec(x).layout.complete
     others = [split for split in layout.splits if not set(split.axes) & set(axes) and split.dim != dim]
-    habitual = spec(x).grid.habits.snap(even_split(layout.mesh, axes, dim, layout.shape[dim]))
+    habitual = spec(x).mesh.habits.snap(even_split(layout.mesh, axes, dim, layout.shape[dim]))
     return relaid(x, layout.with_splits([*others, habitual]))
 
 
@@ -56,7 +56,7 @@ def _axes(x: Tensor, dim: int) -> tuple[int, ...]:
 def _long_transform(x: Tensor, dim: int, forward: bool) -> Tensor:
     """Unscaled, for a lone signal: folded into a matrix (Cooley and Tukey), or as a convolution (Bluestein)."""
     length, axes = x.shape[dim], _axes(x, dim)
-    ranks = math.prod(spec(x).grid.shape[axis] for axis in axes)
+    ranks = math.prod(spec(x).mesh.shape[axis] for axis in axes)
     rows = next(rows for rows in range(math.isqrt(length), 0, -1) if length % rows == 0)
     if rows >= ranks:
         folded = aten._fft_c2c(_pencils(x.unflatten(dim, (rows, -1)), dim), [dim], UNSCALED, forward)
@@ -84,7 +84,7 @@ def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Ten
             x = _long_transform(x, left[0], forward) / x.shape[left[0]] ** (scaling / 2)
         else:
             before, x = spec(x).layout, _pencils(x, left[0])
-            spec(x).grid.habits.remember_spectrum(before, spec(x).layout, left[0])
+            spec(x).mesh.habits.remember_spectrum(before, spec(x).layout, left[0])
         left = [dim for dim in left if dim not in ready]
     return x
 
@@ -94,7 +94,7 @@ def _real_in_two_steps(function: Any, usual: Any) -> None:
 
     @override(function)
     def run(input: Any, s: Any = None, dim: Any = usual, norm: Any = None, **out: Any) -> Tensor:
-        simple = isinstance(input, Carrier) and input.requires_grad and torch.is_grad_enabled() and not out
+        simple = isinstance(input, ShardTensorBase) and input.requires_grad and torch.is_grad_enabled() and not out
         if not simple or isinstance(s, int) or isinstance(dim, int):
             return function(input, s, dim, norm, **out)
         given = range(-len(s or input.shape), 0) if dim is None else dim
@@ -110,19 +110,19 @@ _real_in_two_steps(torch.fft.rfft2, (-2, -1))
 _real_in_two_steps(torch.fft.rfftn, None)
 
 
-def _transform(call: Call, dims: Sequence[int], steps: Any) -> Runner:
+def _transform(call: Call, dims: Sequence[int], steps: Any) -> OpPlan:
     names = labels(call.specs[0].ndim, dims)
-    return factored(call, [names], [names], otherwise=steps)
+    return einsum_rule(call, [names], [names], otherwise=steps)
 
 
 @rule(aten._fft_c2c)
-def complex_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, forward: bool) -> Runner:
+def complex_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, forward: bool) -> OpPlan:
     dims = wrapped(dims, x.ndim) if dims else ()
     return _transform(call, dims, lambda x, *_: _complex(x, dims, scaling, forward))
 
 
 @rule(aten._fft_r2c)
-def real_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, onesided: bool) -> Runner:
+def real_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, onesided: bool) -> OpPlan:
     *others, last = wrapped(dims, x.ndim)
 
     def steps(x: Tensor, *_: Any) -> Tensor:
@@ -137,7 +137,7 @@ def real_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, ones
 
 
 @rule(aten._fft_c2r)
-def complex_to_real(call: Call, x: Spec, dims: Sequence[int], scaling: int, length: int) -> Runner:
+def complex_to_real(call: Call, x: Spec, dims: Sequence[int], scaling: int, length: int) -> OpPlan:
     *others, last = wrapped(dims, x.ndim)
 
     def steps(x: Tensor, *_: Any) -> Tensor:

@@ -17,18 +17,18 @@ from .._torch import private
 from ..autograd.functions import to_ranks
 from ..autograd.torch_function import is_list_op
 from ..comm.collectives import identity
-from ..comm.mesh import Grid, grid_of
-from ..comm.redistribute import move
+from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.redistribute import redistribute
 from ..dispatch import saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import UNPLANNED, Args, Kwargs
 from ..errors import LayoutError
-from ..layout.propagation import Arrangement, Problem
-from ..tensor.base import Carrier, grid_in, value_of, wrap, wrap_piece
-from ..tensor.partial import resolve_together
+from ..layout.propagation import Propagator, Strategy
+from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap, wrap_piece
+from ..tensor.partial import reduce_partials
 from ..tensor.placements import is_simple
-from ..tensor.spec import Form, Spec, spec_of
-from ..tensor.storage import Value
+from ..tensor.spec import Spec, TensorMeta, spec_of
+from ..tensor.storage import ShardStorage
 from .common import accumulating, aten, broadcast
 
 Tensor = torch.Tensor
@@ -38,11 +38,11 @@ SIDE_LISTS = ("state_steps",)  # a number for each element, which takes no part 
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return not isinstance(tensor, Carrier | DTensor)
+    return not isinstance(tensor, ShardTensorBase | DTensor)
 
 
-def _grid(tensor: Any) -> Grid:
-    return tensor._value.spec.grid if isinstance(tensor, Carrier) else grid_of(tensor.device_mesh)
+def _grid(tensor: Any) -> MeshInfo:
+    return tensor._value.spec.mesh if isinstance(tensor, ShardTensorBase) else mesh_info(tensor.device_mesh)
 
 
 def _is_list(arg: Any) -> bool:
@@ -67,11 +67,11 @@ def _run(op: private.Op, named: Named) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _arranged(specs: tuple[Spec, ...], writes: bool, generation: int) -> Arrangement:
+def _arranged(specs: tuple[Spec, ...], writes: bool, generation: int) -> Strategy:
     shape = tuple(torch.broadcast_shapes(*(spec.shape for spec in specs)))
     inputs = [broadcast(spec.shape, shape) for spec in specs]
-    problem = Problem([spec.layout.complete for spec in specs], inputs, [shape], [broadcast(shape, shape)], "sum")
-    return problem.keeping(0) if writes else problem.solve(specs[0].grid.habits, False)
+    problem = Propagator([spec.layout.complete for spec in specs], inputs, [shape], [broadcast(shape, shape)], "sum")
+    return problem.keeping(0) if writes else problem.solve(specs[0].mesh.habits, False)
 
 
 class _Element:
@@ -81,36 +81,36 @@ class _Element:
         self.op, self.at, self.tensors = op, at, tensors
         self.written = [name for name in private.written_arguments(op) if name in tensors]
         others = [tensor for tensor in tensors.values() if not _is_plain(tensor)]
-        self.of_dtensors = not any(isinstance(tensor, Carrier) for tensor in others)
-        self.grid = _grid(others[0]) if self.written or self.of_dtensors else grid_in(others)
+        self.of_dtensors = not any(isinstance(tensor, ShardTensorBase) for tensor in others)
+        self.mesh = _grid(others[0]) if self.written or self.of_dtensors else mesh_of_op(others)
         try:
-            self.values = {name: value_of(tensor, self.grid) for name, tensor in tensors.items()}
+            self.values = {name: value_of(tensor, self.mesh) for name, tensor in tensors.items()}
         except LayoutError as error:
             raise LayoutError(f"{op}, element {at}: {error}") from None
         self.device = others[0].device
         for target in (tensors[name] for name in self.written):
-            if not _is_plain(target) and _grid(target) is not self.grid:
+            if not _is_plain(target) and _grid(target) is not self.mesh:
                 raise LayoutError(
-                    f"{op}, element {at}: it writes tensors on {self.grid} and on {_grid(target)}. Put them on one."
+                    f"{op}, element {at}: it writes tensors on {self.mesh} and on {_grid(target)}. Put them on one."
                 )
             if isinstance(target, DTensor) and not is_simple(target):
                 raise LayoutError(f"{op} cannot write a DTensor with placements {target.placements}. Redistribute it.")
 
     def align(self) -> None:
         """Call when no reduction is pending."""
-        values, grid = self.values, self.grid
+        values, mesh = self.values, self.mesh
         for name in self.written:
-            if isinstance(self.tensors[name], Carrier):
+            if isinstance(self.tensors[name], ShardTensorBase):
                 target = values[name].fresh()
                 cuts = (v.spec.layout for v in values.values() if v.spec.shape == target.spec.shape)
-                target.settle(None if target.spec.layout.splits else next((c for c in cuts if c.splits), None))
+                target.materialize(None if target.spec.layout.splits else next((c for c in cuts if c.splits), None))
                 target.prepare_write(all(value.spec.loose for value in values.values()))
         specs = tuple(value.fresh().spec for value in values.values())
-        self.plan = _arranged(specs, bool(self.written), grid.habits.generation)
-        self.idle = not self.plan.space.holds(grid.me)
+        self.plan = _arranged(specs, bool(self.written), mesh.habits.generation)
+        self.idle = not self.plan.space.holds(mesh.me)
         self.layouts = dict(zip(values, self.plan.inputs, strict=True))
         if any(_is_plain(self.tensors[name]) for name in self.written):
-            grid.require_member(f"{self.op}, which writes a plain tensor,")
+            mesh.require_member(f"{self.op}, which writes a plain tensor,")
             if split := next(filter(is_gather, specs), None):
                 report(self.op, split, INTO_PLAIN)
         elif self.plan.gathered is not None:
@@ -122,7 +122,7 @@ class _Element:
     def write_back(self) -> None:
         for name in self.written:
             value, piece, target = self.values[name].fresh(), self.pieces[name], self.tensors[name]
-            piece = move(self.grid, piece, self.layouts[name], value.spec.layout)
+            piece = redistribute(self.mesh, piece, self.layouts[name], value.spec.layout)
             if _is_plain(target):
                 if piece is not target:
                     target.copy_(piece)
@@ -140,27 +140,27 @@ class _Element:
             metas |= {
                 name: arg.to("meta") for name, arg in chosen.items() if isinstance(arg, Tensor) and not arg.is_cpu
             }
-            form = Form.of(_run(self.op, {**chosen, **metas})[0], self.device)
+            form = TensorMeta.of(_run(self.op, {**chosen, **metas})[0], self.device)
         else:
-            form = Form.contiguous(self.plan.outputs[0].shape, piece.dtype, piece.device)
+            form = TensorMeta.contiguous(self.plan.outputs[0].shape, piece.dtype, piece.device)
         layout = self.plan.outputs[0]
         if piece is None:
-            piece = torch.empty(layout.local_shape(self.grid.me), dtype=form.dtype, device=form.device)
-        return self.in_kind(wrap(Value(spec_of(form, layout, self.grid), piece)))
+            piece = torch.empty(layout.local_shape(self.mesh.me), dtype=form.dtype, device=form.device)
+        return self.in_kind(wrap(ShardStorage(spec_of(form, layout, self.mesh), piece)))
 
     def in_kind(self, result: Any) -> Tensor:
         return result.to_dtensor() if self.of_dtensors else result
 
 
-def _replica(op: private.Op, name: str, tensor: Any, grids: set[Grid]) -> Any:
+def _replica(op: private.Op, name: str, tensor: Any, grids: set[MeshInfo]) -> Any:
     """A side argument, such as a step count or a scale, as a plain tensor."""
-    if not isinstance(tensor, Carrier | DTensor):
+    if not isinstance(tensor, ShardTensorBase | DTensor):
         return tensor
-    value = value_of(tensor, grid := _grid(tensor))
-    layout, is_shared = value.spec.layout, all(other.reach <= grid.reach for other in grids)
-    if not is_shared or (layout != layout.whole and (grids != {grid} or name in SIDE_LISTS)):
+    value = value_of(tensor, mesh := _grid(tensor))
+    layout, is_shared = value.spec.layout, all(other.reach <= mesh.reach for other in grids)
+    if not is_shared or (layout != layout.whole and (grids != {mesh} or name in SIDE_LISTS)):
         raise LayoutError(
-            f"{op}: `{name}` must be replicated on all ranks that use it, but lies on {grid} ({layout}). "
+            f"{op}: `{name}` must be replicated on all ranks that use it, but lies on {mesh} ({layout}). "
             "Pass a plain tensor, or redistribute it to Replicate on a mesh of those ranks."
         )
     return value.read(layout.whole)
@@ -177,17 +177,17 @@ def _elements(op: private.Op, named: Named) -> tuple[int, dict[int, _Element]]:
     values = [value for element in elements.values() for value in element.values.values()]
     if elements and torch.is_grad_enabled():
         saved_specs.record(values)
-    resolve_together(values)
+    reduce_partials(values)
     return len(rows), elements
 
 
 def _pointwise(op: private.Op, named: Named) -> Any:
     count, elements = _elements(op, named)
-    grids = {element.grid for element in elements.values()}
+    grids = {element.mesh for element in elements.values()}
     local: Named = {name: list(arg) if _is_list(arg) else _replica(op, name, arg, grids) for name, arg in named.items()}
     for name in (name for name in SIDE_LISTS if name in named):
         for at, side in enumerate(named[name]):
-            local[name][at] = _replica(op, name, side, {elements[at].grid} if at in elements else set())
+            local[name][at] = _replica(op, name, side, {elements[at].mesh} if at in elements else set())
     for at, element in elements.items():
         element.align()
         for name, piece in element.pieces.items():
@@ -197,25 +197,25 @@ def _pointwise(op: private.Op, named: Named) -> Any:
     for element in elements.values():
         element.write_back()
     if "found_inf" in private.written_arguments(op):
-        _agree_on_overflow(local["found_inf"], list(dict.fromkeys(element.grid for element in elements.values())))
+        _agree_on_overflow(local["found_inf"], list(dict.fromkeys(element.mesh for element in elements.values())))
     if private.written_arguments(op):
         return None
     results = dict(zip(busy, pieces, strict=True))
     return [elements[at].result(local, results.get(at)) if at in elements else results[at] for at in range(count)]
 
 
-def everywhere(tensors: Sequence[Carrier]) -> list[Tensor | None]:
+def everywhere(tensors: Sequence[ShardTensorBase]) -> list[Tensor | None]:
     """Small tensors as plain ones, on the ranks of all their meshes and of the latest backward pass."""
-    ranks = frozenset().union(*(tensor._value.spec.grid.reach for tensor in tensors))
+    ranks = frozenset().union(*(tensor._value.spec.mesh.reach for tensor in tensors))
     ranks |= saved_specs.Pass.ranks if ranks <= saved_specs.Pass.ranks else frozenset()
     with private.below_autograd():
-        resolve_together(tensor._value for tensor in tensors)
+        reduce_partials(tensor._value for tensor in tensors)
     return [to_ranks(tensor, ranks) for tensor in tensors]
 
 
-def _agree_on_overflow(found: Tensor, grids: Sequence[Grid]) -> None:
-    layouts = (grid.whole(found.shape).with_partial(range(len(grid.shape)), "max") for grid in grids)
-    for flag in everywhere([wrap_piece(found.clone(), layout, grid) for layout, grid in zip(layouts, grids)]):
+def _agree_on_overflow(found: Tensor, grids: Sequence[MeshInfo]) -> None:
+    layouts = (mesh.whole(found.shape).with_partial(range(len(mesh.shape)), "max") for mesh in grids)
+    for flag in everywhere([wrap_piece(found.clone(), layout, mesh) for layout, mesh in zip(layouts, grids)]):
         if flag is not None:
             found.clamp_(min=flag)
 
@@ -228,25 +228,25 @@ def _reducing(op: private.Op, named: Named) -> list[Tensor]:
     power = order if is_norm and order and reduction == "sum" else 1
     values = {at: element.values["self"] for at, element in elements.items()}
     pieces = [values[at].read(values[at].spec.layout) if at in values else t for at, t in enumerate(named["self"])]
-    busy = [at for at in range(count) if at not in values or values[at].spec.layout.holds(values[at].spec.grid.me)]
+    busy = [at for at in range(count) if at not in values or values[at].spec.layout.holds(values[at].spec.mesh.me)]
     for at in values if "ord" in named and not named["dtype"] else ():
         pieces[at] = pieces[at].to(accumulating(pieces[at].dtype))
     results = dict(zip(busy, _run(op, _chosen({**named, "self": pieces}, busy)) if busy else (), strict=True))
     dtypes = {at: named.get("dtype") or value.spec.dtype for at, value in values.items()}
     dtypes = {at: dtype.to_real() if dtype.is_complex else dtype for at, dtype in dtypes.items()}
     for at, value in values.items():
-        grid, wide = value.spec.grid, accumulating(dtypes[at])
+        mesh, wide = value.spec.mesh, accumulating(dtypes[at])
         share = (
             results[at].to(wide) ** power
             if at in results
             else pieces[at].new_full((), identity(reduction, wide), dtype=wide)
         )
-        results[at] = wrap_piece(share, grid.whole(()).with_partial(value.spec.layout.split_axes, reduction), grid)
-    resolve_together(results[at]._value for at in values)
+        results[at] = wrap_piece(share, mesh.whole(()).with_partial(value.spec.layout.split_axes, reduction), mesh)
+    reduce_partials(results[at]._value for at in values)
     for at, element in elements.items():
         total = results[at]._value
         piece = (total.piece if power == 1 else total.piece ** (1 / power)).to(dtypes[at])
-        results[at] = element.in_kind(wrap_piece(piece, total.spec.layout, element.grid))
+        results[at] = element.in_kind(wrap_piece(piece, total.spec.layout, element.mesh))
     return [results[at] for at in range(count)]
 
 
@@ -271,7 +271,7 @@ def run_on_lists(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
 
 def is_mixture(tensors: Sequence[Tensor]) -> bool:
     """Whether these are ours to handle: torch's own code fails on them."""
-    if any(isinstance(tensor, Carrier) for tensor in tensors):
+    if any(isinstance(tensor, ShardTensorBase) for tensor in tensors):
         return True
     dtensors = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     meshes = {dtensor.device_mesh for dtensor in dtensors}
@@ -280,7 +280,7 @@ def is_mixture(tensors: Sequence[Tensor]) -> bool:
 
 def _has_mixture(args: Args) -> bool:
     leaves = private.pytree.tree_leaves(args)
-    return any(isinstance(leaf, Carrier) for leaf in leaves) or is_mixture(next(filter(_is_list, args)))
+    return any(isinstance(leaf, ShardTensorBase) for leaf in leaves) or is_mixture(next(filter(_is_list, args)))
 
 
 for _op in private.ops_named(is_list_op):

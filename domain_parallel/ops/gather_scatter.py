@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..comm.collectives import identity
-from ..comm.index_exchange import Pattern
+from ..comm.index_exchange import IndexExchange
 from ..comm.redistribute import indices as expanded
-from ..comm.redistribute import move
+from ..comm.redistribute import redistribute
 from ..dispatch.index_cache import remembered
 from ..dispatch.mixed_devices import result_device
 from ..dispatch.registry import Call
@@ -19,7 +19,7 @@ from ..layout.cut import Coordinate, Layout
 from ..layout.indexing import Access, Plan, plan_reading, plan_writing
 from ..layout.propagation import project
 from ..tensor.base import value_of, wrap_piece
-from ..tensor.storage import Value
+from ..tensor.storage import ShardStorage
 from .common import broadcast, sharded
 
 Tensor = torch.Tensor
@@ -54,34 +54,34 @@ class Rows:
     """
 
     def __init__(self, call: Call, access: Access, indices: Sequence[Tensor], wraps: bool = False) -> None:
-        self.op, self.grid, self.access, self.wraps = call.op, call.grid, access, wraps
+        self.op, self.mesh, self.access, self.wraps = call.op, call.mesh, access, wraps
         self.device = result_device(call.op, call.specs)
-        self.indices = [value_of(index, self.grid) for index in indices]
+        self.indices = [value_of(index, self.mesh) for index in indices]
         self.dim = min(access.entries, default=min(access.rows[0], len(access.shape)))
 
     def _layouts(self) -> tuple[Layout, ...]:
         return tuple(sorted((index.spec.layout.complete for index in self.indices), key=lambda layout: -layout.numel))
 
     def _flats(self, plan: Plan) -> tuple[Flat, Flat]:
-        table = Flat(plan.table, self.access.rows, self.dim, plan.rows, self.grid.me)
-        return table, Flat(plan.data, self.access.entries, self.dim, plan.entries, self.grid.me)
+        table = Flat(plan.table, self.access.rows, self.dim, plan.rows, self.mesh.me)
+        return table, Flat(plan.data, self.access.entries, self.dim, plan.entries, self.mesh.me)
 
-    def _build(self, plan: Plan, flag: bool) -> Pattern:
-        grid, entries, aligned = self.grid, plan.entries, dict(self.access.aligned)
-        given, shape, pieces = iter(self.indices), entries.local_shape(grid.me), []
+    def _build(self, plan: Plan, flag: bool) -> IndexExchange:
+        mesh, entries, aligned = self.mesh, plan.entries, dict(self.access.aligned)
+        given, shape, pieces = iter(self.indices), entries.local_shape(mesh.me), []
         for dim in self.access.rows:
             if dim in aligned:
                 at = self.access.entries.index(aligned[dim])
-                piece = expanded(entries.runs(at, grid.me), self.device).view(-1, *[1] * (len(shape) - at - 1))
+                piece = expanded(entries.runs(at, mesh.me), self.device).view(-1, *[1] * (len(shape) - at - 1))
             else:
                 index = next(given).fresh()
                 piece = index.read(project(entries, broadcast(index.spec.shape, entries.shape), index.spec.shape))
             pieces.append((piece.new_empty(0) if 0 in shape else piece.expand(shape).reshape(-1)).to(self.device))
-        return Pattern(grid, plan.rows, entries, pieces, flag)
+        return IndexExchange(mesh, plan.rows, entries, pieces, flag)
 
-    def _pattern(self, plan: Plan) -> Pattern:
+    def _pattern(self, plan: Plan) -> IndexExchange:
         key = plan.rows, plan.entries, *(self.access.rows.index(dim) for dim, _ in self.access.aligned)
-        pattern = remembered(self.grid, self.indices, key, lambda flag: self._build(plan, flag))
+        pattern = remembered(self.mesh, self.indices, key, lambda flag: self._build(plan, flag))
         for dim, size, (low, high) in zip(self.access.rows, plan.rows.shape, pattern.spans):
             if high >= size or low < -size * self.wraps:
                 bad = high if high >= size else low
@@ -89,17 +89,17 @@ class Rows:
         return pattern
 
     def read(self, table: Tensor) -> Tensor:
-        grid, value = self.grid, value_of(table, self.grid)
-        layout, habits = value.spec.layout.complete, grid.habits
+        mesh, value = self.mesh, value_of(table, self.mesh)
+        layout, habits = value.spec.layout.complete, mesh.habits
         plan = plan_reading(self.access, layout, self._layouts(), value.spec.deferred, habits, habits.generation)
-        if grid.outside:
-            return wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.data, grid)
+        if mesh.outside:
+            return wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.data, mesh)
         pattern, (rows, data) = self._pattern(plan), self._flats(plan)
-        return wrap_piece(data.undo(pattern.read(rows.of(value.fresh().read(plan.table)), self.dim)), plan.data, grid)
+        return wrap_piece(data.undo(pattern.read(rows.of(value.fresh().read(plan.table)), self.dim)), plan.data, mesh)
 
-    def _plan_writing(self, table: Value, source: Value | None) -> Plan:
-        habits, unmade = self.grid.habits, source is not None and source.spec.deferred
-        held = source.spec.layout.complete if source else self.grid.whole(self.access.shape)
+    def _plan_writing(self, table: ShardStorage, source: ShardStorage | None) -> Plan:
+        habits, unmade = self.mesh.habits, source is not None and source.spec.deferred
+        held = source.spec.layout.complete if source else self.mesh.whole(self.access.shape)
         layout = table.spec.layout.complete
         return plan_writing(self.access, layout, self._layouts(), held, unmade, habits, habits.generation)
 
@@ -113,23 +113,23 @@ class Rows:
         alpha: Any = 1,
     ) -> Tensor:
         """Overwrite the rows with `source`, a number or a tensor that broadcasts, or else combine it into them."""
-        grid, value, data = self.grid, value_of(table, self.grid), None
+        mesh, value, data = self.mesh, value_of(table, self.mesh), None
         if not isinstance(source, Tensor):
             source = torch.empty((), dtype=table.dtype, device=self.device).fill_(source)
         if source.numel() == 1:
-            source = value_of(source, grid).read(grid.whole(source.shape)).to(self.device, table.dtype)
+            source = value_of(source, mesh).read(mesh.whole(source.shape)).to(self.device, table.dtype)
         else:
-            data = value_of(sharded(source, grid).expand(self.access.shape), grid)
+            data = value_of(sharded(source, mesh).expand(self.access.shape), mesh)
         if in_place:
-            value.resolve()
-            value.settle(self._plan_writing(value, data).table)
+            value.reduce_partial()
+            value.materialize(self._plan_writing(value, data).table)
             value.prepare_write(False)
         plan = self._plan_writing(value, data and data.fresh())
-        if grid.outside:
+        if mesh.outside:
             return (
                 table
                 if in_place
-                else wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.table, grid)
+                else wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.table, mesh)
             )
         pattern, (flat_table, flat_data) = self._pattern(plan), self._flats(plan)
         values = flat_data.of(data.fresh().read(plan.data)) if data else source.reshape(())
@@ -141,14 +141,16 @@ class Rows:
         else:
             self._reduce(pattern, rows, values.expand(flat_data.shape), reduction, include_self, alpha)
         if not in_place:
-            return wrap_piece(flat_table.undo(rows), plan.table, grid)
+            return wrap_piece(flat_table.undo(rows), plan.table, mesh)
         if piece is value.piece and rows.data_ptr() == piece.data_ptr():
             value.written()
         else:
-            value.write(move(grid, flat_table.undo(rows), plan.table, value.spec.layout))
+            value.write(redistribute(mesh, flat_table.undo(rows), plan.table, value.spec.layout))
         return table
 
-    def _reduce(self, pattern: Pattern, rows: Tensor, data: Tensor, name: str, include_self: bool, alpha: Any) -> None:
+    def _reduce(
+        self, pattern: IndexExchange, rows: Tensor, data: Tensor, name: str, include_self: bool, alpha: Any
+    ) -> None:
         reduction = "sum" if name == "mean" else REDUCTIONS.get(name, name)
         if not include_self:
             pattern.fill(rows, self.dim, identity(reduction, rows.dtype))

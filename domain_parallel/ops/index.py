@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.collectives import gather_stack
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed, direct
-from ..dispatch.registry import Call, Runner, rule
+from ..comm.collectives import all_gather
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed, direct
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Split, bounds_of
 from ..layout.indexing import Access
 from ..layout.propagation import Labels, project
@@ -38,15 +38,15 @@ class _Masked:
     """The masked dims merged into one. The selected elements stay where they are, so their cut depends on the data."""
 
     def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
-        grid, flat = call.grid, sharded(x, call.grid).flatten(dim, dim + mask.ndim - 1)
-        grid.require_member("indexing by a mask")
-        mask = sharded(mask, grid).reshape(-1)
+        mesh, flat = call.mesh, sharded(x, call.mesh).flatten(dim, dim + mask.ndim - 1)
+        mesh.require_member("indexing by a mask")
+        mask = sharded(mask, mesh).reshape(-1)
         layout = spec(flat).layout.complete.refined_by(s.on(dim) for s in spec(mask).layout.splits if s.dim == 0)
         self.layout = to_intervals(layout, [dim])
         cuts = self.layout.splits_on(dim)
-        self.piece = piece_of(flat, self.layout, grid)
-        mine = piece_of(mask, project(self.layout.with_splits(cuts), (dim,), tuple(mask.shape)), grid)
-        counts = gather_stack(grid, mine.sum(), cuts[0].axes if cuts else ()).tolist()
+        self.piece = piece_of(flat, self.layout, mesh)
+        mine = piece_of(mask, project(self.layout.with_splits(cuts), (dim,), tuple(mask.shape)), mesh)
+        counts = all_gather(mesh, mine.sum(), cuts[0].axes if cuts else ()).tolist()
         self.selected: Layout = self.layout.with_splits(
             (Split(s.axes, dim, bounds_of(counts)) if s in cuts else s for s in self.layout.splits),
             (*flat.shape[:dim], sum(counts), *flat.shape[dim + 1 :]),
@@ -84,26 +84,26 @@ def _rows(call: Call, access: Access, indices: Sequence[Tensor | None]) -> Rows:
     return Rows(call, access, [index for index in indices if index is not None], wraps=True)
 
 
-def _in_bounds(call: Call, runner: Runner) -> Runner:
+def _in_bounds(call: Call, runner: OpPlan) -> OpPlan:
     def run(args: Any, kwargs: Any, values: Any) -> Any:
         for size, index in zip(args[0].shape, args[1], strict=False):
             if index is not None:
                 error = IndexError(f"an index is out of bounds for a dim of size {size}")
-                require((index >= -size) & (index < size), call.grid, error)
+                require((index >= -size) & (index < size), call.mesh, error)
         return runner(args, kwargs, values)
 
     return run
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> Runner | None:
+def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> OpPlan | None:
     if (dim := _mask_at(x, indices)) is not None and is_split(call):
 
         def masked(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
             part = _Masked(call, x, indices[dim], dim)
-            shape = part.selected.local_shape(call.grid.me)
+            shape = part.selected.local_shape(call.mesh.me)
             piece = aten.index(part.piece, part.index) if part.index else part.piece.new_empty(shape)
-            return wrap_piece(piece, part.selected, call.grid)
+            return wrap_piece(piece, part.selected, call.mesh)
 
         return direct(masked)
     if (names := _labels(x, indices)) is None:
@@ -112,14 +112,14 @@ def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> Runner | None:
         return untouched(call) if is_split(call) else None
     access = _access(x, names)
     if _travels(x, indices):
-        return composed(call, lambda x, indices: _rows(call, access, indices).read(x))
-    return _in_bounds(call, factored(call, [names[0], *names[1]], [names[2]]))
+        return decomposed(call, lambda x, indices: _rows(call, access, indices).read(x))
+    return _in_bounds(call, einsum_rule(call, [names[0], *names[1]], [names[2]]))
 
 
 @rule(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default, aten._unsafe_index_put.default)
 def index_put(
     call: Call, x: Spec, indices: Sequence[Spec | None], values: Spec, accumulate: bool = False, *unsafe: bool
-) -> Runner | None:
+) -> OpPlan | None:
     in_place, names = bool(private.written_arguments(call.op)), _labels(x, indices)
     if names is not None and is_split(call):
         access = _access(x, names)
@@ -153,13 +153,13 @@ def index_put(
                 mask, value = mask.reshape(*mask.shape, *[1] * (x.ndim - dim - mask.ndim)), values.reshape(())
                 return torch.where(mask, x + value if accumulate else value, x)
             part = _Masked(call, x, mask, dim)
-            mine = piece_of(values.expand(part.selected.shape), part.selected, call.grid)
+            mine = piece_of(values.expand(part.selected.shape), part.selected, call.mesh)
             piece = aten.index_put(part.piece, part.index, mine, accumulate) if part.index else part.piece.clone()
-            return wrap_piece(piece, part.layout, call.grid).reshape(x.shape)
+            return wrap_piece(piece, part.layout, call.mesh).reshape(x.shape)
 
-        return composed(call, masked)
+        return decomposed(call, masked)
     if names is None or 0 in names[3] or values.ndim > len(names[3]):
         return None
     selection = tuple(name if name is not None and name < x.ndim else None for name in names[2])
     inputs = [names[0], *((None,) * len(index) for index in names[1]), broadcast(values.shape, names[3], selection)]
-    return _in_bounds(call, factored(call, inputs, [names[0]]))
+    return _in_bounds(call, einsum_rule(call, inputs, [names[0]]))

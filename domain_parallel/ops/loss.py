@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from .._torch import private
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.spec import Spec
 from .common import accumulating, aten, is_split, positions, require, sharded, without_cudnn
 from .pointwise import pointwise
@@ -25,7 +25,7 @@ without_cudnn(F.ctc_loss, torch.ctc_loss)  # even asking cuDNN whether it applie
 @rule(
     *(getattr(aten, name + end) for name in LOSSES for end in ("", "_backward")), aten.binary_cross_entropy_with_logits
 )
-def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
+def loss(call: Call, *args: Any, **kwargs: Any) -> OpPlan:
     """A loss is pointwise but for its reduction."""
     names = private.argument_names(call.op)
     at = names.index("reduction")
@@ -44,7 +44,7 @@ def loss(call: Call, *args: Any, **kwargs: Any) -> Runner:
         shape, grad = call.result.shape, grad.to(accumulating(grad.dtype))
         return unreduced((grad / math.prod(shape) if reduction == MEAN else grad).expand(shape), *args)
 
-    return composed(call, backward if names[0] == "grad_output" else forward)
+    return decomposed(call, backward if names[0] == "grad_output" else forward)
 
 
 def _chosen(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[int, Tensor, Tensor]:
@@ -52,7 +52,7 @@ def _chosen(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, ignore
     dim = min(x.ndim - 1, 1)
     target = target.reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :]).long()
     counts = target != ignored
-    mask = (positions(sharded(x, call.grid), dim) == target) & counts
+    mask = (positions(sharded(x, call.mesh), dim) == target) & counts
     if weight is None:
         return dim, mask, counts.to(accumulating(x.dtype))
     weights = torch.where(mask, weight.view(-1, *[1] * (x.ndim - dim - 1)), 0)
@@ -60,25 +60,25 @@ def _chosen(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, ignore
 
 
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def nll(call: Call, x: Spec, *args: Any) -> Runner | None:
+def nll(call: Call, x: Spec, *args: Any) -> OpPlan | None:
     def steps(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
         dim, mask, weights = _chosen(call, x, target, weight, ignored)
         known = (target == ignored) | ((target >= 0) & (target < x.shape[dim]))
-        require(known, call.grid, IndexError(f"a target is out of bounds for {x.shape[dim]} classes"))
+        require(known, call.mesh, IndexError(f"a target is out of bounds for {x.shape[dim]} classes"))
         losses = -torch.where(mask, x, 0).sum(dim, keepdim=True) * weights
         if reduction == NO_REDUCTION and x.ndim > 1:
             return losses.squeeze(dim), weights.new_zeros(())
         loss, total = torch.stack([losses.sum(), weights.sum()]).unbind()
         return loss / total if reduction == MEAN else loss.clone(), total.clone()
 
-    return composed(call, steps) if is_split(call) else None
+    return decomposed(call, steps) if is_split(call) else None
 
 
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def nll_backward(call: Call, *args: Any) -> Runner | None:
+def nll_backward(call: Call, *args: Any) -> OpPlan | None:
     def steps(grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor) -> Any:
         dim, mask, weights = _chosen(call, x, target, weight, ignored)
         grad = grad / total if reduction == MEAN else grad.unsqueeze(dim) if grad.ndim else grad
         return torch.where(mask, -weights * grad, 0)
 
-    return composed(call, steps) if is_split(call) else None
+    return decomposed(call, steps) if is_split(call) else None

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..dispatch.einsum_rule import factored
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.propagation import Labels
 from ..layout.recut import to_intervals
 from ..tensor.base import spec
@@ -49,15 +49,15 @@ def _in_blocks(product: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.T
 
 
 @rule(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype, aten.mv, aten.dot, aten.vdot)
-def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> Runner:
+def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> OpPlan:
     *inputs, output = _labels(call.op.overloadpacket)
     in_blocks = b.ndim > 1 and a.layout.is_spread and any(map(b.layout.spreads, (b.ndim - 1, b.ndim - 2)))
     otherwise = (lambda a, b, *_: _in_blocks(lambda x, y: call.op(x, y, *dtype), a, b)) if in_blocks else None
-    return factored(call, inputs, [output], linear=[(0,), (1,)], otherwise=otherwise)
+    return einsum_rule(call, inputs, [output], linear=[(0,), (1,)], otherwise=otherwise)
 
 
 @rule(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype, aten.addmv)
-def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, *dtype: torch.dtype, **scales: Any) -> Runner:
+def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, *dtype: torch.dtype, **scales: Any) -> OpPlan:
     plain = WITH_BIAS[call.op.overloadpacket]
     *inputs, output = _labels(plain)
 
@@ -66,11 +66,11 @@ def product_with_bias(call: Call, bias: Spec, a: Spec, b: Spec, *dtype: torch.dt
         return result if beta == 0 else torch.add(result, bias, alpha=beta)
 
     names = [broadcast(bias.shape, call.result.shape, output), *inputs]
-    return factored(call, names, [output], reduction=None, otherwise=steps)
+    return einsum_rule(call, names, [output], reduction=None, otherwise=steps)
 
 
 @rule(aten._scaled_mm.default)
-def scaled_product(call: Call, a: Spec, b: Spec, scale_a: Spec, scale_b: Spec, *others: Any) -> Runner | None:
+def scaled_product(call: Call, a: Spec, b: Spec, scale_a: Spec, scale_b: Spec, *others: Any) -> OpPlan | None:
     """A float8 product, with a scale for each operand, or for each row of `a` and column of `b`.
 
     The kernel wants the other two dims in multiples of 16, so only the rows may be split for it.
@@ -87,25 +87,25 @@ def scaled_product(call: Call, a: Spec, b: Spec, scale_a: Spec, scale_b: Spec, *
 
     inputs: list[Labels] = [(None,) * operand.ndim for operand in call.specs]
     inputs[0], inputs[2] = (0, None), (0, None) if scale_a.layout.numel > 1 else inputs[2]
-    return factored(
+    return einsum_rule(
         call, inputs, [(0, None)], kernel=kernel, otherwise=steps if call.result.dtype.itemsize > 1 else None
     )
 
 
 @rule(aten._euclidean_dist, aten._cdist_forward)
-def distances(call: Call, a: Spec, b: Spec, *options: Any) -> Runner:
+def distances(call: Call, a: Spec, b: Spec, *options: Any) -> OpPlan:
     shape = call.result.shape
     *_, i, j = names = labels(len(shape))
     inputs = [(*broadcast(x.shape[:-2], shape[:-2]), row, None) for x, row in ((a, i), (b, j))]
-    return factored(call, inputs, [names])
+    return einsum_rule(call, inputs, [names])
 
 
 @rule(aten._cdist_backward)
-def distances_backward(call: Call, grad: Spec, a: Spec, b: Spec, p: float, result: Spec) -> Runner:
+def distances_backward(call: Call, grad: Spec, a: Spec, b: Spec, p: float, result: Spec) -> OpPlan:
     *batch, i, j = names = labels(grad.ndim)
     inputs = [(*broadcast(x.shape[:-2], grad.shape[:-2]), row, None) for x, row in ((a, i), (b, j))]
 
     def kernel(grad: Any, a: Any, b: Any, p: float, result: Any) -> torch.Tensor:
         return call.op(grad.contiguous(), a.contiguous(), b.contiguous(), p, result.contiguous())
 
-    return factored(call, [names, *inputs, names], [(*batch, i, None)], kernel=kernel)
+    return einsum_rule(call, [names, *inputs, names], [(*batch, i, None)], kernel=kernel)

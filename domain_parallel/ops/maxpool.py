@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.redistribute import Route
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..comm.redistribute import RedistributePlan
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Box, Coordinate, Shape
 from ..layout.recut import scaled, to_intervals, vacate
 from ..layout.transfer import box_shape
@@ -49,7 +49,7 @@ def _windows(named: dict[str, Any], at: int, count: int, inputs: int, outputs: i
 
 class _Pool:
     def __init__(self, call: Call, x: Spec, shape: Shape) -> None:
-        self.grid, self.spatial = call.grid, spatial_dims(call, x)
+        self.mesh, self.spatial = call.mesh, spatial_dims(call, x)
         self.op, self.named = call.op, private.bind(call.op, call.args)
         named, count = self.named, len(self.spatial)
         self.windows = {d: _windows(named, at, count, x.shape[d], shape[d]) for at, d in enumerate(self.spatial)}
@@ -60,18 +60,18 @@ class _Pool:
         self.x = self.y = to_intervals(vacate(x.layout.complete, wide), self.spatial)
         for dim in self.spatial:
             if self.y.splits_on(dim):
-                self.y = scaled(self.y, dim, shape[dim], call.grid.habits)
+                self.y = scaled(self.y, dim, shape[dim], call.mesh.habits)
         self.y = self.y.with_splits(self.y.splits, shape)
         self.fetch_inputs, self.fetch_outputs = (
-            Route(self.grid, self.x, self._inputs),
-            Route(self.grid, self.y, self._outputs),
+            RedistributePlan(self.mesh, self.x, self._inputs),
+            RedistributePlan(self.mesh, self.y, self._outputs),
         )
-        self.inputs, self.outputs = self._inputs(self.grid.me), self._outputs(self.grid.me)
-        own = self.y.box(self.grid.me) if "kernel_size" not in named else None
+        self.inputs, self.outputs = self._inputs(self.mesh.me), self._outputs(self.mesh.me)
+        own = self.y.box(self.mesh.me) if "kernel_size" not in named else None
         self.taps = {d: w[own[d][0].start : own[d][0].stop].T.to(x.form.device) for d, w in self.windows.items() if own}
         self.straddled = []  # the dims along which a window that touches this rank's rows reaches past them
         for dim in self.spatial if self.outputs else ():
-            (held,), (rows,) = self.x.runs(dim, self.grid.me), self.outputs[dim]  # type: ignore[index]
+            (held,), (rows,) = self.x.runs(dim, self.mesh.me), self.outputs[dim]  # type: ignore[index]
             taps = self.windows[dim][rows.start : rows.stop]
             self.straddled += [dim] * bool(((taps < held.start) | (taps >= held.stop)).any())
 
@@ -89,7 +89,7 @@ class _Pool:
             return None
         return (*box[: self.spatial[0]], *((range(int(rows[0]), int(rows[-1]) + 1),) for rows in hits))
 
-    def _fetched(self, route: Route, box: Box | None, piece: Tensor) -> Tensor:
+    def _fetched(self, route: RedistributePlan, box: Box | None, piece: Tensor) -> Tensor:
         return route.start(piece).assemble((0,) if box is None else box_shape(box))
 
     def _by_kernel(self, block: Tensor, box: Box, mine: Box, options: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
@@ -108,11 +108,11 @@ class _Pool:
         return best, _renumbered(local, frame, [range(self.x.shape[dim]) for dim in self.spatial])
 
     def forward(self, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        box, mine = self.inputs, self.y.box(self.grid.me)
-        best = self._fetched(self.fetch_inputs, box, piece_of(x, self.x, self.grid))
+        box, mine = self.inputs, self.y.box(self.mesh.me)
+        best = self._fetched(self.fetch_inputs, box, piece_of(x, self.x, self.mesh))
         if box and mine and "kernel_size" in self.named:
             best, where = self._by_kernel(best, box, mine, options)
-            return wrap_piece(best, self.y, self.grid), wrap_piece(where, self.y, self.grid)
+            return wrap_piece(best, self.y, self.mesh), wrap_piece(where, self.y, self.mesh)
         where = torch.zeros((), dtype=torch.int64, device=best.device).expand(best.shape)
         for dim in reversed(self.spatial) if box and mine else ():
             assert box and mine
@@ -124,12 +124,12 @@ class _Pool:
                 best, where = (
                     (value, place) if better is None else (value.where(better, best), place.where(better, where))
                 )
-        return wrap_piece(best, self.y, self.grid), wrap_piece(where, self.y, self.grid)
+        return wrap_piece(best, self.y, self.mesh), wrap_piece(where, self.y, self.mesh)
 
     def backward(self, grad: Tensor, *args: Any) -> Tensor:
-        box, mine = self.outputs, self.x.box(self.grid.me)
-        grad, where = (self._fetched(self.fetch_outputs, box, piece_of(t, self.y, self.grid)) for t in (grad, args[-1]))
-        out = grad.new_zeros(self.x.local_shape(self.grid.me))
+        box, mine = self.outputs, self.x.box(self.mesh.me)
+        grad, where = (self._fetched(self.fetch_outputs, box, piece_of(t, self.y, self.mesh)) for t in (grad, args[-1]))
+        out = grad.new_zeros(self.x.local_shape(self.mesh.me))
         if box and mine:
             whole, held = [range(self.x.shape[dim]) for dim in self.spatial], [mine[dim][0] for dim in self.spatial]
             local = _renumbered(where, whole, held)
@@ -138,37 +138,39 @@ class _Pool:
                 outside = (row < mine[dim][0].start) | (row >= mine[dim][0].stop)
                 local, grad = local.masked_fill(outside, 0), grad.masked_fill(outside, 0)
             out.flatten(self.spatial[0]).scatter_add_(-1, local.flatten(self.spatial[0]), grad.flatten(self.spatial[0]))
-        return wrap_piece(out, self.x, self.grid)
+        return wrap_piece(out, self.x, self.mesh)
 
 
-def _planned(call: Call, x: Spec, shape: Shape, backward: bool) -> Runner | None:
+def _planned(call: Call, x: Spec, shape: Shape, backward: bool) -> OpPlan | None:
     pool = _Pool(call, x, shape) if x.layout.numel else None
     if pool is None or any((w < 0).any() or (w >= x.shape[dim]).any() for dim, w in pool.windows.items()):
         return None  # a window holds nothing but padding
     if not any(map(x.layout.spreads, pool.spatial)):
         names = labels(x.ndim, pool.spatial)
-        return factored(call, [names] * len(call.specs), [names] * len(call.results))
+        return einsum_rule(call, [names] * len(call.specs), [names] * len(call.results))
     if not pool.x.is_spread:
         return None
-    return composed(call, pool.backward if backward else pool.forward, [like_kernel(form, x) for form in call.results])
+    return decomposed(
+        call, pool.backward if backward else pool.forward, [like_kernel(form, x) for form in call.results]
+    )
 
 
 @rule(*(getattr(aten, name) for name in NAMES))
-def max_pool(call: Call, x: Spec, *options: Any) -> Runner | None:
+def max_pool(call: Call, x: Spec, *options: Any) -> OpPlan | None:
     return _planned(call, x, call.result.shape, backward=False)
 
 
 @rule(*(getattr(aten, name + "_backward") for name in NAMES))
-def max_pool_backward(call: Call, grad: Spec, x: Spec, *options: Any) -> Runner | None:
+def max_pool_backward(call: Call, grad: Spec, x: Spec, *options: Any) -> OpPlan | None:
     return _planned(call, x, grad.shape, backward=True)
 
 
 @rule(aten.max_unpool2d, aten.max_unpool3d, aten.fractional_max_pool2d, aten.fractional_max_pool3d)
 @rule(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward)
-def by_whole_planes(call: Call, x: Spec, *options: Any) -> Runner:
+def by_whole_planes(call: Call, x: Spec, *options: Any) -> OpPlan:
     """Where their windows lie depends on data, so the cut moves to the batch or the channels."""
     names = labels(x.ndim, spatial_dims(call, x))
     inputs = [names if operand.ndim == x.ndim else (None,) * operand.ndim for operand in call.specs]
     if call.op.overloadpacket in (aten.fractional_max_pool2d, aten.fractional_max_pool3d):
         inputs[1] = (None, *(name for name in names if name is not None), None)[-3:]  # its random numbers
-    return factored(call, inputs, [names] * len(call.results))
+    return einsum_rule(call, inputs, [names] * len(call.results))

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from ..autograd.torch_function import override
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule, substitute
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule, substitute
 from ..layout.cut import Layout
-from ..tensor.base import Carrier, spec, wrap_piece
+from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
 from .common import accumulating, aten, cast, labels, piece_of, relaid
 from .reduce import moments
@@ -43,16 +43,16 @@ def sums(first: Tensor, second: Tensor, dims: tuple[int, ...]) -> Sequence[Tenso
 
 
 def cut_like(grad: Tensor, x: Tensor) -> Tensor:
-    both = isinstance(grad, Carrier) and isinstance(x, Carrier) and spec(x).layout.splits
+    both = isinstance(grad, ShardTensorBase) and isinstance(x, ShardTensorBase) and spec(x).layout.splits
     return (relaid(grad, spec(x).layout.complete) if both else grad).to(accumulating(grad.dtype))
 
 
 @rule(aten.native_layer_norm)
-def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> Runner:
+def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> OpPlan:
     dims = tuple(range(x.ndim - len(shape), x.ndim))
 
     def steps(x: Tensor, _: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> Sequence[Tensor]:
-        mean, variance = moments(x, dims, call.grid)
+        mean, variance = moments(x, dims, call.mesh)
         rstd = (variance + eps).rsqrt()
         out = (x - mean).mul_(rstd)
         out = out if weight is None else out * weight
@@ -60,11 +60,11 @@ def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> Runne
 
     names = labels(x.ndim, dims)
     inputs = [names, *[(None,) * len(shape)] * (len(call.specs) - 1)]
-    return factored(call, inputs, [names] * 3, kernel=_widened(call), otherwise=steps)
+    return einsum_rule(call, inputs, [names] * 3, kernel=_widened(call), otherwise=steps)
 
 
 @rule(aten.native_layer_norm_backward)
-def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *saved: Any) -> Runner:
+def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *saved: Any) -> OpPlan:
     dims, count = tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
 
     def steps(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any) -> Any:
@@ -79,7 +79,7 @@ def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *
 
     names, affine = labels(x.ndim, dims), (None,) * len(shape)
     inputs = [*[names] * 4, *[affine] * (len(call.specs) - 4)]
-    return factored(call, inputs, [names, affine, affine], kernel=_widened(call), otherwise=steps)
+    return einsum_rule(call, inputs, [names, affine, affine], kernel=_widened(call), otherwise=steps)
 
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
@@ -87,7 +87,7 @@ def _grouped(tensor: Tensor, groups: int) -> Tensor:
     return tensor.reshape(tensor.shape[0], groups, tensor.shape[1] // groups, math.prod(tensor.shape[2:]))
 
 
-def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) -> Runner:
+def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) -> OpPlan:
     """Group norm's kernel is told the size of the batch, which is that of the piece here."""
     run = _widened(call) or call.op
 
@@ -98,7 +98,7 @@ def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) 
             *args[batch_at + 1 :],
         )
 
-    return factored(call, inputs, outputs, kernel=kernel, otherwise=steps)
+    return einsum_rule(call, inputs, outputs, kernel=kernel, otherwise=steps)
 
 
 def _crosses_points(x: Spec) -> bool:
@@ -106,16 +106,16 @@ def _crosses_points(x: Spec) -> bool:
 
 
 def _by_sample(x: Spec, groups: int) -> Layout:
-    return x.grid.whole((x.shape[0], groups)).with_splits(x.layout.splits_on(0))
+    return x.mesh.whole((x.shape[0], groups)).with_splits(x.layout.splits_on(0))
 
 
 @rule(aten.native_group_norm)
-def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
+def group_norm(call: Call, x: Spec, *args: Any) -> OpPlan:
     def steps(
         x: Tensor, weight: Any, bias: Any, batch: int, channels: int, points: int, groups: int, eps: float
     ) -> Any:
         grouped = _grouped(x, groups)
-        mean, variance = moments(grouped, (2, 3), call.grid)
+        mean, variance = moments(grouped, (2, 3), call.mesh)
         rstd = (variance + eps).rsqrt()
         out = (grouped - mean).mul_(rstd if weight is None else rstd * weight.view(groups, -1, 1))
         out = out if bias is None else out.add_(bias.view(groups, -1, 1))
@@ -133,18 +133,18 @@ def group_norm(call: Call, x: Spec, *args: Any) -> Runner:
             out, mean, rstd = call.op(out, None, None, batch, channels, points, groups, eps)
         mean, rstd = (statistic.view(batch, groups, 1, 1) for statistic in (mean, rstd))
         mean, _, rstd = norm.forward(_grouped(out, groups), mean, rstd, weight, bias)
-        saved = (wrap_piece(t.view(batch, groups), by_sample, call.grid) for t in (mean, rstd))
-        return wrap_piece(out, norm.layout, call.grid), *saved
+        saved = (wrap_piece(t.view(batch, groups), by_sample, call.mesh) for t in (mean, rstd))
+        return wrap_piece(out, norm.layout, call.mesh), *saved
 
     if _crosses_points(x) and args[-1] > 0:  # without an epsilon, a constant piece would have no standard form
         norm, by_sample = Standardiser(x, range(2, x.ndim)), _by_sample(x, args[-2])
-        return composed(call, by_kernel)
+        return decomposed(call, by_kernel)
     names = labels(x.ndim, range(1, x.ndim))
     return _by_batch(call, [names, *[(None,)] * (len(call.specs) - 1)], [names, (0, None), (0, None)], 3, steps)
 
 
 @rule(aten.native_group_norm_backward)
-def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
+def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
     *_, batch, channels, points, groups, wanted = args
 
     def steps(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
@@ -161,7 +161,7 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
 
     def by_kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
         grad, x = (norm.piece(tensor).contiguous() for tensor in (grad, x))
-        mean, rstd = (cast(piece_of(tensor, by_sample, grid), norm.dtype) for tensor in (mean, rstd))
+        mean, rstd = (cast(piece_of(tensor, by_sample, mesh), norm.dtype) for tensor in (mean, rstd))
         gain, batch, grad_x = norm.whole(weight), x.shape[0], None
         if norm.idle:
             sums = x.new_zeros(2, batch, groups, channels // groups, 1)
@@ -177,14 +177,14 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
             grad_x = _grouped(grad, groups) * gain
             slope, level = totals().unbind()
             centre_gradient(grad_x, _grouped(x, groups), mean, rstd, level, slope)
-            grad_x = wrap_piece(grad_x.view(x.shape), norm.layout, grid)
+            grad_x = wrap_piece(grad_x.view(x.shape), norm.layout, mesh)
         shares = zip(sums.sum(1).view(2, channels).unbind(), wanted[1:], strict=True)
-        return grad_x, *(wrap_piece(share, pending, grid) if needed else None for share, needed in shares)
+        return grad_x, *(wrap_piece(share, pending, mesh) if needed else None for share, needed in shares)
 
     if _crosses_points(x):
-        grid, norm, by_sample = call.grid, Standardiser(x, range(2, x.ndim)), _by_sample(x, groups)
-        pending = grid.whole((channels,)).with_partial(x.layout.split_axes)
-        return composed(call, by_kernel)
+        mesh, norm, by_sample = call.mesh, Standardiser(x, range(2, x.ndim)), _by_sample(x, groups)
+        pending = mesh.whole((channels,)).with_partial(x.layout.split_axes)
+        return decomposed(call, by_kernel)
     names = labels(x.ndim, range(1, x.ndim))
     inputs = [names, names, (0, None), (0, None), *[(None,)] * (len(call.specs) - 4)]
     return _by_batch(call, inputs, [names, (None,), (None,)], 5, steps)

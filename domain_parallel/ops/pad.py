@@ -9,11 +9,11 @@ import torch
 
 from ..autograd.factories import constant
 from ..dispatch import saved_specs
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.base import spec
-from ..tensor.spec import Form, Spec
+from ..tensor.spec import Spec, TensorMeta
 from .assemble import enclosing
 from .common import aten, labels, relaid
 
@@ -34,20 +34,20 @@ def _trimmed(x: torch.Tensor, widths: dict[int, tuple[int, int]], sign: int) -> 
 
 
 @rule(aten.constant_pad_nd)
-def constant_pad(call: Call, x: Spec, padding: Sequence[int], *fill: Any) -> Runner:
+def constant_pad(call: Call, x: Spec, padding: Sequence[int], *fill: Any) -> OpPlan:
     form, widths = call.result, _widths(padding, x.ndim)
     may_have_been_cut = x.layout.has_free_axis and saved_specs.in_derivative() and not x.loose
     if not any(map(x.layout.splits_on, widths)) and not may_have_been_cut:
         names = labels(x.ndim, widths)
-        return factored(call, [names], [names])
+        return einsum_rule(call, [names], [names])
     layout = enclosing(x, form.shape, {dim: before for dim, (before, _) in widths.items()})
 
     def steps(x: torch.Tensor, _: Any, fill: Any = 0) -> torch.Tensor:
-        out = constant(form, fill, saved_specs.forward_layout(form.shape, call.grid) or layout, call.grid)
+        out = constant(form, fill, saved_specs.forward_layout(form.shape, call.mesh) or layout, call.mesh)
         _trimmed(out, widths, 1).copy_(_trimmed(x, widths, -1))
         return out
 
-    return composed(call, steps)
+    return decomposed(call, steps)
 
 
 def _edges(call: Call, x: torch.Tensor, dim: int, before: int, after: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,7 +59,7 @@ def _edges(call: Call, x: torch.Tensor, dim: int, before: int, after: int) -> tu
 
 
 @rule(*(getattr(aten, name) for name in EDGE_PADS))
-def edge_pad(call: Call, x: Spec, padding: Sequence[int]) -> Runner:
+def edge_pad(call: Call, x: Spec, padding: Sequence[int]) -> OpPlan:
     widths = _widths(padding, x.ndim)
 
     def steps(x: torch.Tensor, _: Any) -> torch.Tensor:
@@ -73,11 +73,11 @@ def edge_pad(call: Call, x: Spec, padding: Sequence[int]) -> Runner:
         return _trimmed(x, widths, -1)
 
     names = labels(x.ndim, widths)
-    return factored(call, [names], [names], otherwise=steps)
+    return einsum_rule(call, [names], [names], otherwise=steps)
 
 
 @rule(*(getattr(aten, name + "_backward") for name in EDGE_PADS))
-def edge_pad_backward(call: Call, grad: Spec, x: Spec, padding: Sequence[int]) -> Runner:
+def edge_pad_backward(call: Call, grad: Spec, x: Spec, padding: Sequence[int]) -> OpPlan:
     widths = _widths(padding, x.ndim)
 
     def steps(grad: Any, x: torch.Tensor, _: Any) -> torch.Tensor:
@@ -85,7 +85,7 @@ def edge_pad_backward(call: Call, grad: Spec, x: Spec, padding: Sequence[int]) -
             grad = aten.constant_pad_nd(grad, [max(-width, 0) for width in padding])
         if not call.specs[0].layout.splits:  # it takes the cut that the padded tensor had
             padded = enclosing(call.specs[1], tuple(grad.shape), {dim: max(pair[0], 0) for dim, pair in widths.items()})
-            grad = constant(Form.of(grad), 0, padded, call.grid).copy_(grad)
+            grad = constant(TensorMeta.of(grad), 0, padded, call.mesh).copy_(grad)
         for dim, pair in widths.items():
             before, after = (max(width, 0) for width in pair)
             left, inner, right = grad.split([before, x.shape[dim], after], dim)
@@ -96,4 +96,4 @@ def edge_pad_backward(call: Call, grad: Spec, x: Spec, padding: Sequence[int]) -
         return relaid(grad, spec(x).layout.complete) if call.specs[1].layout.splits else grad
 
     names = labels(x.ndim, widths)
-    return factored(call, [names, names], [names], otherwise=steps)
+    return einsum_rule(call, [names, names], [names], otherwise=steps)

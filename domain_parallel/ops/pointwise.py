@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..dispatch.einsum_rule import factored
+from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import direct
-from ..dispatch.registry import Args, Call, Kwargs, Runner, family, rule
-from ..tensor.base import Carrier
+from ..dispatch.registry import Args, Call, Kwargs, OpPlan, family, rule
+from ..tensor.base import ShardTensorBase
 from ..tensor.spec import Spec
-from ..tensor.storage import Value
+from ..tensor.storage import ShardStorage
 from .common import aten, broadcast, labels, unexpanded, wrapped
 from .view import rebind
 
@@ -66,75 +66,75 @@ def _linear_in(call: Call) -> list[tuple[int, ...]]:
 
 
 @family(_is_pointwise)
-def pointwise(call: Call, *args: Any, **kwargs: Any) -> Runner:
+def pointwise(call: Call, *args: Any, **kwargs: Any) -> OpPlan:
     shape = call.result.shape
     outputs = [broadcast(form.shape, shape) if form else () for form in call.results]
     inputs = [broadcast(spec.shape, shape) for spec in call.specs]
-    return factored(call, inputs, outputs, linear=_linear_in(call), elementwise=True)
+    return einsum_rule(call, inputs, outputs, linear=_linear_in(call), elementwise=True)
 
 
 @rule(aten._to_copy.default)
-def to_copy(call: Call, x: Spec, **options: Any) -> Runner:
+def to_copy(call: Call, x: Spec, **options: Any) -> OpPlan:
     """Between devices, values that only repeat, as those of `torch.zeros` do, travel once."""
     if call.result.device == x.form.device:
         return pointwise(call)
 
     def kernel(piece: torch.Tensor, **options: Any) -> torch.Tensor:
-        moved = call.op(unexpanded(piece), **options)
-        return moved if moved.shape == piece.shape else moved.expand(piece.shape).contiguous()
+        redistributed = call.op(unexpanded(piece), **options)
+        return redistributed if redistributed.shape == piece.shape else redistributed.expand(piece.shape).contiguous()
 
-    return factored(call, [labels(x.ndim)], [labels(x.ndim)], kernel=kernel)
+    return einsum_rule(call, [labels(x.ndim)], [labels(x.ndim)], kernel=kernel)
 
 
 @rule(aten.log_sigmoid_forward.default)
-def log_sigmoid(call: Call, x: Spec) -> Runner:
+def log_sigmoid(call: Call, x: Spec) -> OpPlan:
     """A GPU's kernel leaves the second result empty. Here it has the piece's shape, so that it can be moved."""
 
     def kernel(piece: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         out, buffer = call.op(piece)
         return out, buffer if buffer.shape == out.shape else buffer.new_empty(()).expand(out.shape)
 
-    return factored(call, [labels(x.ndim)], [labels(x.ndim)] * 2, kernel=kernel)
+    return einsum_rule(call, [labels(x.ndim)], [labels(x.ndim)] * 2, kernel=kernel)
 
 
 @rule(aten.record_stream.default)
-def record_stream(call: Call, x: Spec, stream: Any) -> Runner:
+def record_stream(call: Call, x: Spec, stream: Any) -> OpPlan:
     """Marks this rank's piece, if it has one yet."""
     return lambda args, kwargs, values: None if x.deferred else values[0].piece.record_stream(args[1])
 
 
 @rule(aten._pin_memory.default)
-def pin_memory(call: Call, x: Spec, *device: Any) -> Runner:
+def pin_memory(call: Call, x: Spec, *device: Any) -> OpPlan:
     """Torch's kernel keeps the strides, and a piece of a constant has strides of zero."""
     names = [labels(x.ndim)]
-    return factored(call, names, names, kernel=lambda piece, *args: call.op(piece.contiguous(), *args))
+    return einsum_rule(call, names, names, kernel=lambda piece, *args: call.op(piece.contiguous(), *args))
 
 
 @rule(aten.is_pinned.default)
-def is_pinned(call: Call, x: Spec, *device: Any) -> Runner:
+def is_pinned(call: Call, x: Spec, *device: Any) -> OpPlan:
     return lambda args, kwargs, values: not x.deferred and (x.idle or call.op(values[0].piece, *args[1:]))
 
 
 @rule(aten.linalg_cross)
-def cross(call: Call, a: Spec, b: Spec, *, dim: int = -1) -> Runner:
+def cross(call: Call, a: Spec, b: Spec, *, dim: int = -1) -> OpPlan:
     shape = call.result.shape
     names = labels(len(shape), wrapped(dim, len(shape)))
-    return factored(call, [broadcast(a.shape, shape, names), broadcast(b.shape, shape, names)], [names])
+    return einsum_rule(call, [broadcast(a.shape, shape, names), broadcast(b.shape, shape, names)], [names])
 
 
 @rule(aten.glu, aten.glu_backward)
-def glu(call: Call, *args: Any) -> Runner:
+def glu(call: Call, *args: Any) -> OpPlan:
     ndim = call.specs[0].ndim
     names = labels(ndim, wrapped(args[-1] if isinstance(args[-1], int) else -1, ndim))
-    return factored(call, [names] * len(call.specs), [names])
+    return einsum_rule(call, [names] * len(call.specs), [names])
 
 
 @family(lambda op: bool(private.out_arguments(op)) and private.functional_form(op) is not None)
-def into_out(call: Call, *args: Any, **kwargs: Any) -> Runner:
+def into_out(call: Call, *args: Any, **kwargs: Any) -> OpPlan:
     functional, names = private.functional_form(call.op), private.out_arguments(call.op)
     assert functional is not None
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         results = functional(*args, **{name: arg for name, arg in kwargs.items() if name not in names})
         outs = [kwargs[name] for name in names]
         for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
@@ -142,7 +142,7 @@ def into_out(call: Call, *args: Any, **kwargs: Any) -> Runner:
                 raise RuntimeError(f"{call.op}: result type {result.dtype} can't be cast to {out.dtype}")
             if out.shape == result.shape:
                 out.copy_(result)
-            elif isinstance(out, Carrier):
+            elif isinstance(out, ShardTensorBase):
                 rebind(out, out.new_empty(result.shape).copy_(result))
             else:
                 out.resize_(result.shape).copy_(result)
@@ -152,21 +152,21 @@ def into_out(call: Call, *args: Any, **kwargs: Any) -> Runner:
 
 
 @rule(aten.is_same_size)
-def is_same_size(call: Call, a: Spec, b: Spec) -> Runner:
+def is_same_size(call: Call, a: Spec, b: Spec) -> OpPlan:
     return direct(lambda a, b: a.shape == b.shape)
 
 
 @rule(aten._has_compatible_shallow_copy_type.default)
-def may_share_data(call: Call, a: Spec, b: Spec) -> Runner:
+def may_share_data(call: Call, a: Spec, b: Spec) -> OpPlan:
     """Torch asks this before `a.data = b`."""
-    return direct(lambda a, b: isinstance(a, Carrier) and isinstance(b, Carrier))
+    return direct(lambda a, b: isinstance(a, ShardTensorBase) and isinstance(b, ShardTensorBase))
 
 
 @rule(aten._has_same_storage_numel)
-def has_same_storage_size(call: Call, a: Spec, b: Spec) -> Runner:
+def has_same_storage_size(call: Call, a: Spec, b: Spec) -> OpPlan:
     return direct(lambda *_: a.form.meta().untyped_storage().size() == b.form.meta().untyped_storage().size())
 
 
 @rule(aten.equal)
-def equal(call: Call, a: Spec, b: Spec) -> Runner:
+def equal(call: Call, a: Spec, b: Spec) -> OpPlan:
     return direct(lambda a, b: a.shape == b.shape and bool((a == b).all()))

@@ -11,8 +11,8 @@ import torch
 
 from ..comm.redistribute import indices
 from ..devices import block_size
-from ..dispatch.plans import composed, direct
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.plans import decomposed, direct
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Runs
 from ..tensor.base import spec, wrap_piece
 from ..tensor.spec import Spec
@@ -28,7 +28,7 @@ def _counters(of: Spec) -> tuple[torch.Tensor, torch.Tensor]:
     """A column and a row, whose sum has the global index of each element of this rank's piece."""
     dims: list[tuple[Runs, int]] = [((range(1),), 1)]
     for dim, extent in enumerate(of.shape):
-        runs, (outer, size) = of.layout.runs(dim, of.grid.me), dims[-1]
+        runs, (outer, size) = of.layout.runs(dim, of.mesh.me), dims[-1]
         if size == 1:
             dims[-1] = runs, extent
         elif runs == (range(extent),) and len(outer) == 1 and dim < of.ndim - 1:  # merging dims saves launches
@@ -46,7 +46,7 @@ def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: S
     of = spec(like)
     key, device = draw_key(of.form.device, generator), of.form.device
     if of.idle:
-        return wrap_piece(torch.empty(of.local_shape, dtype=dtype, device=device), of.layout.complete, of.grid)
+        return wrap_piece(torch.empty(of.local_shape, dtype=dtype, device=device), of.layout.complete, of.mesh)
     rows, columns = _counters(of)
     size = block_size(device, BLOCK_ON_CPU)
     if len(rows) * len(columns) <= size:
@@ -56,7 +56,7 @@ def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: S
         for top, left in itertools.product(range(0, len(rows), height), range(0, len(columns), size)):
             down, across = slice(top, top + height), slice(left, left + size)
             piece[down, across] = shaper(random_bits(key, rows[down], columns[across]))
-    return wrap_piece(piece.view(of.local_shape), of.layout.complete, of.grid)
+    return wrap_piece(piece.view(of.local_shape), of.layout.complete, of.mesh)
 
 
 def _draw(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: Shaper) -> torch.Tensor:
@@ -90,24 +90,24 @@ def _bernoulli(x: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> torch
 
 
 @rule(aten.uniform_, aten.normal_, aten.bernoulli_)
-def fill(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+def fill(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
     fills: dict[Any, Any] = {aten.uniform_: _uniform, aten.normal_: _normal, aten.bernoulli_: _bernoulli}
     real = x.dtype.is_floating_point or call.op.overloadpacket is aten.bernoulli_
     return direct(fills[call.op.overloadpacket]) if real and not all(s.loose for s in call.specs) else None
 
 
 @rule(aten.randint_like.default, aten.randint_like.low_dtype)
-def integers_like(call: Call, x: Spec, *bounds: int, **options: Any) -> Runner | None:
+def integers_like(call: Call, x: Spec, *bounds: int, **options: Any) -> OpPlan | None:
     low, high = (0, *bounds)[-2:]
     if x.loose or not 0 < high - low <= 1 << 32:  # beyond that, 52 bits would not be uniform enough
         return None
-    return composed(
+    return decomposed(
         call, lambda x, *_, **__: _draw(x, call.result.dtype, None, lambda u: (u * (high - low)).long() + low)
     )
 
 
 @rule(aten.exponential_)
-def exponential(call: Call, x: Spec, *rate: float, **options: Any) -> Runner | None:
+def exponential(call: Call, x: Spec, *rate: float, **options: Any) -> OpPlan | None:
     def run(x: torch.Tensor, rate: float = 1, generator: Any = None) -> torch.Tensor:
         if not rate > 0:
             raise RuntimeError(f"exponential_ expects lambda > 0, but got {rate}")
@@ -117,7 +117,7 @@ def exponential(call: Call, x: Spec, *rate: float, **options: Any) -> Runner | N
 
 
 @rule(aten.rand_like, aten.randn_like)
-def like(call: Call, x: Spec, **options: Any) -> Runner | None:
+def like(call: Call, x: Spec, **options: Any) -> OpPlan | None:
     normal = call.op.overloadpacket is aten.randn_like
 
     def run(x: torch.Tensor, generator: Any = None, **options: Any) -> torch.Tensor:
@@ -135,15 +135,15 @@ def like(call: Call, x: Spec, **options: Any) -> Runner | None:
 
 
 @rule(aten.bernoulli.default)
-def bernoulli(call: Call, p: Spec, **options: Any) -> Runner | None:
+def bernoulli(call: Call, p: Spec, **options: Any) -> OpPlan | None:
     return None if p.loose else direct(lambda p, **options: _bernoulli(torch.empty_like(p), p, **options))
 
 
 @rule(aten.native_dropout)
-def dropout(call: Call, x: Spec, p: float, train: bool | None) -> Runner | None:
+def dropout(call: Call, x: Spec, p: float, train: bool | None) -> OpPlan | None:
     def run(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
         p = 0 if train is False else p
         kept = _chance(x, 1 - p)
         return aten.native_dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept  # it masks and scales
 
-    return None if x.loose else composed(call, run)
+    return None if x.loose else decomposed(call, run)

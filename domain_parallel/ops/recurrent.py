@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..autograd.functions import on_grid
+from ..autograd.functions import on_mesh
 from ..autograd.torch_function import override
 from ..dispatch.plans import direct
-from ..dispatch.registry import Call, Runner, rule
-from ..tensor.base import Carrier
+from ..dispatch.registry import Call, OpPlan, rule
+from ..tensor.base import ShardTensorBase
 from .common import accumulating, aten
 
 Tensor = torch.Tensor
@@ -31,9 +31,9 @@ def _with_split_state(function: Callable[..., Any], *args: Any, **kwargs: Any) -
     cuDNN's ops hand an opaque buffer from one pass to the other. Without it, a layer is a loop over cells.
     """
     has_state_second = len(args) > 3 and (function in STEPS or isinstance(args[3], bool))  # not so if it is packed
-    if has_state_second and isinstance(args[0], Carrier):
-        (x, state, *others), grid = args, args[0]._value.spec.grid
-        state = on_grid(state, grid) if isinstance(state, Tensor) else [on_grid(part, grid) for part in state]
+    if has_state_second and isinstance(args[0], ShardTensorBase):
+        (x, state, *others), mesh = args, args[0]._value.spec.mesh
+        state = on_mesh(state, mesh) if isinstance(state, Tensor) else [on_mesh(part, mesh) for part in state]
         args = x, state, *others
     with private.without_cudnn():
         return function(*args, **kwargs)
@@ -93,7 +93,7 @@ CELLS: dict[Any, Callable[..., list[Any]]] = {
 
 
 @rule(*CELLS)
-def cell(call: Call, *args: Any) -> Runner:
+def cell(call: Call, *args: Any) -> OpPlan:
     """Like torch's kernels, it computes half types in float32."""
     dtype = call.specs[0].dtype
 

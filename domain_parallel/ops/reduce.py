@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ..comm.coalesced import gather_stacks
-from ..comm.mesh import Grid
+from ..comm.coalesced import all_gather_each
+from ..comm.mesh import MeshInfo
 from ..devices import table_on
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import along
 from ..tensor.base import value_of, wrap_piece
 from ..tensor.spec import Spec
@@ -35,21 +35,21 @@ FOLDED = {
 }
 
 
-def _reduction(call: Call, dims: Sequence[int], **options: Any) -> Runner:
+def _reduction(call: Call, dims: Sequence[int], **options: Any) -> OpPlan:
     x = call.specs[0]
     kept = labels(x.ndim, dims)
     result = kept if len(call.result.shape) == x.ndim else tuple(label for label in kept if label is not None)
-    return factored(call, [labels(x.ndim)], [result] * len(call.results), **options)
+    return einsum_rule(call, [labels(x.ndim)], [result] * len(call.results), **options)
 
 
-def _widened(call: Call, dims: Sequence[int]) -> Runner | None:
+def _widened(call: Call, dims: Sequence[int]) -> OpPlan | None:
     """In a half type a rank's share of a sum may overflow where the total does not, so it never stays pending."""
     if accumulating(call.result.dtype) == call.result.dtype or not any(map(call.specs[0].layout.spreads, dims)):
         return None
-    return composed(call, lambda *args, **_: call.op(*args, dtype=torch.float32))
+    return decomposed(call, lambda *args, **_: call.op(*args, dtype=torch.float32))
 
 
-def in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> Runner:
+def in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> OpPlan:
     """`steps` takes the op's arguments. It may return its results with the reduced dims kept."""
 
     def run(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -60,7 +60,7 @@ def in_steps(call: Call, dims: Sequence[int], steps: Callable[..., Any]) -> Runn
 
 
 @rule(*(packet for packet in FOLDED if packet not in (aten.max, aten.min)), aten.max.default, aten.min.default)
-def fold(call: Call, x: Spec, dims: Dims = None, *keepdim: bool, **dtype: Any) -> Runner:
+def fold(call: Call, x: Spec, dims: Dims = None, *keepdim: bool, **dtype: Any) -> OpPlan:
     packet = call.op.overloadpacket
     reduced = () if dims == [] and packet in (aten.any, aten.all) else wrapped(dims, x.ndim)
     if FOLDED[packet] == "sum" and (widened := _widened(call, reduced)):
@@ -70,7 +70,7 @@ def fold(call: Call, x: Spec, dims: Dims = None, *keepdim: bool, **dtype: Any) -
 
 
 @rule(aten.mean)
-def mean(call: Call, x: Spec, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Runner:
+def mean(call: Call, x: Spec, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> OpPlan:
     reduced, result = wrapped(dims, x.ndim), call.result.dtype
     count = math.prod(x.shape[dim] for dim in reduced)
 
@@ -80,43 +80,43 @@ def mean(call: Call, x: Spec, dims: Dims = None, keepdim: bool = False, **dtype:
     return _widened(call, reduced) or _reduction(call, reduced, kernel=share)
 
 
-def moments(x: torch.Tensor, dims: tuple[int, ...], grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+def moments(x: torch.Tensor, dims: tuple[int, ...], mesh: MeshInfo) -> tuple[torch.Tensor, torch.Tensor]:
     """Mean and biased variance, with the dims kept, from one message. Each rank centres its own piece first."""
-    of = value_of(x, grid).spec
+    of = value_of(x, mesh).spec
     layout = of.layout.complete
     crossed = [split for split in layout.splits if split.dim in dims]
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(of.shape))
     result = layout.with_splits([split for split in layout.splits if split not in crossed], shape)
-    piece = piece_of(x, layout, grid).to(accumulating(of.dtype))
+    piece = piece_of(x, layout, mesh).to(accumulating(of.dtype))
     if of.idle:
-        centre = piece.new_zeros(result.local_shape(grid.me))
+        centre = piece.new_zeros(result.local_shape(mesh.me))
         spread = centre.abs()
     else:
         centre = piece.mean(dims, keepdim=True)
         deviation = piece - centre
         spread = (deviation.abs() if piece.is_complex() else deviation).square_().mean(dims, keepdim=True)
-    if crossed and result.holds(grid.me):
+    if crossed and result.holds(mesh.me):
         axes = tuple(axis for split in crossed for axis in split.axes)
         shares = [
-            math.prod(len(layout.span(s, c)) / s.period for s in crossed) for c in along(grid.shape, axes, grid.me)
+            math.prod(len(layout.span(s, c)) / s.period for s in crossed) for c in along(mesh.shape, axes, mesh.me)
         ]
-        centres, spreads = gather_stacks(grid, [centre, spread], axes)
+        centres, spreads = all_gather_each(mesh, [centre, spread], axes)
         weights = table_on(piece.device, tuple(shares), centre.real.dtype).view(-1, *[1] * of.ndim)
         # Relative to one rank's mean, so that a large common offset costs no digits.
         origin = centres[shares.index(max(shares))].nan_to_num(0, 0, 0)
         shift = (weights * (centres - origin)).sum(0)
         spread = (weights * (spreads + (centres - origin - shift).abs().square())).sum(0)
         centre = origin + shift
-    return wrap_piece(centre, result, grid), wrap_piece(spread, result, grid)
+    return wrap_piece(centre, result, mesh), wrap_piece(spread, result, mesh)
 
 
 @rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-def variance(call: Call, x: Spec, dims: Dims = None, **options: Any) -> Runner:
+def variance(call: Call, x: Spec, dims: Dims = None, **options: Any) -> OpPlan:
     reduced, name = wrapped(dims, x.ndim), call.op.overloadpacket.__name__
     count = math.prod(x.shape[dim] for dim in reduced)
 
     def steps(x: torch.Tensor, *_: Any, correction: float | None = None, keepdim: bool = False) -> Any:
-        centre, spread = moments(x, reduced, call.grid)
+        centre, spread = moments(x, reduced, call.mesh)
         spread = spread * count / max(count - (1 if correction is None else correction), 0)
         spread = spread.sqrt() if name.startswith("std") else spread
         return (spread, centre) if name.endswith("mean") else spread
@@ -125,7 +125,7 @@ def variance(call: Call, x: Spec, dims: Dims = None, **options: Any) -> Runner:
 
 
 @rule(aten.linalg_vector_norm)
-def norm(call: Call, x: Spec, order: float = 2, dims: Dims = None, *keepdim: bool, **dtype: Any) -> Runner:
+def norm(call: Call, x: Spec, order: float = 2, dims: Dims = None, *keepdim: bool, **dtype: Any) -> OpPlan:
     reduced = wrapped(dims, x.ndim)
 
     def steps(x: torch.Tensor, order: float = 2, *_: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -138,7 +138,7 @@ def norm(call: Call, x: Spec, order: float = 2, dims: Dims = None, *keepdim: boo
 
 
 @rule(aten.aminmax)
-def aminmax(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) -> Runner:
+def aminmax(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) -> OpPlan:
     reduced = wrapped(dim, x.ndim)
     return in_steps(call, reduced, lambda x, **_: (x.amin(reduced), x.amax(reduced)))
 
@@ -150,7 +150,7 @@ def _peak_removed(x: torch.Tensor, dims: tuple[int, ...]) -> tuple[torch.Tensor,
 
 
 @rule(aten.logsumexp.default)
-def logsumexp(call: Call, x: Spec, dims: Dims, keepdim: bool = False) -> Runner:
+def logsumexp(call: Call, x: Spec, dims: Dims, keepdim: bool = False) -> OpPlan:
     reduced = wrapped(dims, x.ndim)
 
     def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -160,13 +160,13 @@ def logsumexp(call: Call, x: Spec, dims: Dims, keepdim: bool = False) -> Runner:
     return in_steps(call, reduced, steps)
 
 
-def _along(call: Call, dim: int, steps: Callable[..., torch.Tensor]) -> Runner:
+def _along(call: Call, dim: int, steps: Callable[..., torch.Tensor]) -> OpPlan:
     names = labels(call.specs[0].ndim, wrapped(dim, call.specs[0].ndim))
-    return factored(call, [names] * len(call.specs), [names], otherwise=steps)
+    return einsum_rule(call, [names] * len(call.specs), [names], otherwise=steps)
 
 
 @rule(aten._softmax, aten._safe_softmax, aten._log_softmax)
-def softmax(call: Call, x: Spec, dim: int, *_: Any) -> Runner:
+def softmax(call: Call, x: Spec, dim: int, *_: Any) -> OpPlan:
     def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
         shifted = _peak_removed(x.to(call.result.dtype), (dim,))[0]
         weights = shifted.exp()
@@ -182,7 +182,7 @@ def softmax(call: Call, x: Spec, dim: int, *_: Any) -> Runner:
 
 
 @rule(aten._softmax_backward_data, aten._log_softmax_backward_data)
-def softmax_backward(call: Call, grad: Spec, out: Spec, dim: int, dtype: torch.dtype) -> Runner:
+def softmax_backward(call: Call, grad: Spec, out: Spec, dim: int, dtype: torch.dtype) -> OpPlan:
     def steps(grad: torch.Tensor, out: torch.Tensor, *_: Any) -> torch.Tensor:
         grad = grad.to(accumulating(grad.dtype))
         if call.op.overloadpacket is aten._log_softmax_backward_data:
@@ -193,6 +193,6 @@ def softmax_backward(call: Call, grad: Spec, out: Spec, dim: int, dtype: torch.d
 
 
 @rule(aten._local_scalar_dense)
-def item(call: Call, x: Spec) -> Runner:
-    x.grid.require_member("reading a value")
+def item(call: Call, x: Spec) -> OpPlan:
+    x.mesh.require_member("reading a value")
     return lambda args, kwargs, values: values[0].read(x.layout.whole).item()

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import private
-from ..comm.mesh import Grid
-from ..comm.redistribute import Route
+from ..comm.mesh import MeshInfo
+from ..comm.redistribute import RedistributePlan
 from ..dispatch import saved_specs
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Box, Coordinate, Layout, Shape
 from ..layout.recut import scaled, to_intervals
 from ..tensor.base import wrap_piece
@@ -125,7 +125,7 @@ class _Band:
 
     def __init__(
         self,
-        grid: Grid,
+        mesh: MeshInfo,
         linear: _Map,
         dim: int,
         others: tuple[int, ...],
@@ -157,14 +157,14 @@ class _Band:
             reached = (entries(long.runs(dim, coordinate)[0])[1],)
             return tuple(reached if d == dim else short.runs(d, coordinate) for d in range(len(short.shape)))
 
-        self.route, self.shape = Route(grid, short, wants), target.local_shape(grid.me)
-        held = long.runs(dim, grid.me)[0] if long.holds(grid.me) else range(0)
+        self.route, self.shape = RedistributePlan(mesh, short, wants), target.local_shape(mesh.me)
+        held = long.runs(dim, mesh.me)[0] if long.holds(mesh.me) else range(0)
         mine, reached = entries(held)
-        self.block = [len(reached) if d == dim else size for d, size in enumerate(short.local_shape(grid.me))]
+        self.block = [len(reached) if d == dim else size for d, size in enumerate(short.local_shape(mesh.me))]
         rows, columns, values = rows[mine], columns[mine], values[mine]
         self.local: _Map | None = None
-        if reached and source.holds(grid.me) and target.holds(grid.me):
-            inputs, outputs = source.runs(dim, grid.me)[0], target.runs(dim, grid.me)[0]
+        if reached and source.holds(mesh.me) and target.holds(mesh.me):
+            inputs, outputs = source.runs(dim, mesh.me)[0], target.runs(dim, mesh.me)[0]
             if (wrong := self._try_kernel((rows, columns, values), inputs, outputs)) is not None:
                 needed = torch.isin(rows, wrong)
                 rows, columns, values = rows[needed], columns[needed], values[needed]
@@ -235,8 +235,8 @@ def _band(*args: Any) -> _Band:
 
 
 @rule(*(getattr(aten, name + end).default for name in NAMES if hasattr(aten, name) for end in ("", "_backward")))
-def resample(call: Call, x: Spec, *args: Any) -> Runner | None:
-    name, grid, shape = call.op.overloadpacket.__name__, call.grid, call.result.shape
+def resample(call: Call, x: Spec, *args: Any) -> OpPlan | None:
+    name, mesh, shape = call.op.overloadpacket.__name__, call.mesh, call.result.shape
     spatial, dtype = spatial_dims(call, x), accumulating(x.dtype)
     count, backward = len(spatial), name.endswith("_backward")
     if not any(map(x.layout.spreads, spatial)):
@@ -252,24 +252,24 @@ def resample(call: Call, x: Spec, *args: Any) -> Runner | None:
         linear = _Map(
             name.removesuffix("_backward"), backward, ends[backward], ends[not backward], _options(named, count)
         )
-        piece, layout = piece_of(x, start, grid).to(dtype), start
+        piece, layout = piece_of(x, start, mesh).to(dtype), start
         others = tuple(at for at, dim in enumerate(spatial) if dim not in crossed)
-        forward = saved_specs.forward_layout(shape, grid) if backward else None
+        forward = saved_specs.forward_layout(shape, mesh) if backward else None
         for dim in crossed:
-            target = scaled(layout, dim, shape[dim], grid.habits, forward)
+            target = scaled(layout, dim, shape[dim], mesh.habits, forward)
             sizes = tuple(n if d in crossed else shape[d] for d, n in enumerate(target.shape))
             target = target.with_splits(target.splits, sizes)
             piece, layout, others = (
-                _band(grid, linear, dim, others, layout, target, dtype, piece.device)(piece),
+                _band(mesh, linear, dim, others, layout, target, dtype, piece.device)(piece),
                 target,
                 (),
             )
-        return wrap_piece(piece / divisor if divisor else piece, layout, grid)
+        return wrap_piece(piece / divisor if divisor else piece, layout, mesh)
 
-    return composed(call, steps, [like_kernel(call.result, x)])
+    return decomposed(call, steps, [like_kernel(call.result, x)])
 
 
-def _whole_planes(call: Call, spatial: range) -> Runner:
+def _whole_planes(call: Call, spatial: range) -> OpPlan:
     """No plane is split, so the kernel runs on the pieces. It may be told their number."""
     names = labels(call.specs[0].ndim, spatial)
 
@@ -279,4 +279,4 @@ def _whole_planes(call: Call, spatial: range) -> Runner:
             named["input_size"] = [*piece.shape[:2], *named["input_size"][2:]]
         return call.op(*named.values())
 
-    return factored(call, [names] * len(call.specs), [names], kernel=kernel)
+    return einsum_rule(call, [names] * len(call.specs), [names], kernel=kernel)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..comm.index_exchange import Pattern
-from ..dispatch.einsum_rule import factored
+from ..comm.index_exchange import IndexExchange
+from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.index_cache import remembered
-from ..dispatch.plans import composed, direct
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.plans import decomposed, direct
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout
 from ..layout.indexing import Access, plan_reading
 from ..layout.recut import vacate
@@ -78,25 +78,25 @@ class _Sampler:
     """A rank's points, and a table of the cells at hand: its own, those of other ranks, and one of zeros."""
 
     def __init__(self, call: Call, field: Tensor, points: Tensor, options: Sequence[Any]) -> None:
-        grid, dims = call.grid, field.ndim - 2
-        self.grid, self.field, where = grid, value_of(field, grid), value_of(points, grid)
+        mesh, dims = call.mesh, field.ndim - 2
+        self.mesh, self.field, where = mesh, value_of(field, mesh), value_of(points, mesh)
         self.dtype, addressed = accumulating(field.dtype), (0, *range(2, dims + 2))
         access = Access(addressed, addressed, (*field.shape[:2], *points.shape[1:-1]), ((0, 0),))
         cuts = where.spec.layout.complete
         cuts = cuts.with_splits((s for s in cuts.splits if s.dim != dims + 1), cuts.shape[:-1])
-        held, habits = self.field.spec.layout.complete, grid.habits
+        held, habits = self.field.spec.layout.complete, mesh.habits
         if any(set(split.axes) & cuts.used_axes for split in held.splits_on(1)):
             held = vacate(held, [1])  # or each rank would need all points for its channels
         self.plan = plan = plan_reading(access, held, (cuts,), False, habits, habits.generation)
         self.points: Layout = plan.entries.with_splits(plan.entries.splits, tuple(points.shape))
-        if grid.outside:
+        if mesh.outside:
             return
-        self.cells = Flat(plan.table, addressed, 0, plan.rows, grid.me)
-        self.values = Flat(plan.data, addressed, 0, plan.entries, grid.me)
+        self.cells = Flat(plan.table, addressed, 0, plan.rows, mesh.me)
+        self.values = Flat(plan.data, addressed, 0, plan.entries, mesh.me)
         coordinates = where.read(self.points).reshape(-1, dims).to(self.dtype)
         self.axes = [_taps(coordinates[:, -1 - d], size, *options) for d, size in enumerate(field.shape[2:])]
         key = plan.rows, plan.entries, *options
-        self.pattern = pattern = remembered(grid, [where], key, self._build)
+        self.pattern = pattern = remembered(mesh, [where], key, self._build)
         slots, start = pattern.own.where(self._inside(), pattern.length), pattern.length + 1
         for link in pattern.links.values():
             slots[link.entries] = start + link.slots
@@ -108,13 +108,13 @@ class _Sampler:
         inside = [[(tap.cell >= 0) & (tap.cell < size) for tap in taps] for taps, size in zip(self.axes, sizes)]
         return torch.cat([functools.reduce(torch.logical_and, corner) for corner in itertools.product(*inside)])
 
-    def _build(self, flag: bool) -> Pattern:
-        rows, entries, me, inside = self.plan.rows, self.plan.entries, self.grid.me, self._inside()
+    def _build(self, flag: bool) -> IndexExchange:
+        rows, entries, me, inside = self.plan.rows, self.plan.entries, self.mesh.me, self._inside()
         corners, shape = list(itertools.product(*self.axes)), entries.local_shape(me)
         samples = inside.new_tensor([i for run in entries.runs(0, me) for i in run], dtype=torch.int64)
         indices = [samples.repeat_interleave(math.prod(shape[1:])).repeat(len(corners))]
         indices += [torch.cat([tap.cell for tap in taps]).where(inside, 0).long() for taps in zip(*corners)]
-        return Pattern(self.grid, rows, entries, indices, flag, inside)
+        return IndexExchange(self.mesh, rows, entries, indices, flag, inside)
 
     def table(self) -> Tensor:
         own = self.cells.of(self.field.fresh().read(self.plan.table))
@@ -128,12 +128,12 @@ class _Sampler:
 
     def result(self, piece: Tensor | None, layout: Layout) -> Tensor:
         piece = torch.empty(0, device=self.field.spec.form.device) if piece is None else piece
-        return wrap_piece(piece.to(self.field.spec.dtype), layout, self.grid)
+        return wrap_piece(piece.to(self.field.spec.dtype), layout, self.mesh)
 
 
 def _sample(call: Call, field: Tensor, points: Tensor, *options: Any) -> Tensor:
     sampler = _Sampler(call, field, points, options)
-    if call.grid.outside:
+    if call.mesh.outside:
         return sampler.result(None, sampler.plan.data)
     table = sampler.table()
     values = table.new_zeros(sampler.values.shape)
@@ -158,18 +158,18 @@ def _points_gradient(sampler: _Sampler, grad: Tensor) -> Tensor:
         for axis, tap in enumerate(taps):
             others = (other.weight for other in taps if other is not tap)
             total[-1 - axis].addcmul_(functools.reduce(torch.mul, others, tap.slope), change)
-    return total.T.reshape(sampler.points.local_shape(sampler.grid.me))
+    return total.T.reshape(sampler.points.local_shape(sampler.mesh.me))
 
 
 def _gradients(call: Call, grad: Tensor, field: Tensor, points: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
     *options, (for_field, for_points) = options  # type: ignore[assignment]
     sampler = _Sampler(call, field, points, options)
-    plan, inside = sampler.plan, not call.grid.outside
+    plan, inside = sampler.plan, not call.mesh.outside
     # Ranks that share cells have each seen some of the points; ranks that share points, some of the channels.
     of_field = plan.table.with_partial(plan.data.used_axes - plan.table.used_axes)
     of_points = sampler.points.with_partial(plan.data.used_axes - plan.entries.used_axes)
     if inside:
-        grad = sampler.values.of(value_of(grad, call.grid).read(plan.data)).to(sampler.dtype)
+        grad = sampler.values.of(value_of(grad, call.mesh).read(plan.data)).to(sampler.dtype)
     return (
         sampler.result(_field_gradient(sampler, grad) if inside else None, of_field) if for_field else None,
         sampler.result(_points_gradient(sampler, grad) if inside else None, of_points) if for_points else None,
@@ -186,7 +186,7 @@ def _labels(ndim: int) -> list[tuple[int | None, ...]]:
 
 
 @rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
-def grid_sample(call: Call, field: Spec, points: Spec, mode: int, *options: Any) -> Runner | None:
+def grid_sample(call: Call, field: Spec, points: Spec, mode: int, *options: Any) -> OpPlan | None:
     fits = points.ndim == field.ndim == points.shape[-1] + 2 == 2 + int(call.op.name()[-2])
     if not fits or points.shape[0] != field.shape[0] or points.dtype != field.dtype or 0 in field.shape[2:]:
         raise RuntimeError(
@@ -198,29 +198,29 @@ def grid_sample(call: Call, field: Spec, points: Spec, mode: int, *options: Any)
     if 0 in call.result.shape:
         return direct(lambda field, *_: field.new_empty(call.result.shape))
     if _is_cut(field):
-        return composed(call, functools.partial(_sample, call))
+        return decomposed(call, functools.partial(_sample, call))
     values, *operands = _labels(field.ndim)
-    return factored(call, operands, [values])
+    return einsum_rule(call, operands, [values])
 
 
 @rule(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
-def grid_sample_backward(call: Call, grad: Spec, field: Spec, *args: Any) -> Runner | None:
+def grid_sample_backward(call: Call, grad: Spec, field: Spec, *args: Any) -> OpPlan | None:
     if 0 in grad.shape:
         return direct(lambda _, field, points, *options: (torch.zeros_like(field), torch.zeros_like(points)))
     if _is_cut(field):
         return direct(functools.partial(_gradients, call))
-    return factored(call, _labels(field.ndim), _labels(field.ndim)[1:])
+    return einsum_rule(call, _labels(field.ndim), _labels(field.ndim)[1:])
 
 
 # On a GPU, torch gives the commonest case to cuDNN.
 
 
 @rule(aten.cudnn_grid_sampler.default)
-def cudnn_grid_sample(call: Call, *operands: Spec) -> Runner:
+def cudnn_grid_sample(call: Call, *operands: Spec) -> OpPlan:
     return direct(lambda *operands: aten.grid_sampler_2d(*operands, LINEAR, ZEROS, True))
 
 
 @rule(aten.cudnn_grid_sampler_backward.default)
-def cudnn_grid_sample_backward(call: Call, *operands: Spec) -> Runner:
+def cudnn_grid_sample_backward(call: Call, *operands: Spec) -> OpPlan:
     backward = aten.grid_sampler_2d_backward
     return direct(lambda field, points, grad: backward(grad, field, points, LINEAR, ZEROS, True, [True, True]))

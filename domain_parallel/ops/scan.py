@@ -9,11 +9,11 @@ import torch
 
 from .._torch import private
 from ..autograd.torch_function import override
-from ..comm.collectives import gather_stack
-from ..dispatch.einsum_rule import factored
-from ..dispatch.registry import Call, Runner, rule
+from ..comm.collectives import all_gather
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.recut import to_intervals
-from ..tensor.base import Carrier, spec, wrap_piece
+from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, piece_of, wrapped
 
@@ -23,29 +23,29 @@ SCANS: dict[Any, Any] = {aten.cumsum: torch.add, aten.cumprod: torch.mul, aten.l
 
 def _scanned(packet: Any, x: Tensor, dim: int, dtype: torch.dtype, backwards: bool = False) -> Tensor:
     """Each rank scans its piece, and then takes in the totals of the ranks before it."""
-    grid, layout = spec(x).grid, to_intervals(spec(x).layout.complete, [dim])
-    piece = piece_of(x, layout, grid).to(dtype).to(accumulating(dtype))
+    mesh, layout = spec(x).mesh, to_intervals(spec(x).layout.complete, [dim])
+    piece = piece_of(x, layout, mesh).to(dtype).to(accumulating(dtype))
     piece = packet(piece.flip(dim), dim).flip(dim) if backwards else packet(piece, dim)
     for split in layout.splits_on(dim):
-        if layout.with_splits(s for s in layout.splits if s != split).holds(grid.me):
+        if layout.with_splits(s for s in layout.splits if s != split).holds(mesh.me):
             ends = piece.narrow(dim, 0 if backwards else -1, 1) if piece.numel() else piece.sum(dim, keepdim=True)
-            totals, me = gather_stack(grid, ends, split.axes), layout.part(split.axes, grid.me)
+            totals, me = all_gather(mesh, ends, split.axes), layout.part(split.axes, mesh.me)
             earlier = [
                 part for part, size in enumerate(split.sizes) if size and (part > me if backwards else part < me)
             ]
             if earlier:
                 piece = SCANS[packet](functools.reduce(SCANS[packet], totals[earlier]), piece)
-    return wrap_piece(piece.to(dtype), layout, grid)
+    return wrap_piece(piece.to(dtype), layout, mesh)
 
 
 @rule(*SCANS)
-def scan(call: Call, x: Spec, dim: int, **dtype: Any) -> Runner:
+def scan(call: Call, x: Spec, dim: int, **dtype: Any) -> OpPlan:
     names = labels(x.ndim, wrapped(dim, x.ndim))
 
     def steps(x: Tensor, *_: Any, **__: Any) -> Tensor:
         return _scanned(call.op.overloadpacket, x, dim % x.ndim, call.result.dtype)
 
-    return factored(call, [names], [names], otherwise=steps)
+    return einsum_rule(call, [names], [names], otherwise=steps)
 
 
 class _Cumsum(torch.autograd.Function):
@@ -54,7 +54,7 @@ class _Cumsum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, backwards: bool) -> Tensor:
         ctx.dim, ctx.backwards = dim, backwards
-        if not isinstance(x, Carrier):
+        if not isinstance(x, ShardTensorBase):
             return x.flip(dim).cumsum(dim).flip(dim) if backwards else x.cumsum(dim)
         with private.below_autograd():
             return _scanned(aten.cumsum, x, dim, x.dtype, backwards)
@@ -77,8 +77,8 @@ def cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @rule(aten.sort.default, aten.sort.stable, aten.cummax.default, aten.cummin.default, aten.kthvalue.default)
 @rule(aten.median.dim, aten.nanmedian.dim, aten.mode.default)
-def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> Runner:
+def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan:
     """The cut moves to another dim."""
     names = labels(x.ndim, wrapped(private.bind(call.op, call.args, kwargs)["dim"], x.ndim))
     result = names if len(call.result.shape) == x.ndim else tuple(name for name in names if name is not None)
-    return factored(call, [names], [result] * 2)
+    return einsum_rule(call, [names], [result] * 2)

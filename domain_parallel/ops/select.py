@@ -14,12 +14,12 @@ from .._torch import private
 from ..autograd.factories import constant
 from ..autograd.torch_function import override
 from ..dispatch import saved_specs
-from ..dispatch.einsum_rule import factored
-from ..dispatch.plans import composed, direct
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed, direct
+from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Shape
 from ..layout.indexing import Access
-from ..tensor.spec import Form, Spec
+from ..tensor.spec import Spec, TensorMeta
 from .common import aten, is_split, labels, positions, require, sharded
 from .gather_scatter import REDUCTIONS, Rows
 
@@ -28,18 +28,18 @@ Tensor = torch.Tensor
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def _with_bounds(call: Call, runner: Runner, at: int, size: int, wraps: bool = False) -> Runner:
+def _with_bounds(call: Call, runner: OpPlan, at: int, size: int, wraps: bool = False) -> OpPlan:
     """A kernel would raise only on the rank that holds a bad index, and leave the others waiting."""
 
     def run(args: Any, kwargs: Any, values: Any) -> Any:
         error = IndexError(f"{call.op}: an index is out of bounds for size {size}")
-        require((args[at] >= -size * wraps) & (args[at] < size), call.grid, error)
+        require((args[at] >= -size * wraps) & (args[at] < size), call.mesh, error)
         return runner(args, kwargs, values)
 
     return run
 
 
-def untouched(call: Call) -> Runner:
+def untouched(call: Call) -> OpPlan:
     """An op whose index or table is empty: it has no row to read or to write."""
     form = call.result
     if 0 in call.specs[0].shape and not any(0 in operand.shape for operand in call.specs[1:]) and 0 not in form.shape:
@@ -47,18 +47,18 @@ def untouched(call: Call) -> Runner:
     if private.written_arguments(call.op):
         return direct(lambda x, *args, **kwargs: x)
     if 0 in form.shape:
-        return direct(lambda *args, **kwargs: constant(form, 0, call.grid.whole(form.shape), call.grid))
-    return composed(call, lambda x, *args, **kwargs: sharded(x, call.grid).clone())
+        return direct(lambda *args, **kwargs: constant(form, 0, call.mesh.whole(form.shape), call.mesh))
+    return decomposed(call, lambda x, *args, **kwargs: sharded(x, call.mesh).clone())
 
 
-def writing(call: Call, function: Callable[..., Tensor]) -> Runner:
+def writing(call: Call, function: Callable[..., Tensor]) -> OpPlan:
     """`function` takes the op's arguments by name, and whether it writes in place."""
     in_place = bool(private.written_arguments(call.op))
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
         return function(private.bind(call.op, args, kwargs), in_place)
 
-    return direct(run) if in_place else composed(call, run)
+    return direct(run) if in_place else decomposed(call, run)
 
 
 def _reduction(call: Call, index: Spec) -> tuple[str | None, bool]:
@@ -76,7 +76,7 @@ def _reduction(call: Call, index: Spec) -> tuple[str | None, bool]:
 
 @rule(aten.gather.default, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 @rule(aten.scatter_, aten.scatter_add_, aten.scatter_reduce_)
-def by_element(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+def by_element(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
     if is_split(call) and (0 in index.shape or 0 in x.shape):
         return untouched(call)
     if not x.ndim or any(operand.ndim != x.ndim or 0 in operand.shape for operand in call.specs):
@@ -86,7 +86,7 @@ def by_element(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs:
     whole = [d for d in range(x.ndim) if d == dim or len({operand.shape[d] for operand in call.specs}) > 1]
     if not any(operand.layout.splits_on(d) for operand in call.specs for d in whole):
         names = labels(x.ndim, whole)
-        return _with_bounds(call, factored(call, [names] * len(call.specs), [names]), 2, x.shape[dim])
+        return _with_bounds(call, einsum_rule(call, [names] * len(call.specs), [names]), 2, x.shape[dim])
 
     # An index that is expanded over a dim names whole rows.
     repeats = [size == 1 or not stride for size, stride in zip(index.shape, index.form.strides)]
@@ -106,7 +106,7 @@ def by_element(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs:
         return rows(given["index"]).write(given["self"], source, in_place, reduction, include_self)
 
     if call.op is aten.gather.default:
-        return composed(call, lambda x, _, index, **options: rows(index).read(x), [form])
+        return decomposed(call, lambda x, _, index, **options: rows(index).read(x), [form])
     return writing(call, scatter)
 
 
@@ -130,22 +130,22 @@ def _along(x: Spec, dim: int, index: Spec) -> Access:
 
 
 @rule(aten.index_select.default)
-def index_select(call: Call, x: Spec, dim: int, index: Spec) -> Runner | None:
+def index_select(call: Call, x: Spec, dim: int, index: Spec) -> OpPlan | None:
     if not x.ndim or index.ndim > 1 or index.dtype not in INDEX_TYPES:
         return None
     if 0 in call.result.shape or 0 in x.shape:
         return untouched(call) if is_split(call) else None
     dim %= x.ndim
     if x.layout.splits_on(dim) or index.layout.splits:
-        return composed(call, lambda table, _, rows: Rows(call, _along(x, dim, index), [rows]).read(table))
-    runner = factored(call, [labels(x.ndim, [dim]), (dim,) * index.ndim], [labels(x.ndim)])
+        return decomposed(call, lambda table, _, rows: Rows(call, _along(x, dim, index), [rows]).read(table))
+    runner = einsum_rule(call, [labels(x.ndim, [dim]), (dim,) * index.ndim], [labels(x.ndim)])
     return _with_bounds(call, runner, 2, x.shape[dim])
 
 
 @rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce.default)
 @rule(aten.index_add_.default, aten.index_copy_.default, aten.index_reduce_.default)
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
-def by_row(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> Runner | None:
+def by_row(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
     fills = "fill" in call.op.name()
     if not x.ndim or index.ndim > 1 or not -x.ndim <= dim < x.ndim:
         return None
@@ -162,7 +162,7 @@ def by_row(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any
     if not (x.layout.splits_on(dim) or index.layout.splits or (source and source.layout.splits_on(dim))):
         names = labels(x.ndim, [dim])
         inputs = [names, (None,) * index.ndim, names if source else ()][: len(call.specs)]
-        return _with_bounds(call, factored(call, inputs, [names]), 2, x.shape[dim], fills)
+        return _with_bounds(call, einsum_rule(call, inputs, [names]), 2, x.shape[dim], fills)
 
     def write(given: dict[str, Any], in_place: bool) -> Tensor:
         rows, source = Rows(call, access, [given["index"]], fills), given["value" if fills else "source"]
@@ -172,12 +172,12 @@ def by_row(call: Call, x: Spec, dim: int, index: Spec, *args: Any, **kwargs: Any
 
 
 @rule(aten.take.default)
-def take(call: Call, x: Spec, index: Spec) -> Runner | None:
-    return composed(call, lambda x, index: aten.index(x.reshape(-1), [index])) if is_split(call) else None
+def take(call: Call, x: Spec, index: Spec) -> OpPlan | None:
+    return decomposed(call, lambda x, index: aten.index(x.reshape(-1), [index])) if is_split(call) else None
 
 
 @rule(aten.put.default, aten.put_.default)
-def put(call: Call, x: Spec, index: Spec, source: Spec, accumulate: bool = False) -> Runner | None:
+def put(call: Call, x: Spec, index: Spec, source: Spec, accumulate: bool = False) -> OpPlan | None:
     def write(given: dict[str, Any], in_place: bool) -> Tensor:
         table, index, source = (given[name].reshape(-1) for name in ("self", "index", "source"))
         result = aten.index_put(table, [index], source, accumulate).view(x.shape)
@@ -187,7 +187,7 @@ def put(call: Call, x: Spec, index: Spec, source: Spec, accumulate: bool = False
 
 
 @rule(aten.bincount.default)
-def bincount(call: Call, index: Spec, weights: Spec | None = None, minlength: int = 0) -> Runner | None:
+def bincount(call: Call, index: Spec, weights: Spec | None = None, minlength: int = 0) -> OpPlan | None:
     if not is_split(call):
         return None
     fits = index.ndim == 1 and (weights is None or weights.shape == index.shape) and minlength >= 0
@@ -196,13 +196,13 @@ def bincount(call: Call, index: Spec, weights: Spec | None = None, minlength: in
     dtype = torch.int64 if weights is None else torch.float32 if weights.dtype == torch.float32 else torch.float64
 
     def count(index: Tensor, weights: Tensor | None = None, *_: int) -> Tensor:
-        call.grid.require_member("bincount")
+        call.mesh.require_member("bincount")
         lowest, highest = map(int, index.aminmax())
         if lowest < 0:
             raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
-        form = Form.contiguous((max(highest + 1, minlength),), dtype, index.device)
+        form = TensorMeta.contiguous((max(highest + 1, minlength),), dtype, index.device)
         rows = Rows(call, Access((0,), (0,), tuple(index.shape)), [index])
-        zeros = constant(form, 0, call.grid.whole(form.shape), call.grid)
+        zeros = constant(form, 0, call.mesh.whole(form.shape), call.mesh)
         return rows.write(zeros, 1 if weights is None else weights.to(dtype), False, "sum")
 
     return direct(count)
@@ -213,42 +213,42 @@ def _lookup(index: Spec, width: int) -> Access:
 
 
 @rule(aten.embedding)
-def embedding(call: Call, table: Spec, index: Spec, *options: Any) -> Runner | None:
+def embedding(call: Call, table: Spec, index: Spec, *options: Any) -> OpPlan | None:
     if 0 in call.result.shape or 0 in table.shape:
         return untouched(call) if is_split(call) else None
     if table.layout.splits_on(0):
-        return composed(call, lambda x, rows, *_: Rows(call, _lookup(index, table.shape[1]), [rows]).read(x))
-    runner = factored(call, [(None, index.ndim), labels(index.ndim)], [labels(index.ndim + 1)])
+        return decomposed(call, lambda x, rows, *_: Rows(call, _lookup(index, table.shape[1]), [rows]).read(x))
+    runner = einsum_rule(call, [(None, index.ndim), labels(index.ndim)], [labels(index.ndim + 1)])
     return _with_bounds(call, runner, 1, table.shape[0])
 
 
 @rule(aten.embedding_dense_backward)
-def embedding_backward(call: Call, grad: Spec, index: Spec, length: int, padding: int, by_count: bool) -> Runner | None:
+def embedding_backward(call: Call, grad: Spec, index: Spec, length: int, padding: int, by_count: bool) -> OpPlan | None:
     """The gradient of a table whose rows are split is split alike. That of a replicated one is a pending sum."""
     form, access = call.result, _lookup(index, grad.shape[-1])
-    pending = factored(call, [labels(grad.ndim), labels(index.ndim)], [(None, index.ndim)])
+    pending = einsum_rule(call, [labels(grad.ndim), labels(index.ndim)], [(None, index.ndim)])
 
     def summed(grad: Tensor, index: Tensor, *_: Any) -> Tensor:
-        layout = saved_specs.forward_layout(form.shape, call.grid) or call.grid.whole(form.shape)
-        zeros = constant(form, 0, layout, call.grid)
+        layout = saved_specs.forward_layout(form.shape, call.mesh) or call.mesh.whole(form.shape)
+        zeros = constant(form, 0, layout, call.mesh)
         if 0 in access.shape:
             return zeros
         total = Rows(call, access, [index]).write(zeros, grad, False, "mean" if by_count else "sum", not by_count)
         return total.masked_fill(positions(total, 0) == padding, 0) if padding >= 0 else total
 
     def run(args: Any, kwargs: Any, values: Any) -> Any:
-        layout = saved_specs.forward_layout(form.shape, call.grid)
+        layout = saved_specs.forward_layout(form.shape, call.mesh)
         split = (layout is not None and layout.splits_on(0)) or (by_count and is_split(call))
-        return (composed(call, summed) if split else pending)(args, kwargs, values)
+        return (decomposed(call, summed) if split else pending)(args, kwargs, values)
 
     return run
 
 
 @rule(aten.tril, aten.triu)
-def triangle(call: Call, x: Spec, diagonal: int = 0) -> Runner:
+def triangle(call: Call, x: Spec, diagonal: int = 0) -> OpPlan:
     def steps(x: Tensor, *_: Any) -> Tensor:
         columns, edge = positions(x, x.ndim - 1), positions(x, x.ndim - 2) + diagonal
         return x.masked_fill(columns > edge if call.op.overloadpacket is aten.tril else columns < edge, 0)
 
     names = labels(x.ndim, [x.ndim - 2, x.ndim - 1])
-    return factored(call, [names], [names], otherwise=steps)
+    return einsum_rule(call, [names], [names], otherwise=steps)

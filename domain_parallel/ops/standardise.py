@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..comm.collectives import gather_stack, start_reduce
+from ..comm.collectives import all_gather, start_all_reduce
 from ..layout.cut import along
 from ..tensor.spec import Spec
 from .common import accumulating, cast, piece_of, whole_of
@@ -21,26 +21,26 @@ Tensor = torch.Tensor
 
 def is_cut_by_points(x: Spec) -> bool:
     """Whether the channels, which are dim 1, are whole on every rank."""
-    return not x.grid.outside and bool(x.layout.splits) and all(s.dim not in (None, 1) for s in x.layout.splits)
+    return not x.mesh.outside and bool(x.layout.splits) and all(s.dim not in (None, 1) for s in x.layout.splits)
 
 
 class Standardiser:
     def __init__(self, x: Spec, dims: Sequence[int]) -> None:
         """The statistics span `dims`, and perhaps some channels."""
-        self.grid, self.layout, self.dtype, self.idle = x.grid, x.layout.complete, accumulating(x.dtype), x.idle
+        self.mesh, self.layout, self.dtype, self.idle = x.mesh, x.layout.complete, accumulating(x.dtype), x.idle
         crossed = [split for split in self.layout.splits if split.dim in dims]
         self.axes = tuple(axis for split in crossed if split.parts > 1 for axis in split.axes)
         shares = [
             math.prod(len(self.layout.span(split, peer)) / split.period for split in crossed)
-            for peer in along(self.grid.shape, self.axes, self.grid.me)
+            for peer in along(self.mesh.shape, self.axes, self.mesh.me)
         ]
         self._shares = torch.tensor(shares, dtype=self.dtype, device=x.form.device).view(-1, 1, 1, 1, 1)
 
     def piece(self, tensor: Tensor) -> Tensor:
-        return cast(piece_of(tensor, self.layout, self.grid), self.dtype)
+        return cast(piece_of(tensor, self.layout, self.mesh), self.dtype)
 
     def whole(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else cast(whole_of(tensor, self.grid), self.dtype)
+        return None if tensor is None else cast(whole_of(tensor, self.mesh), self.dtype)
 
     def forward(
         self, out: Tensor, own_mean: Tensor, own_rstd: Tensor, weight: Tensor | None, bias: Tensor | None
@@ -48,7 +48,7 @@ class Standardiser:
         """Corrects `out`, and gives the mean, the variance plus epsilon, and its inverse root. All have four dims."""
         mean, spread = own_mean, own_rstd.pow(-2)
         if self.axes and mean.numel():
-            means, spreads = gather_stack(self.grid, torch.stack([mean, spread]), self.axes).unbind(1)
+            means, spreads = all_gather(self.mesh, torch.stack([mean, spread]), self.axes).unbind(1)
             mean = (means * self._shares).sum(0)
             spread = (means - mean).square_().add_(spreads).mul_(self._shares).sum(0)
         rstd = spread.rsqrt()
@@ -58,7 +58,7 @@ class Standardiser:
         return mean, spread, rstd
 
     def start_sum(self, sums: Tensor) -> Callable[[], Tensor]:
-        return start_reduce(self.grid, sums, self.axes) if self.axes else lambda: sums
+        return start_all_reduce(self.mesh, sums, self.axes) if self.axes else lambda: sums
 
 
 def centre_gradient(grad_x: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, level: Tensor, slope: Tensor) -> None:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from ..comm.redistribute import Route
-from ..dispatch.registry import Args, Call, Kwargs, Runner, substitute
+from ..comm.redistribute import RedistributePlan
+from ..dispatch.registry import Args, Call, Kwargs, OpPlan, substitute
 from ..errors import LayoutError
 from ..layout.cut import Box, Coordinate
-from ..layout.propagation import Problem
+from ..layout.propagation import Propagator
 from ..layout.recut import to_intervals
 from ..layout.transfer import box_shape
 from ..tensor.base import wrap_piece
-from ..tensor.storage import Value
+from ..tensor.storage import ShardStorage
 from .common import broadcast, is_split
 
 
-def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> Runner | None:
+def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> OpPlan | None:
     """Run the op on each piece with its halo, and crop. At the domain's edge the op sees that edge itself."""
-    grid, shape = call.grid, call.specs[0].shape
+    mesh, shape = call.mesh, call.specs[0].shape
     if not all(-len(shape) <= dim < len(shape) for dim in widths) or any(
         not f or f.shape != shape for f in call.results
     ):
@@ -30,7 +30,7 @@ def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> Runner | N
         return None
     fields = [spec.layout.complete for spec in call.specs if spec.shape == shape]
     names = broadcast(shape, shape)
-    layout = Problem(fields, [names] * len(fields), [shape], [names], "sum").solve(grid.habits, False).outputs[0]
+    layout = Propagator(fields, [names] * len(fields), [shape], [names], "sum").solve(mesh.habits, False).outputs[0]
     layout = to_intervals(layout, [dim % len(shape) for dim in widths])
     halos = {dim % len(shape): width for dim, width in widths.items() if layout.spreads(dim % len(shape))}
 
@@ -44,9 +44,9 @@ def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> Runner | N
             _wrapped(extended(dim, runs[0]), shape[dim]) if dim in halos else runs for dim, runs in enumerate(box)
         )
 
-    route, mine, box = Route(grid, layout, wants), layout.box(grid.me), wants(grid.me)
+    route, mine, box = RedistributePlan(mesh, layout, wants), layout.box(mesh.me), wants(mesh.me)
 
-    def operand(value: Value) -> torch.Tensor:
+    def operand(value: ShardStorage) -> torch.Tensor:
         if value.spec.shape != shape:
             return value.read(value.spec.layout.whole)
         return route.start(value.read(layout)).assemble(box_shape(box) if box else (0,))
@@ -57,12 +57,12 @@ def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> Runner | N
             block = block.narrow(dim, held.start - extended(dim, held).start, len(held))
         return block
 
-    def run(args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         args, kwargs = substitute(args, kwargs, iter([operand(value) for value in values]))
         forms = [form for form in call.results if form]
         blocks = call.op(*args, **kwargs) if mine else [torch.empty(0, dtype=f.dtype, device=f.device) for f in forms]
         blocks = [blocks] if isinstance(blocks, torch.Tensor) else blocks
-        return call.pack([wrap_piece(cropped(b), layout, grid, form) for b, form in zip(blocks, forms, strict=True)])
+        return call.pack([wrap_piece(cropped(b), layout, mesh, form) for b, form in zip(blocks, forms, strict=True)])
 
     return run
 

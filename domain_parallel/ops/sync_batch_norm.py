@@ -13,7 +13,7 @@ import torch
 
 from ..comm.mesh import world_size
 from ..dispatch.plans import direct
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.spec import Spec
 from .batch_norm import geometry
 from .common import accumulating, aten, whole_of
@@ -24,25 +24,25 @@ Tensor = torch.Tensor
 
 
 def _plain(call: Call, statistic: Tensor) -> Tensor:
-    return whole_of(statistic, call.grid).reshape(-1).clone()
+    return whole_of(statistic, call.mesh).reshape(-1).clone()
 
 
 @rule(aten.batch_norm_stats.default)
-def statistics(call: Call, x: Spec, eps: float) -> Runner:
+def statistics(call: Call, x: Spec, eps: float) -> OpPlan:
     def run(tensor: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        mean, variance = moments(tensor, geometry(x)[0], call.grid)
+        mean, variance = moments(tensor, geometry(x)[0], call.mesh)
         return _plain(call, mean), _plain(call, variance).add_(eps).rsqrt_()
 
     return direct(run)
 
 
 @rule(aten.batch_norm_gather_stats_with_counts.default)
-def combine(call: Call, x: Spec, *args: Any) -> Runner:
+def combine(call: Call, x: Spec, *args: Any) -> OpPlan:
     def run(_: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-        *operands, counts = (whole_of(arg, call.grid) if isinstance(arg, Tensor) else arg for arg in args)
+        *operands, counts = (whole_of(arg, call.mesh) if isinstance(arg, Tensor) else arg for arg in args)
         if len(counts) == world_size():  # each rank of the mesh has counted the same points
-            counts = counts / len(call.grid.ranks)
-        elif len(counts) == len(call.grid.ranks):  # the module's group is the mesh, if its ranks all report the same
+            counts = counts / len(call.mesh.ranks)
+        elif len(counts) == len(call.mesh.ranks):  # the module's group is the mesh, if its ranks all report the same
             counts = torch.where((operands[0] == operands[0][0]).all(), counts / len(counts), counts)
         return call.op(counts.new_empty(1, x.shape[1], dtype=x.dtype), *operands, counts)  # it reads only the dtype
 
@@ -50,7 +50,7 @@ def combine(call: Call, x: Spec, *args: Any) -> Runner:
 
 
 @rule(aten.batch_norm_elemt.default)
-def normalise(call: Call, x: Spec, *args: Any) -> Runner:
+def normalise(call: Call, x: Spec, *args: Any) -> OpPlan:
     shape = geometry(x)[1]
 
     def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, rstd: Tensor, _: float) -> Tensor:
@@ -61,7 +61,7 @@ def normalise(call: Call, x: Spec, *args: Any) -> Runner:
 
 
 @rule(aten.batch_norm_backward_reduce.default)
-def backward_sums(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
+def backward_sums(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
     dims, shape, _ = geometry(x)
 
     def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *wanted: bool) -> tuple[Any, ...]:
@@ -74,7 +74,7 @@ def backward_sums(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
 
 
 @rule(aten.batch_norm_backward_elemt.default)
-def backward(call: Call, grad: Spec, x: Spec, *args: Any) -> Runner:
+def backward(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
     shape = geometry(x)[1]
 
     def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *totals: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ import torch
 
 from ..autograd.factories import constant
 from ..dispatch import saved_specs
-from ..dispatch.plans import composed
-from ..dispatch.registry import Call, Runner, rule
+from ..dispatch.plans import decomposed
+from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.spec import Spec
 from .common import aten, is_split, per_dim
 
@@ -25,18 +25,18 @@ def _places(image: Tensor, kernel: Sequence[int], dilation: Sequence[int], strid
 
 
 @rule(aten.im2col)
-def unfold(call: Call, x: Spec, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Runner | None:
+def unfold(call: Call, x: Spec, kernel: Any, dilation: Any, padding: Any, stride: Any) -> OpPlan | None:
     rows, columns = per_dim(padding, 2)
 
     def steps(x: Tensor, *_: Any) -> Tensor:
         image = aten.constant_pad_nd(x, [columns, columns, rows, rows])
         return torch.stack(list(_places(image, kernel, dilation, stride)), -3).reshape(call.result.shape)
 
-    return composed(call, steps) if is_split(call) else None
+    return decomposed(call, steps) if is_split(call) else None
 
 
 @rule(aten.col2im)
-def fold(call: Call, x: Spec, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Runner | None:
+def fold(call: Call, x: Spec, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> OpPlan | None:
     (rows, columns), (*outer, height, width) = per_dim(padding, 2), call.result.shape
 
     def steps(x: Tensor, *_: Any) -> Tensor:
@@ -46,16 +46,16 @@ def fold(call: Call, x: Spec, size: Any, kernel: Any, dilation: Any, padding: An
             place += part
         return aten.constant_pad_nd(image, [-columns, -columns, -rows, -rows])
 
-    return composed(call, steps) if is_split(call) else None
+    return decomposed(call, steps) if is_split(call) else None
 
 
 @rule(aten.unfold_backward)
-def unfold_backward(call: Call, grad: Spec, shape: Sequence[int], dim: int, size: int, step: int) -> Runner | None:
+def unfold_backward(call: Call, grad: Spec, shape: Sequence[int], dim: int, size: int, step: int) -> OpPlan | None:
     def steps(grad: Tensor, *_: Any) -> Tensor:
-        form, grid = call.result, call.grid
-        out = constant(form, 0, saved_specs.forward_layout(form.shape, grid) or grid.whole(form.shape), grid)
+        form, mesh = call.result, call.mesh
+        out = constant(form, 0, saved_specs.forward_layout(form.shape, mesh) or mesh.whole(form.shape), mesh)
         for at, part in enumerate(grad.unbind(-1)):
             aten.slice(out, dim, at, shape[dim] - size + at + 1, step).add_(part)
         return out
 
-    return composed(call, steps) if is_split(call) and shape else None
+    return decomposed(call, steps) if is_split(call) and shape else None

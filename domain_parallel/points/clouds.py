@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..autograd.functions import from_dtensor, to_plain
-from ..tensor.base import Carrier
+from ..tensor.base import ShardTensorBase
 
 
 def adopted(function: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -15,7 +15,7 @@ def adopted(function: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"{function}: {name} must be a tensor, not {type(tensor).__name__}.")
     if isinstance(tensor, DTensor):
         return from_dtensor(tensor)
-    return to_plain(tensor) if isinstance(tensor, Carrier) and tensor._value.peek().loose else tensor
+    return to_plain(tensor) if isinstance(tensor, ShardTensorBase) and tensor._value.peek().loose else tensor
 
 
 def cloud(function: str, name: str, points: torch.Tensor) -> torch.Tensor:
@@ -25,7 +25,7 @@ def cloud(function: str, name: str, points: torch.Tensor) -> torch.Tensor:
             f"{function}: {name} must be real, of shape (points, coordinates) or (batch, points, coordinates), "
             f"but are {points.dtype} of shape {tuple(points.shape)}."
         )
-    outside = isinstance(points, Carrier) and points._value.spec.grid.outside
+    outside = isinstance(points, ShardTensorBase) and points._value.spec.mesh.outside
     if not outside and not bool(points.detach().isfinite().all()):
         raise ValueError(f"{function}: some coordinates of {name} are NaN or infinite. Drop those points first.")
     return points

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from .._torch import private
-from ..comm.collectives import gather_stack
+from ..comm.collectives import all_gather
 from ..layout.cut import Layout, Split, along, bounds_of
 from ..layout.indexing import covering
 from ..layout.recut import to_intervals
-from ..tensor.base import Carrier, grid_in, value_of, wrap_piece
+from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap_piece
 from .clouds import cloud
 from .search import Search
 from .tree import NOBODY, Array
@@ -114,23 +114,23 @@ class _Clouds:
         self.tracked = torch.is_grad_enabled() and (points.requires_grad or queries.requires_grad)
         dtype = torch.promote_types(points.dtype, queries.dtype)
         self.dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
-        ours = [tensor for tensor in (self.queries, self.points) if isinstance(tensor, Carrier)]
-        self.grid = grid_in(ours) if ours else None
-        self.device = self.grid.device if self.grid else queries.device
-        self.me = self.grid.me if self.grid else (0,)
-        if self.grid is None:
+        ours = [tensor for tensor in (self.queries, self.points) if isinstance(tensor, ShardTensorBase)]
+        self.mesh = mesh_of_op(ours) if ours else None
+        self.device = self.mesh.device if self.mesh else queries.device
+        self.me = self.mesh.me if self.mesh else (0,)
+        if self.mesh is None:
             self.held, self.asking = (Layout((1,), tuple(t.shape)) for t in (self.points, self.queries))
             self._pieces = [self.points.detach(), self.queries.detach()]
             return
         with private.below_autograd():
-            values = [value_of(tensor, self.grid) for tensor in (self.points, self.queries)]
+            values = [value_of(tensor, self.mesh) for tensor in (self.points, self.queries)]
             held, asking = (to_intervals(value.spec.layout.complete, [0, 1]) for value in values)
             asking = asking.with_splits(split for split in asking.splits if split.dim != 2)
             if held.shape[0] > 1:
                 asking = asking.refined_by(held.splits_on(0))
-            self.asking = covering(asking, held.split_axes, [1], self.grid.habits)
+            self.asking = covering(asking, held.split_axes, [1], self.mesh.habits)
             self.held = held.whole.with_splits(self.asking.splits_on(0)).refined_by(held.splits_on(1))
-            self.held = covering(self.held, held.split_axes, [1], self.grid.habits, sole=False)
+            self.held = covering(self.held, held.split_axes, [1], self.mesh.habits, sole=False)
             self._pieces = [values[0].read(self.held).detach(), values[1].read(self.asking).detach()]
 
     def unbatched(self, tensor: Tensor) -> Tensor:
@@ -157,11 +157,11 @@ class _Clouds:
                 piece[sample].to("cpu", torch.float64).numpy() if piece.numel() else np.zeros((0, self.held.shape[2]))
                 for piece in self._pieces
             )
-            yield Search(points, self._span(self.held, 1).start, k, most, self.grid, axes), queries
+            yield Search(points, self._span(self.held, 1).start, k, most, self.mesh, axes), queries
 
     def _result(self, piece: Tensor, layout: Layout) -> Tensor:
         piece = piece.to(self.device)
-        return piece if self.grid is None else wrap_piece(piece, layout, self.grid)
+        return piece if self.mesh is None else wrap_piece(piece, layout, self.mesh)
 
     @private.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
     def table(self, k: int, radius: float) -> tuple[Tensor, Tensor]:
@@ -185,20 +185,20 @@ class _Clouds:
             found.append((pairs, far.to(self.dtype)))
             counts[sample] = len(far)
         pairs, far = found[1] if len(found) == 2 else (torch.cat(parts, -1) for parts in zip(*found))
-        if self.grid is None:
+        if self.mesh is None:
             return pairs.to(self.device), far.to(self.device)
-        self.grid.require_member("radius_search without max_points")
+        self.mesh.require_member("radius_search without max_points")
         splits = sorted(self.asking.splits, key=lambda split: split.dim or 0)
         axes = tuple(axis for split in splits for axis in split.axes)
-        table = gather_stack(self.grid, counts.to(self.device), axes)
+        table = all_gather(self.mesh, counts.to(self.device), axes)
         bounds = bounds_of(table.sum(1).tolist())
-        layouts = [self.grid.whole(shape) for shape in ((len(pairs), bounds[-1]), (bounds[-1],))]
+        layouts = [self.mesh.whole(shape) for shape in ((len(pairs), bounds[-1]), (bounds[-1],))]
         layouts = [to.with_splits([Split(axes, len(to.shape) - 1, bounds)] if axes else []) for to in layouts]
         results = self._result(pairs, layouts[0]), self._result(far, layouts[1])
         if len(counts) == 1 or not axes or not bounds[-1]:
             return results
         # The ranks' pairs follow each other rank by rank, and are wanted sample by sample.
         ends = table.T.flatten().cumsum(0).view(len(counts), -1)
-        ends = ends[:, list(along(self.grid.shape, axes, self.me)).index(self.me)].cpu()
+        ends = ends[:, list(along(self.mesh.shape, axes, self.me)).index(self.me)].cpu()
         places = self._result((ends - counts.cumsum(0)).repeat_interleave(counts) + torch.arange(len(far)), layouts[1])
         return results[0].index_copy(1, places, results[0]), results[1].index_copy(0, places, results[1])

@@ -8,14 +8,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
-from ..autograd.functions import moved
-from ..comm.all_to_all import swap
-from ..comm.collectives import gather_stack
-from ..comm.mesh import Grid, grid_of
+from ..autograd.functions import redistributed
+from ..comm.all_to_all import all_to_all_v
+from ..comm.collectives import all_gather
+from ..comm.mesh import MeshInfo, mesh_info
 from ..errors import LayoutError
 from ..layout.cut import Layout, Split, bounds_of
 from ..layout.recut import even_split, to_intervals, vacate
-from ..tensor.base import Carrier, spec, value_of, wrap_piece
+from ..tensor.base import ShardTensorBase, spec, value_of, wrap_piece
 from .clouds import adopted, cloud
 from .curve import curve_keys
 
@@ -34,7 +34,7 @@ class Partition:
 
     def __init__(self, order: Tensor, inverse: Tensor, dim: int) -> None:
         self.order, self.inverse, self._dim = order, inverse, dim
-        self._cut = next(iter(spec(order).layout.splits), None) if isinstance(order, Carrier) else None
+        self._cut = next(iter(spec(order).layout.splits), None) if isinstance(order, ShardTensorBase) else None
         self.sizes = tuple(self._cut.sizes) if self._cut else (len(order),)
 
     def __repr__(self) -> str:
@@ -72,13 +72,13 @@ class Partition:
         if self._cut is None or not edges.numel():
             order = edges[by].argsort(stable=True)
         else:
-            grid = spec(self.order).grid
-            edges = moved(edges, vacate(spec(edges).layout, [0]), grid)  # an edge's two ends stay together
+            mesh = spec(self.order).mesh
+            edges = redistributed(edges, vacate(spec(edges).layout, [0]), mesh)  # an edge's two ends stay together
             keys = edges[by]
-            layout = _interval(keys, grid, self._cut.axes)
-            firsts = torch.tensor([(bound, 0) for bound in self._cut.bounds[1:-1]], device=grid.device).view(-1, 2)
-            order = _argsort(_piece(keys, layout, grid), layout, grid, firsts)
-            grid.habits.remember(spec(order).layout)
+            layout = _interval(keys, mesh, self._cut.axes)
+            firsts = torch.tensor([(bound, 0) for bound in self._cut.bounds[1:-1]], device=mesh.device).view(-1, 2)
+            order = _argsort(_piece(keys, layout, mesh), layout, mesh, firsts)
+            mesh.habits.remember(spec(order).layout)
         edges = edges.index_select(1, order)
         return (edges, *(feature.index_select(0, order) for feature in features)) if features else edges
 
@@ -110,78 +110,78 @@ def partition(points: Tensor, mesh: DeviceMesh | None = None, *, weights: Tensor
         weights = weights.reshape(-1).double()
         if count and not bool(weights.isfinite().all() & (weights >= 0).all() & (weights > 0).any()):
             raise ValueError("partition: weights must be finite and not negative, and one at least must be positive.")
-    grid = grid_of(mesh) if mesh is not None else spec(points).grid if isinstance(points, Carrier) else None
+    info = mesh_info(mesh) if mesh is not None else spec(points).mesh if isinstance(points, ShardTensorBase) else None
     if not count:
         nothing = torch.zeros(0, dtype=torch.int64, device=points.device)
         return Partition(nothing, nothing, dim)
-    if grid is None:
+    if info is None:
         order = curve_keys(points, points.amin(0), points.amax(0)).argsort(stable=True)
         return Partition(order, order.argsort(), dim)
-    return Partition(*_orders(points, weights, grid), dim)
+    return Partition(*_orders(points, weights, info), dim)
 
 
 @private.below_autograd()  # in a model's forward, new tensors would otherwise be deferred
-def _orders(points: Tensor, weights: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor]:
-    grid.require_member("partition")
-    if not grid.domain_axes:
-        raise LayoutError(f"partition: {grid} has no domain axis to cut the points over.")
-    before = _interval(points, grid, grid.domain_axes)
-    points = moved(points, before.with_splits(before.splits, tuple(points.shape)), grid)
-    low, high = _piece(torch.stack([points.amin(0), points.amax(0)]), grid.whole((2, points.shape[1])), grid)
-    keys = curve_keys(_piece(points, spec(points).layout, grid), low, high)
-    even = before.with_splits([even_split(grid.shape, grid.domain_axes, 0, len(points))])
-    order = moved(_argsort(keys, before, grid), even, grid)
+def _orders(points: Tensor, weights: Tensor | None, mesh: MeshInfo) -> tuple[Tensor, Tensor]:
+    mesh.require_member("partition")
+    if not mesh.domain_axes:
+        raise LayoutError(f"partition: {mesh} has no domain axis to cut the points over.")
+    before = _interval(points, mesh, mesh.domain_axes)
+    points = redistributed(points, before.with_splits(before.splits, tuple(points.shape)), mesh)
+    low, high = _piece(torch.stack([points.amin(0), points.amax(0)]), mesh.whole((2, points.shape[1])), mesh)
+    keys = curve_keys(_piece(points, spec(points).layout, mesh), low, high)
+    even = before.with_splits([even_split(mesh.shape, mesh.domain_axes, 0, len(points))])
+    order = redistributed(_argsort(keys, before, mesh), even, mesh)
     if weights is not None:
-        order = moved(order, _by_weight(_piece(weights[order], even, grid), even, grid), grid)
+        order = redistributed(order, _by_weight(_piece(weights[order], even, mesh), even, mesh), mesh)
     after = spec(order).layout
-    grid.habits.remember(after)
-    inverse = wrap_piece(torch.empty_like(keys), before, grid)
+    mesh.habits.remember(after)
+    inverse = wrap_piece(torch.empty_like(keys), before, mesh)
     # Through a copy of the order, which takes this one-off exchange pattern with it.
-    inverse.index_copy_(0, order.clone(), wrap_piece(_own_indices(after, grid), after, grid))
+    inverse.index_copy_(0, order.clone(), wrap_piece(_own_indices(after, mesh), after, mesh))
     return order, inverse
 
 
-def _interval(tensor: Tensor, grid: Grid, axes: tuple[int, ...]) -> Layout:
+def _interval(tensor: Tensor, mesh: MeshInfo, axes: tuple[int, ...]) -> Layout:
     """A cut of dim 0 alone over `axes`: the tensor's own if it has one."""
-    ours = isinstance(tensor, Carrier) and spec(tensor).grid is grid
+    ours = isinstance(tensor, ShardTensorBase) and spec(tensor).mesh is mesh
     cuts = to_intervals(spec(tensor).layout, [0]).splits_on(0) if ours else []
     fitting = [cut for cut in cuts if cut.axes == axes]
-    return grid.whole((len(tensor),)).with_splits(fitting or [even_split(grid.shape, axes, 0, len(tensor))])
+    return mesh.whole((len(tensor),)).with_splits(fitting or [even_split(mesh.shape, axes, 0, len(tensor))])
 
 
 @private.below_autograd()
-def _piece(tensor: Tensor, layout: Layout, grid: Grid) -> Tensor:
-    return value_of(tensor, grid).read(layout)
+def _piece(tensor: Tensor, layout: Layout, mesh: MeshInfo) -> Tensor:
+    return value_of(tensor, mesh).read(layout)
 
 
-def _own_indices(layout: Layout, grid: Grid) -> Tensor:
-    span = layout.span(layout.splits[0], grid.me)
-    return torch.arange(span.start, span.stop, device=grid.device)
+def _own_indices(layout: Layout, mesh: MeshInfo) -> Tensor:
+    span = layout.span(layout.splits[0], mesh.me)
+    return torch.arange(span.start, span.stop, device=mesh.device)
 
 
 @private.below_autograd()
-def _argsort(keys: Tensor, layout: Layout, grid: Grid, firsts: Tensor | None = None) -> Any:
+def _argsort(keys: Tensor, layout: Layout, mesh: MeshInfo, firsts: Tensor | None = None) -> Any:
     """A stable sample sort of keys that are cut by `layout`. Only keys and indices travel, once.
 
     `firsts` has the key and the index at which each part but the first begins. By default they are about even.
     """
     (cut,) = layout.splits
     keys, order = keys.sort(stable=True)
-    entries = torch.stack([keys, _own_indices(layout, grid)[order]], 1)
+    entries = torch.stack([keys, _own_indices(layout, mesh)[order]], 1)
     stops = []
-    for key, index in (_even_firsts(entries, cut, grid) if firsts is None else firsts).tolist():
+    for key, index in (_even_firsts(entries, cut, mesh) if firsts is None else firsts).tolist():
         start, stop = (int(torch.searchsorted(keys, key, right=right)) for right in (False, True))
         stops.append(start + int((entries[start:stop, 1] < index).sum()))
-    entries = torch.cat(swap(grid, cut.axes, entries.tensor_split(stops)))
-    sizes = gather_stack(grid, torch.tensor(len(entries), device=grid.device), cut.axes).tolist()
+    entries = torch.cat(all_to_all_v(mesh, cut.axes, entries.tensor_split(stops)))
+    sizes = all_gather(mesh, torch.tensor(len(entries), device=mesh.device), cut.axes).tolist()
     order = entries[:, 1][entries[:, 0].argsort(stable=True)]
-    return wrap_piece(order, layout.with_splits([Split(cut.axes, 0, bounds_of(sizes))]), grid)
+    return wrap_piece(order, layout.with_splits([Split(cut.axes, 0, bounds_of(sizes))]), mesh)
 
 
-def _even_firsts(entries: Tensor, cut: Split, grid: Grid) -> Tensor:
-    count, device = SAMPLES * cut.parts, grid.device
+def _even_firsts(entries: Tensor, cut: Split, mesh: MeshInfo) -> Tensor:
+    count, device = SAMPLES * cut.parts, mesh.device
     picks = torch.arange(count, device=device) * len(entries) // count
-    samples = gather_stack(grid, entries[picks] if len(entries) else entries.new_zeros(count, 2), cut.axes).view(-1, 2)
+    samples = all_gather(mesh, entries[picks] if len(entries) else entries.new_zeros(count, 2), cut.axes).view(-1, 2)
     order = samples[:, 0].argsort(stable=True)
     # Each sample stands for an equal share of its rank's keys.
     below = torch.tensor(cut.sizes, device=device).repeat_interleave(count)[order].cumsum(0)
@@ -190,11 +190,11 @@ def _even_firsts(entries: Tensor, cut: Split, grid: Grid) -> Tensor:
     return samples[order[chosen]]
 
 
-def _by_weight(weights: Tensor, layout: Layout, grid: Grid) -> Layout:
+def _by_weight(weights: Tensor, layout: Layout, mesh: MeshInfo) -> Layout:
     """Each point goes to the part in which the middle of its weight falls."""
     (cut,) = layout.splits
-    totals = gather_stack(grid, weights.sum(), cut.axes)
-    middles = totals[: layout.part(cut.axes, grid.me)].sum() + weights.cumsum(0) - weights / 2
+    totals = all_gather(mesh, weights.sum(), cut.axes)
+    middles = totals[: layout.part(cut.axes, mesh.me)].sum() + weights.cumsum(0) - weights / 2
     parts = (middles / totals.sum() * cut.parts).long().clamp_(0, cut.parts - 1)
-    sizes = gather_stack(grid, parts.bincount(minlength=cut.parts), cut.axes).sum(0).tolist()
+    sizes = all_gather(mesh, parts.bincount(minlength=cut.parts), cut.axes).sum(0).tolist()
     return layout.with_splits([Split(cut.axes, 0, bounds_of(sizes))])

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ..comm.all_to_all import swap
-from ..comm.collectives import gather_stack
-from ..comm.mesh import Grid
+from ..comm.all_to_all import all_to_all_v
+from ..comm.collectives import all_gather
+from ..comm.mesh import MeshInfo
 from ..layout.cut import Axes
 from .tree import BUDGET, NOBODY, SLACK, Array, Tree, best, spatial_order
 
@@ -37,12 +37,12 @@ def _gaps(queries: Array, low: Array, high: Array) -> Array:
 class Search:
     """The points of the ranks along `axes`, or of this process alone. `most` is the most queries that any rank has."""
 
-    def __init__(self, points: Array, start: int, k: int | None, most: int, grid: Grid | None, axes: Axes) -> None:
-        self.tree, self.grid, self.axes, self.most = Tree(points, start, k), grid, axes, most
+    def __init__(self, points: Array, start: int, k: int | None, most: int, mesh: MeshInfo | None, axes: Axes) -> None:
+        self.tree, self.mesh, self.axes, self.most = Tree(points, start, k), mesh, axes, most
         self.boxes: list[Array] = []  # of each part, but none for this one
-        if grid is not None and axes:
-            stack = gather_stack(grid, torch.from_numpy(_boxes(self.tree.points)).to(grid.device), axes).cpu().numpy()
-            me = grid.whole(()).part(axes, grid.me)
+        if mesh is not None and axes:
+            stack = all_gather(mesh, torch.from_numpy(_boxes(self.tree.points)).to(mesh.device), axes).cpu().numpy()
+            me = mesh.whole(()).part(axes, mesh.me)
             self.boxes = [boxes[(boxes[:, 2, 0] > 0) & (part != me)] for part, boxes in enumerate(stack)]
 
     def _rounds(self, queries: Array, width: int) -> Iterator[Array]:
@@ -51,9 +51,9 @@ class Search:
         return (order[start : start + step] for start in range(0, max(self.most, 1), step))
 
     def _swap(self, parcels: Sequence[Array], lengths: Sequence[int] | None = None) -> list[Array]:
-        assert self.grid is not None
-        tensors = [torch.from_numpy(parcel).to(self.grid.device) for parcel in parcels]
-        return [tensor.cpu().numpy() for tensor in swap(self.grid, self.axes, tensors, lengths)]
+        assert self.mesh is not None
+        tensors = [torch.from_numpy(parcel).to(self.mesh.device) for parcel in parcels]
+        return [tensor.cpu().numpy() for tensor in all_to_all_v(self.mesh, self.axes, tensors, lengths)]
 
     def _visitors(self, queries: Array, reach: Array, k: int | None = None) -> list[Array]:
         """For each part, the queries that can reach one of its boxes. A box with `k` points shortens their `reach`."""

@@ -11,7 +11,7 @@ from ..api import optim, parallel
 from ..api.attention import neighborhood_attention
 from ..api.shard_tensor import ShardTensor
 from ..autograd.factories import Factories
-from ..comm.mesh import any_grids
+from ..comm.mesh import any_meshes
 
 
 def _hook_up() -> None:
@@ -21,7 +21,7 @@ def _hook_up() -> None:
     private.ignore_mode_in_dynamo(Factories)
     # Under dynamo a ShardTensor looks plain, so code that tells the two apart must run outside it.
     ours = [path for path in Path(__file__).parents[1].iterdir() if path.name != "models"]
-    private.hide_from_dynamo(ours, but=(*parallel.HOOKS, optim.get_total_norm, any_grids))
+    private.hide_from_dynamo(ours, but=(*parallel.HOOKS, optim.get_total_norm, any_meshes))
     torch.compiler.allow_in_graph(neighborhood_attention)
 
 

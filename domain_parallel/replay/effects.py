@@ -49,7 +49,7 @@ def register(action: Action) -> int:
     return len(_actions) - 1
 
 
-class Recorder(transport.Wire):
+class Recorder(transport.Transport):
     """Sends nothing. It writes each round into the graph, as an effect that waits for its messages."""
 
     def start(self, round: transport.Round) -> None:
@@ -59,7 +59,7 @@ class Recorder(transport.Wire):
 
         def action(*tensors: Tensor) -> list[Tensor]:
             sends, results = list(zip(to, map(Tensor.contiguous, tensors))), _buffers(forms)
-            transport.Flight(bare._replace(sends=sends, receives=list(zip(sources, results)))).wait()
+            transport.Work(bare._replace(sends=sends, receives=list(zip(sources, results)))).wait()
             return results
 
         _, *results = effect()(register(action), forms, None, [tensor for _, tensor in round.sends])

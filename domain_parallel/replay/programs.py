@@ -16,10 +16,10 @@ from .._torch import private
 from ..api import parallel
 from ..autograd.factories import Factories
 from ..autograd.first_order import without_derivative
-from ..autograd.functions import moved, plain_gradient
-from ..comm.mesh import Grid
+from ..autograd.functions import plain_gradient, redistributed
+from ..comm.mesh import MeshInfo
 from ..errors import ON_PURPOSE, report_gather
-from ..tensor.base import Carrier
+from ..tensor.base import ShardTensorBase
 from .graphs import Untraceable
 from .tracing import Slot, Trace, piece_in, settled, trace
 
@@ -43,8 +43,8 @@ class _Lazy:
 
 
 class _Program:
-    def __init__(self, found: Trace, backend: Backend, grid: Grid) -> None:
-        self.trace, self.grid = found, grid
+    def __init__(self, found: Trace, backend: Backend, mesh: MeshInfo) -> None:
+        self.trace, self.mesh = found, mesh
         self.slots = [slot for slot in found.results if isinstance(slot, Slot)]
         self.forward = _Lazy(found.graphs.forward, backend)
         self.backward = _Lazy(found.graphs.backward, backend if private.is_inductor(backend) else None)
@@ -67,7 +67,7 @@ class _Run(torch.autograd.Function):
             pieces = list(map(piece_in, inputs))
             made, count = program.forward(pieces), len(program.slots)
             outputs = [slot.around(piece.detach()) for slot, piece in zip(program.slots, made, strict=False)]
-        ctx.program, ctx.grid, ctx.like = program, program.grid, [(t.shape, t.dtype, t.device) for t in made[:count]]
+        ctx.program, ctx.mesh, ctx.like = program, program.mesh, [(t.shape, t.dtype, t.device) for t in made[:count]]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(out for out, slot in zip(outputs, program.slots) if not slot.requires_grad))
         saved = [*(pieces[at] for at in program.trace.graphs.kept_inputs), *made[count:]]
@@ -90,10 +90,12 @@ class _Run(torch.autograd.Function):
         for grad, slot, (shape, dtype, device) in zip(grads, program.slots, ctx.like, strict=True):
             if slot.requires_grad:
                 grad = (
-                    moved(grad, slot.spec.layout, ctx.grid) if slot.spec and grad is not None else plain_gradient(grad)
+                    redistributed(grad, slot.spec.layout, ctx.mesh)
+                    if slot.spec and grad is not None
+                    else plain_gradient(grad)
                 )
                 with private.below_autograd():
-                    piece = grad._value.fresh().read(slot.spec.layout) if isinstance(grad, Carrier) else grad
+                    piece = grad._value.fresh().read(slot.spec.layout) if isinstance(grad, ShardTensorBase) else grad
                     piece = torch.zeros(shape, dtype=dtype, device=device) if piece is None else piece
                     given.append(piece.detach().resolve_conj().contiguous())
         pieces = iter(program.backward([*saved, *given]))
@@ -125,8 +127,8 @@ class Captured:
             args = tuple(np.float64(arg.item()) if is_float else arg for arg, is_float in zip(args, self.floats))
             found = [settled(arg) for arg in args if isinstance(arg, Tensor)]
             tensors, slots = [tensor for tensor, _ in found], [slot for _, slot in found]
-            grids = list(dict.fromkeys(slot.spec.grid for slot in slots if slot.spec))
-            pieces = [t._value.fresh().piece if isinstance(t, Carrier) else t for t in tensors]
+            grids = list(dict.fromkeys(slot.spec.mesh for slot in slots if slot.spec))
+            pieces = [t._value.fresh().piece if isinstance(t, ShardTensorBase) else t for t in tensors]
             key = *slots, *((t.shape, t.stride()) for t in pieces), *(a for a in args if not isinstance(a, Tensor))
         if len(grids) == 1 and torch.is_grad_enabled():
             parallel.note_replicas_of(tensors, grids[0])
@@ -143,7 +145,7 @@ class Captured:
         given = iter(tensors)
         return self.graph.forward(*(next(given) if isinstance(arg, Tensor) else arg for arg in args))
 
-    def _compile(self, args: Any, tensors: list[Tensor], slots: list[Slot], grids: list[Grid]) -> _Program | None:
+    def _compile(self, args: Any, tensors: list[Tensor], slots: list[Slot], grids: list[MeshInfo]) -> _Program | None:
         if not grids or grids[0].outside:
             return None
         try:

@@ -13,12 +13,12 @@ from ..autograd.factories import Factories
 from ..autograd.functions import to_plain
 from ..autograd.grad_reducer import bucketed, replicated_over
 from ..comm import transport
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..dispatch import saved_specs
 from ..errors import Gather, listening
-from ..tensor.base import Carrier, wrap
+from ..tensor.base import ShardTensorBase, wrap
 from ..tensor.spec import Spec, copy_form, dense_spec, spec_of
-from ..tensor.storage import Value
+from ..tensor.storage import ShardStorage
 from .effects import Recorder
 from .graphs import Graphs, Untraceable, border, split
 
@@ -32,12 +32,12 @@ class Slot(NamedTuple):
     requires_grad: bool = False
 
     def around(self, piece: Tensor) -> Tensor:
-        return piece if self.spec is None else wrap(Value(self.spec, piece))
+        return piece if self.spec is None else wrap(ShardStorage(self.spec, piece))
 
     @property
     def gradient(self) -> Slot:
         spec = self.spec
-        return Slot(spec and dense_spec(spec.layout, spec.dtype, spec.form.device, spec.grid))
+        return Slot(spec and dense_spec(spec.layout, spec.dtype, spec.form.device, spec.mesh))
 
 
 class Trace(NamedTuple):
@@ -50,37 +50,37 @@ class Trace(NamedTuple):
 
 def settled(tensor: Tensor) -> tuple[Tensor, Slot]:
     """A plain tensor, or a ShardTensor with storage and no pending reduction."""
-    if isinstance(tensor, Carrier) and tensor._value.peek().loose:
+    if isinstance(tensor, ShardTensorBase) and tensor._value.peek().loose:
         tensor = to_plain(tensor)
-    if not isinstance(tensor, Carrier):
+    if not isinstance(tensor, ShardTensorBase):
         return tensor, Slot(None, tensor.requires_grad)
     with private.below_autograd():
         value = tensor._value.fresh()
-        value.resolve()
-        value.settle()
+        value.reduce_partial()
+        value.materialize()
         return tensor, Slot(value.spec, tensor.requires_grad)
 
 
 def piece_in(tensor: Tensor) -> Tensor:
-    return tensor._value.fresh().piece if isinstance(tensor, Carrier) else tensor.detach()
+    return tensor._value.fresh().piece if isinstance(tensor, ShardTensorBase) else tensor.detach()
 
 
 def _memory(tensor: Tensor) -> object:
-    return (tensor._value.root or tensor._value) if isinstance(tensor, Carrier) else tensor.untyped_storage()
+    return (tensor._value.root or tensor._value) if isinstance(tensor, ShardTensorBase) else tensor.untyped_storage()
 
 
 def _result(tensor: Tensor) -> tuple[Tensor, Slot]:
     """The piece of a tensor that shares its memory with no other."""
-    if not isinstance(tensor, Carrier):
+    if not isinstance(tensor, ShardTensorBase):
         return tensor.detach(), Slot(None, tensor.requires_grad)
     with private.below_autograd():
         spec = tensor._value.fresh().spec
         piece = tensor._value.read(spec.layout)
         piece = piece.clone() if 0 in piece.stride() else piece
-        return piece, Slot(spec_of(copy_form(spec.form), spec.layout, spec.grid), tensor.requires_grad)
+        return piece, Slot(spec_of(copy_form(spec.form), spec.layout, spec.mesh), tensor.requires_grad)
 
 
-def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: list[Slot], grid: Grid) -> Trace:
+def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: list[Slot], mesh: MeshInfo) -> Trace:
     results: list[Any] = []
     gradients: list[Slot | None] = []
     edge: list[Tensor] = []
@@ -88,19 +88,19 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
     def both_passes(*pieces: Tensor) -> list[Tensor]:
         pairs = zip(slots, pieces, strict=True)
         inputs = [slot.around(piece.detach()).requires_grad_(slot.requires_grad) for slot, piece in pairs]
-        bucketed.update((tensor, True) for tensor in inputs if not isinstance(tensor, Carrier))
+        bucketed.update((tensor, True) for tensor in inputs if not isinstance(tensor, ShardTensorBase))
         replicated_over.update(
-            (tensor, grid) for tensor in inputs if not (isinstance(tensor, Carrier) or tensor.is_cpu)
+            (tensor, mesh) for tensor in inputs if not (isinstance(tensor, ShardTensorBase) or tensor.is_cpu)
         )
         tracked = torch.is_grad_enabled()
-        with torch.set_grad_enabled(tracked), Factories(grid) if len(grid.ranks) > 1 else contextlib.nullcontext():
+        with torch.set_grad_enabled(tracked), Factories(mesh) if len(mesh.ranks) > 1 else contextlib.nullcontext():
             returned = function(*inputs)
             if torch.is_grad_enabled() != tracked:
                 raise Untraceable("it switches gradients on or off for good")
         outputs = [settled(output)[0] for output in returned if isinstance(output, Tensor)]
-        if any(isinstance(tensor, Carrier) and tensor._value.version for tensor in inputs):
+        if any(isinstance(tensor, ShardTensorBase) and tensor._value.version for tensor in inputs):
             raise Untraceable("it writes into a ShardTensor that it is given")
-        if any(not isinstance(tensor, Carrier) and not tensor.is_leaf for tensor in inputs):
+        if any(not isinstance(tensor, ShardTensorBase) and not tensor.is_leaf for tensor in inputs):
             raise Untraceable("it writes what needs a gradient into a tensor that it is given")
         memories = [_memory(tensor) for tensor in outputs]
         if len({*map(id, memories)} - {id(_memory(tensor)) for tensor in inputs}) < len(outputs):
@@ -113,7 +113,7 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
         roots = [(output, *pair) for output, pair in zip(outputs, found, strict=True) if output.requires_grad]
         given = border(edge[len(pieces) :], [piece for _, piece, _ in roots])
         if roots:
-            with torch.autocast(grid.device.type, enabled=False), saved_specs.set_aside():
+            with torch.autocast(mesh.device.type, enabled=False), saved_specs.set_aside():
                 grads = [slot.gradient.around(grad) for (_, _, slot), grad in zip(roots, given, strict=True)]
                 torch.autograd.backward([output for output, _, _ in roots], grads)
         found = [(None, None) if t.grad is None else _result(settled(t.grad)[0]) for t in inputs]  # type: ignore[misc]

@@ -51,7 +51,7 @@ def _described(step: Step) -> str:
     return step.where + f"\n      {step.detail}" * bool(step.detail)
 
 
-class Agreement:
+class DesyncDetector:
     """One for a process group. Each set of ranks counts its own steps, so meshes may run different programs."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ import torch.multiprocessing
 
 from ..comm.backends import host_group
 from ..comm.environment import is_launched
-from ..errors import DivergenceError
+from ..errors import DivergenceError, UserError
 from . import rendezvous, signals, watchdog
 from .signals import Stopped
 from .watchdog import Outcome
@@ -30,13 +30,6 @@ T = TypeVar("T")
 
 INTERRUPTED = 128 + signal.SIGINT
 GRACE = 5  # seconds that the launcher leaves the other ranks, once one has exited with a failure
-
-
-class UserError(Exception):
-    """A fault in what the user gave, with a message that says what to do. It is shown without a traceback.
-
-    Raise it on all ranks alike, or else inside `together`.
-    """
 
 
 def is_joined() -> bool:
@@ -132,7 +125,7 @@ def run_rank(function: Callable[..., None], *args: Any) -> int:
         watchdog.die_with(os.getppid())
     try:  # with no handler for SIGTERM yet, which could not run while torch connects
         _join()
-        roll_call = watchdog.RollCall() if size() > 1 else None
+        heartbeat = watchdog.Heartbeat() if size() > 1 else None
     except KeyboardInterrupt:
         return INTERRUPTED
     except ValueError as error:
@@ -147,8 +140,8 @@ def run_rank(function: Callable[..., None], *args: Any) -> int:
         return 1
     with signals.handled(lambda number: None):  # once the outcome is known, a signal must not keep it from being told
         outcome = _outcome_of(function, args)
-        if roll_call:
-            roll_call.finish(outcome)
+        if heartbeat:
+            heartbeat.finish(outcome)
         outcome.show()
     return outcome.status
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ..comm import environment
 from ..comm.backends import ORDER_VARIABLE, backends, connecting_on_demand, forget_backends
-from ..comm.mesh import forget_grids
+from ..comm.mesh import forget_meshes
 
 CONNECTING = timedelta(seconds=30)  # to a launcher's store, which listens before its ranks start
 ARRIVING = timedelta(minutes=10)  # for all ranks, which may load Python from a slow file system
@@ -61,7 +61,7 @@ def join(device_type: str | None = None) -> None:
 
 
 def _leave() -> None:
-    forget_grids()
+    forget_meshes()
     forget_backends()
     if dist.is_initialized():
         dist.destroy_process_group()

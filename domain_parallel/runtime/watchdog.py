@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from ..callsite import whereabouts
+from ..callsite import call_site
 from ..comm.backends import host_group
 from ..errors import DEBUG_HINT
 from .desync import listing
@@ -56,7 +56,7 @@ class Lost(Exception):
     """A rank does not answer."""
 
 
-class RollCall:
+class Heartbeat:
     """All ranks tell rank 0 how they are, over a group of their own, and it answers with what becomes of the job.
 
     A rank that fails keeps its connections until all have the verdict, so that the others have no error of their own.
@@ -98,7 +98,7 @@ class RollCall:
         now = (frame, frame.f_lasti) if frame and waits and self._outcome == RUNNING else None
         self._stuck_for = self._stuck_for + self._period if now and now == self._waits_in else 0
         self._waits_in = now
-        return Outcome(STUCK, f"waits in {whereabouts(frame)}") if self._stuck_for > timeout else self._outcome
+        return Outcome(STUCK, f"waits in {call_site(frame)}") if self._stuck_for > timeout else self._outcome
 
     def _call(self) -> Outcome:
         peers, verdict, failed = range(1, self._size), RUNNING, False

@@ -7,27 +7,27 @@ from typing import Any
 
 import torch
 
-from ..comm.collectives import share_notes
-from ..comm.mesh import Grid
+from ..comm.collectives import all_gather_object
+from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
 from ..layout.cut import Coordinate, Layout, Shape, along
-from .placements import Request
+from .placements import ParsedPlacements
 
 
-def _check_same(grid: Grid, what: str, notes: Mapping[Coordinate, Any], advice: str) -> None:
+def _check_same(mesh: MeshInfo, what: str, notes: Mapping[Coordinate, Any], advice: str) -> None:
     first, *others = notes
     for other in others:
         if notes[other] != notes[first]:
             raise LayoutError(
-                f"from_local: rank {grid.ranks[other]} has {what} {notes[other]}, "
-                f"but rank {grid.ranks[first]} has {notes[first]}. {advice}"
+                f"from_local: rank {mesh.ranks[other]} has {what} {notes[other]}, "
+                f"but rank {mesh.ranks[first]} has {notes[first]}. {advice}"
             )
 
 
-def inferred(grid: Grid, piece: torch.Tensor, placements: Any, global_shape: Shape | None) -> Layout:
+def inferred(mesh: MeshInfo, piece: torch.Tensor, placements: Any, global_shape: Shape | None) -> Layout:
     """Exchange the shapes once. All ranks see the same notes, so all raise the same error."""
-    notes = share_notes(
-        grid,
+    notes = all_gather_object(
+        mesh,
         [
             list(piece.shape),
             str(piece.dtype),
@@ -36,15 +36,15 @@ def inferred(grid: Grid, piece: torch.Tensor, placements: Any, global_shape: Sha
         ],
     )
     for at, what in ((1, "dtype"), (2, "placements"), (3, "global_shape")):
-        _check_same(grid, what, {c: note[at] for c, note in notes.items()}, "They must be the same on all ranks.")
-    holders = grid.whole(()).refined_by(c.split for c in Request.cuts_in(placements) if c.split.dim is None)
+        _check_same(mesh, what, {c: note[at] for c, note in notes.items()}, "They must be the same on all ranks.")
+    holders = mesh.whole(()).refined_by(c.split for c in ParsedPlacements.cuts_in(placements) if c.split.dim is None)
     shapes = {c: tuple(note[0]) for c, note in notes.items() if holders.holds(c)}
-    _check_same(grid, "a number of dims of", {c: len(s) for c, s in shapes.items()}, "Give all pieces the same dims.")
+    _check_same(mesh, "a number of dims of", {c: len(s) for c, s in shapes.items()}, "Give all pieces the same dims.")
 
     origin, first = next(iter(shapes.items()))
-    request = Request(grid, placements, len(first))
+    request = ParsedPlacements(mesh, placements, len(first))
     sizes: dict[int, Sequence[int]] = {
-        dim: [shapes[c][dim] for c in along(grid.shape, axes, origin)] for dim, axes in request.shards.items()
+        dim: [shapes[c][dim] for c in along(mesh.shape, axes, origin)] for dim, axes in request.shards.items()
     }
     extents = {cut.split.dim: cut.extent for cut in request.cuts} | {dim: sum(sizes[dim]) for dim in sizes}
     layout = request.layout(tuple(extents.get(dim, size) for dim, size in enumerate(first)), sizes)
@@ -53,10 +53,10 @@ def inferred(grid: Grid, piece: torch.Tensor, placements: Any, global_shape: Sha
         if shape != expected and layout.numel:
             dim = next(dim for dim in range(len(shape)) if shape[dim] != expected[dim])
             part = layout.part(request.shards.get(dim, ()), coordinate)
-            other = list(along(grid.shape, request.shards.get(dim, ()), origin))[part]
+            other = list(along(mesh.shape, request.shards.get(dim, ()), origin))[part]
             raise LayoutError(
-                f"from_local: the pieces do not fit together under {tuple(placements)}. Rank {grid.ranks[coordinate]} "
-                f"has shape {shape} and rank {grid.ranks[other]} has {shapes[other]}, but both need size "
+                f"from_local: the pieces do not fit together under {tuple(placements)}. Rank {mesh.ranks[coordinate]} "
+                f"has shape {shape} and rank {mesh.ranks[other]} has {shapes[other]}, but both need size "
                 f"{expected[dim]} in dim {dim}. Pieces may differ in a dim only along the mesh axis that splits it."
             )
     if global_shape is not None and global_shape != layout.shape:
@@ -64,8 +64,10 @@ def inferred(grid: Grid, piece: torch.Tensor, placements: Any, global_shape: Sha
     return layout
 
 
-def _stated(request: Request, piece: torch.Tensor, stated: Mapping[int, Any], global_shape: Shape | None) -> Layout:
-    mesh, sizes = request.grid.shape, {}
+def _stated(
+    request: ParsedPlacements, piece: torch.Tensor, stated: Mapping[int, Any], global_shape: Shape | None
+) -> Layout:
+    mesh, sizes = request.mesh.shape, {}
     for dim, axes in request.shards.items():
         shapes = stated.get(axes[0])
         if len(axes) > 1:
@@ -84,11 +86,11 @@ def _stated(request: Request, piece: torch.Tensor, stated: Mapping[int, Any], gl
     return request.layout(shape, dict(sizes))
 
 
-def layout_of_pieces(grid: Grid, piece: torch.Tensor, placements: Any, shapes: Any, global_shape: Any) -> Layout:
+def layout_of_pieces(mesh: MeshInfo, piece: torch.Tensor, placements: Any, shapes: Any, global_shape: Any) -> Layout:
     global_shape = None if global_shape is None else tuple(map(int, global_shape))
     if shapes == "infer":
-        return inferred(grid, piece, placements, global_shape)
-    request = Request(grid, placements, piece.ndim if global_shape is None else len(global_shape))
+        return inferred(mesh, piece, placements, global_shape)
+    request = ParsedPlacements(mesh, placements, piece.ndim if global_shape is None else len(global_shape))
     if isinstance(shapes, Mapping):
         layout = _stated(request, piece, shapes, global_shape)
     elif shapes != "chunk":
@@ -97,10 +99,10 @@ def layout_of_pieces(grid: Grid, piece: torch.Tensor, placements: Any, shapes: A
         raise LayoutError('from_local: sharding_shapes="chunk" needs global_shape.')
     else:
         layout = request.layout(global_shape, {})
-    expected = layout.local_shape(grid.me)
+    expected = layout.local_shape(mesh.me)
     if piece.shape != expected and (piece.numel() or 0 not in expected):
         raise LayoutError(
-            f"from_local: mesh coordinate {grid.me} has a piece of shape {tuple(piece.shape)}, but needs {expected} "
+            f"from_local: mesh coordinate {mesh.me} has a piece of shape {tuple(piece.shape)}, but needs {expected} "
             f'for {layout}. Use sharding_shapes="infer" for pieces of any sizes.'
         )
     return layout

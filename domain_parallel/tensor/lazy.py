@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import torch
 
-from ..comm.mesh import Grid
-from ..comm.redistribute import move
+from ..comm.mesh import MeshInfo
+from ..comm.redistribute import redistribute
 from ..layout.cut import Layout
-from .view_plan import View, step_for
+from .view_plan import View, view_plan
 
 # Computes the piece for a refinement of the recipe's layout, or for a coarser layout, which it returns.
 Compute = Callable[[Layout], tuple[torch.Tensor, Layout]]
@@ -30,11 +30,11 @@ def _source_for(view: View, source: Layout, wanted: Layout) -> Layout:
     return source.refined_by(view.geometry.pull(wanted, source.shape).splits)
 
 
-class Recipe:
+class LazyShard:
     """Immutable: what it reads cannot be written later."""
 
-    def __init__(self, grid: Grid, layout: Layout, compute: Compute, depth: int = 0) -> None:
-        self.grid, self.layout, self.depth = grid, layout, depth
+    def __init__(self, mesh: MeshInfo, layout: Layout, compute: Compute, depth: int = 0) -> None:
+        self.mesh, self.layout, self.depth = mesh, layout, depth
         self._compute = compute
         self._known: dict[Layout, tuple[torch.Tensor, Layout]] = {}
 
@@ -45,18 +45,18 @@ class Recipe:
             if len(self._known) == KEPT_PIECES:
                 del self._known[next(iter(self._known))]
             self._known[refined] = self._compute(refined)
-        return move(self.grid, *self._known[refined], layout)
+        return redistribute(self.mesh, *self._known[refined], layout)
 
-    def viewed(self, view: View, layout: Layout) -> Recipe:
+    def viewed(self, view: View, layout: Layout) -> LazyShard:
         def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
             source = _source_for(view, self.layout, wanted)
-            step = step_for(view, source, self.grid)
+            step = view_plan(view, source, self.mesh)
             return step.take(self.piece(source))[0], step.result
 
-        return Recipe(self.grid, layout, compute, self.depth + 1)
+        return LazyShard(self.mesh, layout, compute, self.depth + 1)
 
     @staticmethod
-    def snapshot(grid: Grid, piece: torch.Tensor, layout: Layout) -> Recipe:
+    def snapshot(mesh: MeshInfo, piece: torch.Tensor, layout: Layout) -> LazyShard:
         compact = piece[tuple(slice(None) if stride else slice(1) for stride in piece.stride())]
         copy = compact.detach().clone().expand(piece.shape)
-        return Recipe(grid, layout, lambda wanted: (copy, layout))
+        return LazyShard(mesh, layout, lambda wanted: (copy, layout))

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._torch import private
 from ..comm.collectives import FOLDS
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
 from ..layout.cut import Axes, Layout, Shape, Split, bounds_of, chunk_sizes
 
@@ -57,15 +57,15 @@ def placements_of(layout: Layout) -> tuple[Placement, ...]:
     return tuple(placements)
 
 
-class Request:
+class ParsedPlacements:
     """Placements, checked and sorted by kind."""
 
-    def __init__(self, grid: Grid, placements: Sequence[Any], ndim: int) -> None:
-        if isinstance(placements, Placement) or len(placements) != len(grid.shape):
+    def __init__(self, mesh: MeshInfo, placements: Sequence[Any], ndim: int) -> None:
+        if isinstance(placements, Placement) or len(placements) != len(mesh.shape):
             raise LayoutError(
-                f"{grid} needs a list of {len(grid.shape)} placements, one an axis, but got {placements}."
+                f"{mesh} needs a list of {len(mesh.shape)} placements, one an axis, but got {placements}."
             )
-        self.grid = grid
+        self.mesh = mesh
         self.shards: dict[int, Axes] = {}
         self.cuts = self.cuts_in(placements)
         pending: dict[int, str] = {}
@@ -80,14 +80,14 @@ class Request:
                 raise LayoutError(f"{placement!r} is not supported. Redistribute to Shard, Replicate or Partial first.")
         for cut in self.cuts:
             axes = tuple(axis for axis, placement in enumerate(placements) if placement == cut)
-            fits = axes == tuple(sorted(cut.split.axes)) and cut.split.parts == math.prod(grid.shape[a] for a in axes)
+            fits = axes == tuple(sorted(cut.split.axes)) and cut.split.parts == math.prod(mesh.shape[a] for a in axes)
             if not fits or (cut.split.dim or -1) >= ndim or cut.split.dim in self.shards:
-                raise LayoutError(f"{cut!r} in {placements} does not belong to {grid} and a tensor of {ndim} dims.")
+                raise LayoutError(f"{cut!r} in {placements} does not belong to {mesh} and a tensor of {ndim} dims.")
         reductions = {"sum" if reduction == "avg" else reduction for reduction in pending.values()}
         if len(reductions) > 1:
             raise LayoutError(f"{placements} mixes pending reductions. Complete all but one kind first.")
         self.partial, self.reduction = tuple(pending), next(iter(reductions), "sum")
-        self.scale = 1 / math.prod(grid.shape[axis] for axis, reduction in pending.items() if reduction == "avg")
+        self.scale = 1 / math.prod(mesh.shape[axis] for axis, reduction in pending.items() if reduction == "avg")
 
     @staticmethod
     def cuts_in(placements: Any) -> set[Cut]:
@@ -96,7 +96,7 @@ class Request:
     def chunks(self, dim: int, extent: int) -> list[int]:
         sizes = [extent]
         for axis in self.shards[dim]:
-            sizes = [part for size in sizes for part in chunk_sizes(size, self.grid.shape[axis])]
+            sizes = [part for size in sizes for part in chunk_sizes(size, self.mesh.shape[axis])]
         return sizes
 
     def layout(self, shape: Shape, sizes: dict[int, Sequence[int]]) -> Layout:
@@ -107,36 +107,36 @@ class Request:
                 raise LayoutError(f"{cut!r} does not fit dim {cut.split.dim} of shape {shape}.")
         for dim, axes in self.shards.items():
             splits.append(Split(axes, dim, bounds_of(sizes[dim] if dim in sizes else self.chunks(dim, shape[dim]))))
-        return self.grid.whole(shape).with_splits(splits).with_partial(self.partial, self.reduction)
+        return self.mesh.whole(shape).with_splits(splits).with_partial(self.partial, self.reduction)
 
 
 def requested(
-    grid: Grid, placements: Sequence[Any], shape: Shape, sizes: dict[int, Sequence[int]] | None = None
+    mesh: MeshInfo, placements: Sequence[Any], shape: Shape, sizes: dict[int, Sequence[int]] | None = None
 ) -> Layout:
     """The layout that a user asks a result to have."""
-    request = Request(grid, placements, len(shape))
+    request = ParsedPlacements(mesh, placements, len(shape))
     if request.scale != 1:
         raise LayoutError(f"cannot lay a tensor out as {placements}: use Partial('sum').")
     return request.layout(shape, sizes or {})
 
 
-def chunk_layout(grid: Grid, placements: Sequence[Any], shape: Shape) -> tuple[Layout, float]:
+def chunk_layout(mesh: MeshInfo, placements: Sequence[Any], shape: Shape) -> tuple[Layout, float]:
     """The layout of a DTensor, and the factor that turns its pending mean into a pending sum."""
-    request = Request(grid, placements, len(shape))
+    request = ParsedPlacements(mesh, placements, len(shape))
     return request.layout(shape, {}), request.scale
 
 
-def lifted(dtensor: DTensor, grid: Grid) -> Layout | None:
-    """The layout on `grid` of a DTensor on some of its axes, such as a weight that FSDP2 shards over `data`."""
-    names, all_names = dtensor.device_mesh.mesh_dim_names, grid.mesh.mesh_dim_names or ()
+def lifted(dtensor: DTensor, mesh: MeshInfo) -> Layout | None:
+    """The layout on `mesh` of a DTensor on some of its axes, such as a weight that FSDP2 shards over `data`."""
+    names, all_names = dtensor.device_mesh.mesh_dim_names, mesh.device_mesh.mesh_dim_names or ()
     if (
         not names
         or not set(names) <= set(all_names)
-        or private.root_of(dtensor.device_mesh) != private.root_of(grid.mesh)
+        or private.root_of(dtensor.device_mesh) != private.root_of(mesh.device_mesh)
     ):
         return None
     by_name = dict(zip(names, dtensor.placements, strict=True))
-    return chunk_layout(grid, [by_name.get(name, Replicate()) for name in all_names], tuple(dtensor.shape))[0].complete
+    return chunk_layout(mesh, [by_name.get(name, Replicate()) for name in all_names], tuple(dtensor.shape))[0].complete
 
 
 def is_simple(dtensor: DTensor) -> bool:

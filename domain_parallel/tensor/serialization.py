@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..comm.mesh import known_grids
+from ..comm.mesh import known_meshes
 from ..errors import LayoutError
 from ..layout.cut import Layout, Split
 from .base import wrap_piece
@@ -19,9 +19,9 @@ def reduced(piece: torch.Tensor, spec: Spec, requires_grad: bool) -> tuple[Any, 
     layout = spec.layout
     note = {
         "format": FORMAT,
-        "ranks": list(spec.grid.ranks.values()),
-        "axes": spec.grid.mesh.mesh_dim_names,
-        "coordinate": spec.grid.me,
+        "ranks": list(spec.mesh.ranks.values()),
+        "axes": spec.mesh.device_mesh.mesh_dim_names,
+        "coordinate": spec.mesh.me,
         "mesh": layout.mesh,
         "shape": layout.shape,
         "splits": [tuple(split) for split in layout.splits],
@@ -38,12 +38,12 @@ def restored(piece: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
         raise LayoutError(f"this ShardTensor was saved in format {note['format']}. Upgrade domain-parallel to load it.")
     splits = tuple(Split(*split) for split in note["splits"])
     layout = Layout(note["mesh"], note["shape"], splits, note["partial"], note["reduction"])
-    for grid in known_grids():
-        found = list(grid.ranks.values()), grid.mesh.mesh_dim_names, grid.me, grid.shape
+    for mesh in known_meshes():
+        found = list(mesh.ranks.values()), mesh.device_mesh.mesh_dim_names, mesh.me, mesh.shape
         if found == (note["ranks"], note["axes"], note["coordinate"], layout.mesh):
-            if piece.shape != layout.local_shape(grid.me):
+            if piece.shape != layout.local_shape(mesh.me):
                 raise LayoutError(f"the saved piece of shape {tuple(piece.shape)} does not fit its layout ({layout}).")
-            return wrap_piece(piece.to(grid.device, copy=True), layout, grid).requires_grad_(note["requires_grad"])
+            return wrap_piece(piece.to(mesh.device, copy=True), layout, mesh).requires_grad_(note["requires_grad"])
     raise LayoutError(
         f"this is one piece of a ShardTensor ({layout}), saved at coordinate {note['coordinate']} of a mesh of shape "
         f"{layout.mesh}. Load it on that rank, after init_mesh. To load it anywhere, use torch.distributed.checkpoint."

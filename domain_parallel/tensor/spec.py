@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .._torch import private
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..layout.cut import Layout, Shape
 
 
@@ -19,7 +19,7 @@ def _contiguous_strides(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """The metadata that the whole tensor would have on one device."""
 
     shape: Shape
@@ -31,13 +31,13 @@ class Form(NamedTuple):
     neg: bool = False
 
     @staticmethod
-    def of(tensor: torch.Tensor, device: torch.device | None = None) -> Form:
+    def of(tensor: torch.Tensor, device: torch.device | None = None) -> TensorMeta:
         geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return Form(*geometry, tensor.dtype, device or tensor.device, tensor.is_conj(), tensor.is_neg())
+        return TensorMeta(*geometry, tensor.dtype, device or tensor.device, tensor.is_conj(), tensor.is_neg())
 
     @staticmethod
-    def contiguous(shape: Shape, dtype: torch.dtype, device: torch.device) -> Form:
-        return Form(tuple(shape), _contiguous_strides(tuple(shape)), 0, dtype, device)
+    def contiguous(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorMeta:
+        return TensorMeta(tuple(shape), _contiguous_strides(tuple(shape)), 0, dtype, device)
 
     def meta(self) -> torch.Tensor:
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -57,9 +57,9 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def copy_form(form: Form) -> Form:
+def copy_form(form: TensorMeta) -> TensorMeta:
     """The form of a copy: dense, with the same order of dims."""
-    copy = Form.of(torch.empty_like(form.meta()), form.device)
+    copy = TensorMeta.of(torch.empty_like(form.meta()), form.device)
     return copy._replace(conj=False, neg=False)
 
 
@@ -67,10 +67,10 @@ def copy_form(form: Form) -> Form:
 class Spec:
     """Hashed by identity, which keeps plan look-ups cheap. Get one with `spec_of`."""
 
-    form: Form
+    form: TensorMeta
     layout: Layout
-    grid: Grid
-    deferred: bool  # not computed yet: see `Recipe`
+    mesh: MeshInfo
+    deferred: bool  # not computed yet: see `LazyShard`
     loose: bool  # made from plain tensors alone, so a result that is computed from it is plain too
 
     @property
@@ -91,11 +91,11 @@ class Spec:
 
     @functools.cached_property
     def local_shape(self) -> Shape:
-        return self.layout.local_shape(self.grid.me)
+        return self.layout.local_shape(self.mesh.me)
 
     @functools.cached_property
     def held(self) -> bool:
-        return self.layout.holds(self.grid.me)
+        return self.layout.holds(self.mesh.me)
 
     @functools.cached_property
     def idle(self) -> bool:
@@ -106,15 +106,17 @@ class Spec:
 _interned = functools.lru_cache(maxsize=8192)(Spec)
 
 
-def spec_of(form: Form, layout: Layout, grid: Grid, deferred: bool = False, loose: bool = False) -> Spec:
-    return _interned(form, layout, grid, deferred, loose)
+def spec_of(form: TensorMeta, layout: Layout, mesh: MeshInfo, deferred: bool = False, loose: bool = False) -> Spec:
+    return _interned(form, layout, mesh, deferred, loose)
 
 
 @functools.lru_cache(maxsize=4096)
-def dense_spec(layout: Layout, dtype: torch.dtype, device: torch.device, grid: Grid) -> Spec:
-    return spec_of(Form.contiguous(layout.shape, dtype, device), layout, grid)
+def dense_spec(layout: Layout, dtype: torch.dtype, device: torch.device, mesh: MeshInfo) -> Spec:
+    return spec_of(TensorMeta.contiguous(layout.shape, dtype, device), layout, mesh)
 
 
 @functools.lru_cache(maxsize=4096)
-def plain_spec(shape: Shape, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, grid: Grid) -> Spec:
-    return spec_of(Form(tuple(shape), strides, 0, dtype, device), grid.whole(shape), grid, loose=True)
+def plain_spec(
+    shape: Shape, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, mesh: MeshInfo
+) -> Spec:
+    return spec_of(TensorMeta(tuple(shape), strides, 0, dtype, device), mesh.whole(shape), mesh, loose=True)

@@ -13,25 +13,25 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.collectives import start_reduce
-from ..comm.mesh import Grid, this_rank
-from ..comm.redistribute import move, start_crossing
+from ..comm.collectives import start_all_reduce
+from ..comm.mesh import MeshInfo, this_rank
+from ..comm.redistribute import redistribute, start_cross_mesh
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..layout.recut import grown
-from .lazy import MAX_DEPTH, Recipe
-from .spec import Form, Spec, plain_spec, spec_of
+from .lazy import MAX_DEPTH, LazyShard
+from .spec import Spec, TensorMeta, plain_spec, spec_of
 from .view_plan import View, viewed
 
 
-def toggled(piece: torch.Tensor, form: Form) -> torch.Tensor:
+def toggled(piece: torch.Tensor, form: TensorMeta) -> torch.Tensor:
     """Pieces never carry the lazy conjugate and negative bits: this maps stored values to logical ones, and back."""
     if form.conj:
         piece = piece.conj_physical()
     return piece.neg() if form.neg else piece
 
 
-class Value:
+class ShardStorage:
     __slots__ = (
         "borrowed",
         "count_when_used",
@@ -39,8 +39,8 @@ class Value:
         "parent",
         "patterns",
         "piece",
-        "pinned",
-        "recipe",
+        "escaped",
+        "lazy",
         "shared",
         "root",
         "spec",
@@ -52,33 +52,33 @@ class Value:
     patterns: Any  # of a root that has served as an index: see `patterns`
 
     # Views only:
-    parent: Value
+    parent: ShardStorage
     view: View
     mirror: torch.Tensor | None  # the copy of the parent that the piece is an alias of, if a copy was needed
     stamp: int | None  # torch's count of writes to the root's piece, when such a copy was made
 
-    def __init__(self, spec: Spec, piece: torch.Tensor | None, recipe: Recipe | None = None) -> None:
+    def __init__(self, spec: Spec, piece: torch.Tensor | None, lazy: LazyShard | None = None) -> None:
         self.spec = spec
         self.piece: torch.Tensor = piece  # type: ignore[assignment]  # None only while there is a recipe
-        self.recipe = recipe
+        self.lazy = lazy
         self.version = 0
-        self.pinned = False  # the user holds the piece, so it must stay where it is
+        self.escaped = False  # the user holds the piece, so it must stay where it is
         self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
         self.count_when_used: int | None = None  # torch's count of writes to a pinned piece, at its last tracked op
         self.shared: tuple[int, torch.Tensor] | None = None
-        self.root: Value | None = None
+        self.root: ShardStorage | None = None
 
     @staticmethod
-    def plain(tensor: torch.Tensor, grid: Grid) -> Value:
+    def plain(tensor: torch.Tensor, mesh: MeshInfo) -> ShardStorage:
         """A plain tensor is a replica."""
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()
-        return Value(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, grid), tensor)
+        return ShardStorage(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, mesh), tensor)
 
-    def viewed(self, view: View) -> Value:
-        if self.recipe is not None and self.recipe.depth > 2 * MAX_DEPTH:
-            self.settle()
-        child = Value(self.spec, None)
+    def viewed(self, view: View) -> ShardStorage:
+        if self.lazy is not None and self.lazy.depth > 2 * MAX_DEPTH:
+            self.materialize()
+        child = ShardStorage(self.spec, None)
         child.root, child.parent, child.view = self.root or self, self, view
         child._take()
         return child
@@ -88,15 +88,15 @@ class Value:
         step, self.spec = viewed(self.view, parent.spec)
         self.version = parent.version
         self.mirror = self.stamp = None
-        if parent.recipe is None:
-            self.recipe = None
+        if parent.lazy is None:
+            self.lazy = None
             self.piece, self.mirror = step.take(parent.piece)
             if self.mirror is not None or (parent.root is not None and parent.stamp is not None):
                 self.stamp = private.write_count((parent.root or parent).piece)
         else:
-            self.recipe = parent.recipe.viewed(self.view, step.result)
+            self.lazy = parent.lazy.viewed(self.view, step.result)
 
-    def _chain(self) -> list[Value]:
+    def _chain(self) -> list[ShardStorage]:
         """This view and its ancestors, without the root."""
         chain, value = [], self
         while value.root is not None:
@@ -104,7 +104,7 @@ class Value:
             value = value.parent
         return chain
 
-    def fresh(self) -> Value:
+    def fresh(self) -> ShardStorage:
         if self.root is not None and self.version != self.root.version:
             for value in reversed(self._chain()):
                 if value.version != self.root.version:
@@ -127,17 +127,17 @@ class Value:
 
     def _replace_root(self, piece: torch.Tensor, layout: Layout, loose: bool) -> None:
         root = self.root or self
-        root.spec = spec_of(root.spec.form, layout, root.spec.grid, False, loose)
-        root.piece, root.recipe, root.count_when_used = piece, None, None
+        root.spec = spec_of(root.spec.form, layout, root.spec.mesh, False, loose)
+        root.piece, root.lazy, root.count_when_used = piece, None, None
         root.version += 1
         self.fresh()
 
-    def resolve(self) -> None:
+    def reduce_partial(self) -> None:
         """Complete a pending reduction, once for all aliases."""
         root = self.root or self
         layout = root.spec.layout
         if layout.partial:
-            self.complete(start_reduce(root.spec.grid, root.piece, layout.partial, layout.reduction)())
+            self.complete(start_all_reduce(root.spec.mesh, root.piece, layout.partial, layout.reduction)())
 
     def complete(self, total: torch.Tensor) -> None:
         """Put the root's reduced piece in the place of this rank's share."""
@@ -146,12 +146,12 @@ class Value:
     def read(self, layout: Layout) -> torch.Tensor:
         """This rank's values under `layout`. They may be shared, and must not be written."""
         if self.spec.layout.partial and not layout.partial:
-            self.resolve()
+            self.reduce_partial()
         spec = self.spec
-        if self.recipe is not None:
-            piece = self.recipe.piece(layout)
+        if self.lazy is not None:
+            piece = self.lazy.piece(layout)
         else:
-            piece = move(spec.grid, self.piece, spec.layout, layout)
+            piece = redistribute(spec.mesh, self.piece, spec.layout, layout)
         return toggled(piece, spec.form) if spec.form.conj or spec.form.neg else piece
 
     @property
@@ -163,7 +163,7 @@ class Value:
     def scalar(self) -> torch.Tensor:
         """The one element, on every rank. Until the next write, asking again sends nothing."""
         if self.shared is None or self.shared[0] != (self.root or self).version:
-            self.spec.grid.require_member("reading a value")
+            self.spec.mesh.require_member("reading a value")
             element = self.fresh().read(self.spec.layout.whole)
             if not self.spec.layout.splits:
                 return element
@@ -172,30 +172,30 @@ class Value:
 
     def share(self, ranks: frozenset[int]) -> None:
         """Make `scalar` free of messages, on the mesh and on `ranks`."""
-        grid, layout = self.spec.grid, self.spec.layout.whole
-        element = self.fresh().read(layout) if grid.outside else self.scalar()
-        if not ranks <= grid.reach and this_rank() in ranks | grid.reach:
-            element = start_crossing(grid, element, layout, ranks | grid.reach, layout)()
+        mesh, layout = self.spec.mesh, self.spec.layout.whole
+        element = self.fresh().read(layout) if mesh.outside else self.scalar()
+        if not ranks <= mesh.reach and this_rank() in ranks | mesh.reach:
+            element = start_cross_mesh(mesh, element, layout, ranks | mesh.reach, layout)()
             self.shared = (self.root or self).version, element
 
     def copy(self, layout: Layout) -> torch.Tensor:
         """Like `read`, in memory of its own."""
         piece = self.read(layout)
-        shared = self.recipe is not None or piece.untyped_storage() is self.piece.untyped_storage()
+        shared = self.lazy is not None or piece.untyped_storage() is self.piece.untyped_storage()
         return piece.clone() if shared else piece
 
-    def shares_memory_with(self, other: Value) -> bool:
-        return other.recipe is None and self.piece.untyped_storage() is other.piece.untyped_storage()
+    def shares_memory_with(self, other: ShardStorage) -> bool:
+        return other.lazy is None and self.piece.untyped_storage() is other.piece.untyped_storage()
 
-    def settle(self, wanted: Layout | None = None) -> bool:
+    def materialize(self, wanted: Layout | None = None) -> bool:
         """Give the root storage, split so that this view is cut like `wanted` where that sends nothing.
 
         Returns whether anything changed.
         """
         root = self.root or self
-        spec, habits = root.spec, root.spec.grid.habits
+        spec, habits = root.spec, root.spec.mesh.habits
         layout = spec.layout
-        if wanted is not None and not root.pinned:
+        if wanted is not None and not root.escaped:
             if spec.deferred and spec.dtype.is_complex and any(split.sole for split in wanted.splits):
                 layout = habits.like_spectrum(layout)
             for value in self._chain():
@@ -218,32 +218,32 @@ class Value:
                 root.piece.clone() if unshare else root.piece, root.spec.layout, root.spec.loose and loose
             )
 
-    def defer_write(self, write: Callable[[Value], None], depth: int, loose: bool) -> None:
+    def defer_write(self, write: Callable[[ShardStorage], None], depth: int, loose: bool) -> None:
         """Make a write through this view a further step of the root's recipe."""
         root, views = self.root or self, [value.view for value in reversed(self._chain())]
-        before, spec = root.as_recipe(), root.spec
+        before, spec = root.as_lazy(), root.spec
 
         def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-            copy = Value(spec_of(spec.form, wanted, spec.grid), before.piece(wanted).clone())
-            copy.pinned = True
-            write(functools.reduce(Value.viewed, views, copy))
+            copy = ShardStorage(spec_of(spec.form, wanted, spec.mesh), before.piece(wanted).clone())
+            copy.escaped = True
+            write(functools.reduce(ShardStorage.viewed, views, copy))
             return copy.piece, wanted
 
-        root.spec = spec_of(spec.form, spec.layout, spec.grid, True, loose)
-        root.recipe = Recipe(spec.grid, spec.layout, compute, depth)
+        root.spec = spec_of(spec.form, spec.layout, spec.mesh, True, loose)
+        root.lazy = LazyShard(spec.mesh, spec.layout, compute, depth)
         root.version += 1
 
-    def pin(self) -> torch.Tensor:
+    def expose(self) -> torch.Tensor:
         """The piece itself, for the user to keep."""
-        self.fresh().settle()
-        (self.root or self).pinned = True
+        self.fresh().materialize()
+        (self.root or self).escaped = True
         return self.read(self.spec.layout)
 
     def written(self) -> None:
         """Call after writing the piece of a fresh value."""
         root = self.root or self
         root.version += 1
-        if root.pinned and not root.piece.is_inference():  # plain ops may have saved it
+        if root.escaped and not root.piece.is_inference():  # plain ops may have saved it
             torch.autograd.graph.increment_version(root.piece)
             root.count_when_used = None
         for value in self._chain():
@@ -259,14 +259,14 @@ class Value:
             self.piece.copy_(toggled(piece, self.spec.form))
         self.written()
 
-    def as_recipe(self) -> Recipe:
-        return self.recipe or Recipe.snapshot(self.spec.grid, self.piece, self.spec.layout)
+    def as_lazy(self) -> LazyShard:
+        return self.lazy or LazyShard.snapshot(self.spec.mesh, self.piece, self.spec.layout)
 
-    def __deepcopy__(self, memo: object) -> Value:
+    def __deepcopy__(self, memo: object) -> ShardStorage:
         """Only `async_save` copies a value apart from its tensor. It wants a snapshot on the CPU."""
         with private.below_autograd():
             spec = self.fresh().spec
             piece = self.read(spec.layout.complete).to("cpu", copy=True)
-        return Value(
-            spec_of(Form.contiguous(spec.shape, spec.dtype, piece.device), spec.layout.complete, spec.grid), piece
+        return ShardStorage(
+            spec_of(TensorMeta.contiguous(spec.shape, spec.dtype, piece.device), spec.layout.complete, spec.mesh), piece
         )

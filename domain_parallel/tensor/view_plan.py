@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.mesh import Grid
-from ..comm.redistribute import move
+from ..comm.mesh import MeshInfo
+from ..comm.redistribute import redistribute
 from ..layout.cut import Layout
 from ..layout.views import Geometry, Lattice, Reshape
-from .spec import Form, Spec, spec_of
+from .spec import Spec, TensorMeta, spec_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,29 +22,31 @@ class View:
     """A view op, apart from the layout that it meets. `kernel` takes an `Opaque` one."""
 
     geometry: Geometry
-    source: Form
-    form: Form
+    source: TensorMeta
+    form: TensorMeta
     kernel: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
-class Step:
+class ViewPlan:
     """A view, planned for one layout of its source."""
 
-    def __init__(self, view: View, layout: Layout, grid: Grid) -> None:
-        self.view, self.grid = view, grid
+    def __init__(self, view: View, layout: Layout, mesh: MeshInfo) -> None:
+        self.view, self.mesh = view, mesh
         self.before, self.after, self.result = view.geometry.push(layout)
         self.moves = self.before.splits != self.after.splits
-        self.shape = self.result.local_shape(grid.me)
+        self.shape = self.result.local_shape(mesh.me)
         self._last: tuple[Any, list[int], int] = (None, [], 0)
         if isinstance(view.geometry, Lattice) and 0 not in self.shape:
-            self.starts = view.geometry.local_starts(self.after, grid.me)
+            self.starts = view.geometry.local_starts(self.after, mesh.me)
 
     def take(self, piece: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The view's piece and, if that is no alias of `piece`, the copy of the source that it is an alias of."""
         view, geometry = self.view, self.view.geometry
         source = piece
         if self.moves:
-            source = move(self.grid, piece.reshape(self.before.local_shape(self.grid.me)), self.before, self.after)
+            source = redistribute(
+                self.mesh, piece.reshape(self.before.local_shape(self.mesh.me)), self.before, self.after
+            )
         if 0 in self.shape:
             local = source.new_empty(self.shape, dtype=view.form.dtype)
         elif isinstance(geometry, Reshape):
@@ -86,14 +88,16 @@ class Step:
 
     def write_back(self, mirror: torch.Tensor, piece: torch.Tensor) -> None:
         if self.moves:
-            mirror = move(self.grid, mirror.reshape(self.after.local_shape(self.grid.me)), self.after, self.before)
+            mirror = redistribute(
+                self.mesh, mirror.reshape(self.after.local_shape(self.mesh.me)), self.after, self.before
+            )
         piece.copy_(mirror.reshape(piece.shape))
 
 
-step_for = functools.lru_cache(maxsize=4096)(Step)
+view_plan = functools.lru_cache(maxsize=4096)(ViewPlan)
 
 
 @functools.lru_cache(maxsize=4096)
-def viewed(view: View, source: Spec) -> tuple[Step, Spec]:
-    step = step_for(view, source.layout, source.grid)
-    return step, spec_of(view.form, step.result, source.grid, source.deferred, source.loose and not step.result.splits)
+def viewed(view: View, source: Spec) -> tuple[ViewPlan, Spec]:
+    step = view_plan(view, source.layout, source.mesh)
+    return step, spec_of(view.form, step.result, source.mesh, source.deferred, source.loose and not step.result.splits)

@@ -24,7 +24,7 @@ from ..api.sharding import init_mesh
 from ..autograd.functions import to_plain
 from ..callsite import failing_line
 from ..comm import collectives
-from ..comm.mesh import grid_of, playing, world_size
+from ..comm.mesh import mesh_info, playing, world_size
 from ..errors import DivergenceError, Gather, LayoutError
 from ..layout.balance import balanced_sizes
 from ..layout.cut import Layout
@@ -90,13 +90,13 @@ class _Comparison:
         def whole(tensor: Tensor) -> Tensor:
             """The first rank's values, on all."""
             self._layouts.append(layout_of(tensor))
-            plain = to_plain(tensor.detach()).to(grid_of(mesh).device, copy=True)
-            collectives.broadcast(grid_of(mesh), [plain])
+            plain = to_plain(tensor.detach()).to(mesh_info(mesh).device, copy=True)
+            collectives.broadcast(mesh_info(mesh), [plain])
             return plain
 
         self.model = copy_of(model, whole)
         self.tensors = [whole(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs.tensors]
-        collectives.synchronise_generators(grid_of(mesh))
+        collectives.synchronise_generators(mesh_info(mesh))
         with torch.no_grad():  # a gate that starts at zero would hide every fault behind it
             for parameter in self.model.parameters():
                 if parameter.is_floating_point() and not parameter.any():
@@ -107,7 +107,7 @@ class _Comparison:
         return tensor.detach().to(device, wide.get(tensor.dtype, tensor.dtype), copy=True)
 
     def _begin(self, mesh: DeviceMesh | None, cut: Callable[[int, Tensor], Tensor]) -> tuple[Trace, Any, Any]:
-        device, layouts = grid_of(mesh or self.mesh).device, iter(self._layouts)
+        device, layouts = mesh_info(mesh or self.mesh).device, iter(self._layouts)
 
         def convert(tensor: Tensor) -> Tensor:
             return laid_out(self._copy(tensor, device), next(layouts) if mesh is self.mesh else None, self.mesh)
@@ -123,7 +123,7 @@ class _Comparison:
     def _whole(self, mesh: DeviceMesh | None = None) -> Trace:
         def cut(at: int, tensor: Tensor) -> Tensor:
             is_cut = mesh is not None and (at in self.inputs.dims or self.inputs.layouts[at])
-            return laid_out(tensor, grid_of(mesh).whole(tensor.shape), mesh) if mesh and is_cut else tensor
+            return laid_out(tensor, mesh_info(mesh).whole(tensor.shape), mesh) if mesh and is_cut else tensor
 
         trace, args, kwargs = self._begin(mesh, cut)
         state = _random_state()

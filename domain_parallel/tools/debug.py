@@ -18,15 +18,15 @@ import torch
 import torch.distributed as dist
 
 from .._torch import private
-from ..callsite import whereabouts
+from ..callsite import call_site
 from ..comm import transport
-from ..comm.mesh import Grid
+from ..comm.mesh import MeshInfo
 from ..dispatch import saved_specs
 from ..errors import DivergenceError
 from ..layout.cut import Layout
 from ..runtime import watchdog
-from ..runtime.desync import Agreement, Group, Step, listing
-from ..tensor.base import Carrier
+from ..runtime.desync import DesyncDetector, Group, Step, listing
+from ..tensor.base import ShardTensorBase
 
 VARIABLE = "DOMAIN_PARALLEL_DEBUG"
 
@@ -75,7 +75,7 @@ def _judge_replicas(steps: dict[int, Step]) -> str:
 
 def _shown(arg: Any) -> str:
     """The same on all ranks that agree."""
-    if isinstance(arg, Carrier):
+    if isinstance(arg, ShardTensorBase):
         spec = arg._value.peek()
         return f"<{spec.layout}, {spec.dtype}{f', offset {spec.form.offset}' * bool(spec.form.offset)}>"
     if isinstance(arg, torch.Tensor):
@@ -89,7 +89,7 @@ def _shown(arg: Any) -> str:
 
 def _replica(tensor: Any) -> torch.Tensor | None:
     """The values of an operand that every rank should hold alike."""
-    if not isinstance(tensor, Carrier):
+    if not isinstance(tensor, ShardTensorBase):
         is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         return tensor if is_dense and not tensor.is_meta else None
     value, spec = tensor._value, tensor._value.peek()
@@ -98,15 +98,15 @@ def _replica(tensor: Any) -> torch.Tensor | None:
     return value.fresh().read(spec.layout)
 
 
-class _Watcher(transport.Tap):
+class _Watcher(transport.CommHook):
     def __init__(self) -> None:
-        self._agreement: Agreement | None = None
+        self._agreement: DesyncDetector | None = None
         self._thread, self._busy, self.is_on = threading.main_thread(), False, False
 
     def _is_due(self) -> bool:
         """Not within a step that is agreed, not in a dry run, and not in a thread that saves or keeps watch."""
         tap = transport.current
-        while tap is not self and isinstance(tap, transport.Tap):
+        while tap is not self and isinstance(tap, transport.CommHook):
             tap = tap.inner
         is_ours = threading.current_thread() is self._thread or private.graph_task() >= 0
         is_ours = is_ours and not private.is_tracing()
@@ -121,9 +121,9 @@ class _Watcher(transport.Tap):
             self._busy = False
 
     @property
-    def agreement(self) -> Agreement:
+    def agreement(self) -> DesyncDetector:
         if self._agreement is None or self._agreement.world is not dist.group.WORLD:
-            self._agreement = Agreement()
+            self._agreement = DesyncDetector()
             atexit.unregister(self.at_exit)
             atexit.register(self.at_exit)  # again, to come before whatever ends this process group
         return self._agreement
@@ -133,7 +133,7 @@ class _Watcher(transport.Tap):
             self.agreement.meet(steps, _judge_replicas if any(step.values for step in steps.values()) else None)
         except dist.DistError as error:  # the store has gone with the rank that kept it
             if not is_last:
-                raise DivergenceError(f"another rank has ended, while this one is in {whereabouts()}") from error
+                raise DivergenceError(f"another rank has ended, while this one is in {call_site()}") from error
 
     def end_of(self, what: str, is_last: bool = False) -> None:
         if self._is_due():
@@ -154,19 +154,21 @@ class _Watcher(transport.Tap):
             watchdog.end(1)
         self.is_on, self._busy = False, True
 
-    def _on_mesh(self, grid: Grid, key: str, detail: str, replicas: list[tuple[str, int, torch.Tensor]]) -> None:
+    def _on_mesh(self, mesh: MeshInfo, key: str, detail: str, replicas: list[tuple[str, int, torch.Tensor]]) -> None:
         with private.below_autograd():
             values = [[name, part, fingerprint(tensor)] for name, part, tensor in replicas]
-        self._meet({tuple(sorted(grid.ranks.values())): Step(key, str(whereabouts()), detail, values)})
+        self._meet({tuple(sorted(mesh.ranks.values())): Step(key, str(call_site()), detail, values)})
 
     def dispatch(self, run: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
         """Views, and ops on replicas alone, are left out: one rank may take those by itself."""
         if func.is_view or not self._is_due():
             return run()
         with private.no_torch_function():
-            specs = [t._value.peek() for t in private.pytree.tree_leaves((args, kwargs)) if isinstance(t, Carrier)]
-            grids = {spec.grid for spec in specs if spec.layout != spec.layout.whole}
-            if is_step := len(grids) == 1 and not (grid := grids.pop()).outside and len(grid.ranks) > 1:
+            specs = [
+                t._value.peek() for t in private.pytree.tree_leaves((args, kwargs)) if isinstance(t, ShardTensorBase)
+            ]
+            grids = {spec.mesh for spec in specs if spec.layout != spec.layout.whole}
+            if is_step := len(grids) == 1 and not (mesh := grids.pop()).outside and len(mesh.ranks) > 1:
                 named, replicas = private.bind(func, args, kwargs), []
                 detail = ", ".join(_shown(arg) for arg in (*args, *(kwargs or {}).values()))
                 for name in (
@@ -176,22 +178,22 @@ class _Watcher(transport.Tap):
                         if (values := _replica(tensor)) is not None:
                             replicas.append((f"the operand {name!r}, of shape {tuple(values.shape)},", 0, values))
                 key = zlib.crc32(repr((str(func), detail, [spec.layout for spec in specs])).encode())
-                self._on_mesh(grid, str(key), f"on {detail}"[:400], replicas)
+                self._on_mesh(mesh, str(key), f"on {detail}"[:400], replicas)
         with self._agreed() if is_step else contextlib.nullcontext():
             return run()
 
-    def handed(self, grid: Grid, layout: Layout, tensor: torch.Tensor) -> None:
-        if self._is_due() and layout.has_free_axis and not layout.partial and not grid.outside:
+    def handed(self, mesh: MeshInfo, layout: Layout, tensor: torch.Tensor) -> None:
+        if self._is_due() and layout.has_free_axis and not layout.partial and not mesh.outside:
             values = _replica(tensor)
-            part, name = layout.part(layout.split_axes, grid.me), f"the tensor of shape {layout.shape}"
+            part, name = layout.part(layout.split_axes, mesh.me), f"the tensor of shape {layout.shape}"
             detail = f"on <{layout}, {tensor.dtype}>"
-            self._on_mesh(grid, detail, detail, [] if values is None else [(name, part, values)])
-        super().handed(grid, layout, tensor)
+            self._on_mesh(mesh, detail, detail, [] if values is None else [(name, part, values)])
+        super().handed(mesh, layout, tensor)
 
     def start(self, round: transport.Round) -> Any:
         if not self._is_due():
             return super().start(round)
-        me, where = self.agreement.rank, str(whereabouts())
+        me, where = self.agreement.rank, str(call_site())
 
         def sizes(messages: Any, peer: int) -> list[int]:
             return [tensor.nbytes for rank, tensor in messages if rank == peer]
@@ -218,7 +220,7 @@ class _Watcher(transport.Tap):
                 group = named.get("group") or dist.group.WORLD
                 detail = f"on {tuple(named['tensor'].shape)}" if "tensor" in named else ""
                 if isinstance(group, dist.ProcessGroup):
-                    step = Step(name + detail, str(whereabouts()._replace(op=name)), detail)
+                    step = Step(name + detail, str(call_site()._replace(op=name)), detail)
                     self._meet({tuple(sorted(dist.get_process_group_ranks(group))): step}, "destroy" in name)
             return function(*args, **kwargs)
 
@@ -226,7 +228,7 @@ class _Watcher(transport.Tap):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        door = Carrier._public.__torch_dispatch__
+        door = ShardTensorBase._public.__torch_dispatch__
 
         def __torch_dispatch__(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self.dispatch(functools.partial(door, func, types, args, kwargs), func, args, kwargs)
@@ -234,7 +236,7 @@ class _Watcher(transport.Tap):
         patches: list[tuple[Any, str, Any]] = [
             (dist, name, self.collective(getattr(dist, name))) for name in COLLECTIVES
         ]
-        patches.append((Carrier._public, "__torch_dispatch__", classmethod(__torch_dispatch__)))
+        patches.append((ShardTensorBase._public, "__torch_dispatch__", classmethod(__torch_dispatch__)))
         with contextlib.ExitStack() as stack:
             for owner, name, new in patches:
                 stack.callback(setattr, owner, name, vars(owner)[name])

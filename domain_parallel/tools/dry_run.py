@@ -16,16 +16,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import errors
 from .._torch import private
-from ..callsite import Whereabouts, whereabouts
-from ..comm import mesh as grid
+from ..callsite import CallSite, call_site
 from ..comm import transport
+from ..comm.mesh import mesh_info, playing
 from ..dispatch import saved_specs
 from ..dispatch.fallback import layout_like
 from ..dispatch.registry import Args, Call, Kwargs
 from ..layout.cut import Layout, Split
-from ..tensor.base import Carrier, grid_in, value_of, wrap, wrap_piece
-from ..tensor.spec import Form, Spec
-from ..tensor.storage import Value
+from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap, wrap_piece
+from ..tensor.spec import Spec, TensorMeta
+from ..tensor.storage import ShardStorage
 from . import fake_tensor
 from .hardware import Hardware
 
@@ -70,25 +70,25 @@ class Play:
 class _Repeat(NamedTuple):
     """What a long op did. It does the same whenever it meets the same layouts, as in each block of a transformer."""
 
-    results: list[tuple[Spec, Form] | None]
+    results: list[tuple[Spec, TensorMeta] | None]
     tree: Any
     totals: tuple[int, int, float, float]
     transient: int
 
 
 def _specs(tree: Any) -> list[Spec]:
-    specs = (leaf._value.peek() for leaf in private.pytree.tree_leaves(tree) if isinstance(leaf, Carrier))
+    specs = (leaf._value.peek() for leaf in private.pytree.tree_leaves(tree) if isinstance(leaf, ShardTensorBase))
     return [spec for spec in specs if not spec.loose]
 
 
-class _Rehearsal(private.TorchDispatchMode, transport.Wire):
+class _Rehearsal(private.TorchDispatchMode, transport.Transport):
     def __init__(self, rank: int, hardware: Hardware) -> None:
         super().__init__()
         self.play, self.hardware, self.kernels = Play(rank), hardware, fake_tensor.Kernels(self._charge)
         self._stepping, self._phase, self._op, self._link_free = False, BEFORE, "", 0.0
         self._modules: list[str] = []
         self._marks: list[tuple[int, str]] = [(0, LOSS)]  # from this autograd number on, nodes are that module's
-        self._lines: dict[int, Whereabouts] = {}
+        self._lines: dict[int, CallSite] = {}
         self._repeats: dict[Any, _Repeat] = {}
 
     # Whose work it is
@@ -130,10 +130,10 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
         self.play.seconds += self.hardware.kernel_seconds(flops, touched)
         return self._owner()
 
-    def _where(self) -> Whereabouts:
+    def _where(self) -> CallSite:
         """In the backward pass, the line of the forward op."""
         node = private.current_node() if saved_specs.in_derivative() else None
-        return (node and self._lines.get(private.node_number(node))) or whereabouts()
+        return (node and self._lines.get(private.node_number(node))) or call_site()
 
     def gathered(self, gather: errors.Gather) -> None:
         self.play.gathers.append((self._owner(), gather._replace(where=self._where())))
@@ -146,7 +146,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
             account.messages += messages
         if nbytes:
             is_bucket = not self._op and self._owner() == GRADIENTS
-            self.play.by_op[GRADIENTS[1:] if is_bucket else self._op or whereabouts().op] += nbytes
+            self.play.by_op[GRADIENTS[1:] if is_bucket else self._op or call_site().op] += nbytes
 
     def start(self, round: transport.Round) -> float:
         """While the model is set up, all ranks are taken to say what this one says."""
@@ -172,7 +172,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
         kwargs = kwargs or {}
         with private.no_torch_function():
             scalars = fake_tensor.describe(args, tensors), fake_tensor.describe(kwargs.items(), tensors)
-            if any(isinstance(tensor, Carrier) for tensor in tensors):
+            if any(isinstance(tensor, ShardTensorBase) for tensor in tensors):
                 with self:
                     return self._sharded(func, args, kwargs, tensors, scalars)
             if (
@@ -182,19 +182,19 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
             ):
                 return func(*args, **kwargs)
             if func.namespace in ("c10d", "_c10d_functional"):
-                raise errors.LayoutError(f"explain cannot follow the model's own collective, {whereabouts()}")
+                raise errors.LayoutError(f"explain cannot follow the model's own collective, {call_site()}")
             if private.is_composite(func):
                 with self:
                     return private.composite_kernel(func)(*args, **kwargs)
             return self.kernels.run(func, args, kwargs, tensors, scalars)
 
     def _sharded(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], scalars: Any) -> Any:
-        run = functools.partial(Carrier._public.__torch_dispatch__, func, (), args, kwargs)
+        run = functools.partial(ShardTensorBase._public.__torch_dispatch__, func, (), args, kwargs)
         self._charge(0, 0)
         if self._op:
             return run()
         if private.graph_task() < 0:
-            self._lines.setdefault(private.sequence_number() - 1, whereabouts())
+            self._lines.setdefault(private.sequence_number() - 1, call_site())
         self._op = str(func).removesuffix(".default")
         try:
             results = run() if func.is_view else self._run_or_repeat(func, run, tensors, scalars)
@@ -205,7 +205,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
         finally:
             self._op = ""
         for leaf in () if func.is_view else private.pytree.tree_leaves(results):
-            if isinstance(leaf, Carrier) and (spec := leaf._value.spec).layout.splits:
+            if isinstance(leaf, ShardTensorBase) and (spec := leaf._value.spec).layout.splits:
                 self.play.cuts[spec.layout.splits] += spec.nbytes
         return results
 
@@ -213,13 +213,13 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
         """The results of an op whose messages depend on values, as indexing does, cut like its operands."""
         if "self" in private.written_arguments(func):
             return args[0]
-        on = grid_in(tensors)
+        on = mesh_of_op(tensors)
         call = Call(func, args, kwargs, [value_of(tensor, on).spec for tensor in tensors], on)
         sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
 
-        def result(form: Form) -> torch.Tensor:
+        def result(form: TensorMeta) -> torch.Tensor:
             layout = layout_like(form.shape, sources)
-            piece = fake_tensor.hollow(Form.contiguous(layout.local_shape(on.me), form.dtype, form.device))
+            piece = fake_tensor.hollow(TensorMeta.contiguous(layout.local_shape(on.me), form.dtype, form.device))
             return wrap_piece(self.kernels.track(piece, self._owner()), layout, on, form)
 
         try:
@@ -232,14 +232,14 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
 
     def _run_or_repeat(self, func: Any, run: Callable[[], Any], tensors: list[torch.Tensor], scalars: Any) -> Any:
         """Ring attention on 1,024 ranks has 1,023 steps in each block. They are played for the first block only."""
-        values = [tensor._value.fresh() for tensor in tensors if isinstance(tensor, Carrier)]
+        values = [tensor._value.fresh() for tensor in tensors if isinstance(tensor, ShardTensorBase)]
         specs = [value.spec for value in values]
         if private.written_arguments(func) or any(spec.deferred or spec.layout.partial for spec in specs):
             return run()
         node = private.current_node() if saved_specs.in_derivative() else None
-        forms = [None if isinstance(tensor, Carrier) else Form.of(tensor) for tensor in tensors]
+        forms = [None if isinstance(tensor, ShardTensorBase) else TensorMeta.of(tensor) for tensor in tensors]
         pieces = [value.piece.stride() for value in values]
-        context = specs[0].grid.habits.generation, node and tuple(saved_specs.operands_of(node))
+        context = specs[0].mesh.habits.generation, node and tuple(saved_specs.operands_of(node))
         kernels, key = self.kernels, (func, scalars, *specs, *forms, *pieces, *context)
         if repeat := self._repeats.get(key):
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -252,11 +252,13 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
         if kernels.count - count < LONG_OP or len(self.play.gathers) > gathers:
             return results
         leaves, tree = private.pytree.tree_flatten(results)
-        made = [leaf._value for leaf in leaves if isinstance(leaf, Carrier)]
+        made = [leaf._value for leaf in leaves if isinstance(leaf, ShardTensorBase)]
         are_plain = len(made) == sum(leaf is not None for leaf in leaves)
-        if are_plain and all(v.root is None and v.recipe is None and v.spec.ndim for v in made):
+        if are_plain and all(v.root is None and v.lazy is None and v.spec.ndim for v in made):
             totals: Any = tuple(after - earlier for after, earlier in zip(self._totals(), before, strict=True))
-            outline = [None if leaf is None else (leaf._value.spec, Form.of(leaf._value.piece)) for leaf in leaves]
+            outline = [
+                None if leaf is None else (leaf._value.spec, TensorMeta.of(leaf._value.piece)) for leaf in leaves
+            ]
             self._repeats[key] = _Repeat(outline, tree, totals, transient)
         return results
 
@@ -267,7 +269,9 @@ class _Rehearsal(private.TorchDispatchMode, transport.Wire):
         self.play.waiting_seconds += waiting
         self.kernels.peak = max(self.kernels.peak, self.kernels.live + repeat.transient)
         owner = self._owner()
-        leaves = [r and wrap(Value(r[0], self.kernels.track(fake_tensor.hollow(r[1]), owner))) for r in repeat.results]
+        leaves = [
+            r and wrap(ShardStorage(r[0], self.kernels.track(fake_tensor.hollow(r[1]), owner))) for r in repeat.results
+        ]
         return private.pytree.tree_unflatten(leaves, repeat.tree)
 
     def step(self, step: Callable[[], Any]) -> Play:
@@ -298,8 +302,8 @@ def _apart(rehearsal: _Rehearsal) -> Iterator[None]:
 
 def rehearse(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware) -> Play:
     rehearsal = _Rehearsal(rank, hardware)
-    with _apart(rehearsal), grid.playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
-        grid.grid_of(mesh)
+    with _apart(rehearsal), playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
+        mesh_info(mesh)
         with rehearsal:
             model, step = stage(mesh)
             rehearsal.watch(model)

@@ -17,11 +17,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
 from ..api.parallel import parallelize
-from ..comm.mesh import grid_of
+from ..comm.mesh import mesh_info
 from ..errors import LayoutError
 from ..layout.cut import Split
 from ..runtime import job
-from ..tensor.spec import Form, copy_form
+from ..tensor.spec import TensorMeta, copy_form
 from . import fake_tensor
 from .dry_run import Play, Stage, rehearse
 from .explanation import Explanation
@@ -47,7 +47,7 @@ def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
 def stand_in(tensor: Tensor, known: bool = False) -> Tensor:
     """Inside a rehearsal, a hollow tensor like this one, which may be a meta tensor. A small `known` one is copied."""
     with private.no_torch_function():
-        form = copy_form(Form.of(tensor, fake_tensor.CPU))
+        form = copy_form(TensorMeta.of(tensor, fake_tensor.CPU))
     if known and type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= fake_tensor.REAL_ELEMENTS:
         return tensor.detach().to("cpu", copy=True)
     return fake_tensor.hollow(form).new_empty_strided(form.shape, form.strides)
@@ -78,7 +78,7 @@ def stage_of(
 ) -> Stage:
     def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
         if inputs.mesh is not None:  # the cuts that the user has made before steer those of new tensors
-            grid_of(mesh).habits = copy.deepcopy(habits)
+            mesh_info(mesh).habits = copy.deepcopy(habits)
         tensors = []
         for at, tensor in enumerate(inputs.tensors):
             whole = stand_in(tensor, known=at not in inputs.dims and not tensor.is_floating_point())
@@ -98,7 +98,7 @@ def stage_of(
 
         return twin, step
 
-    habits: Any = inputs.mesh is not None and grid_of(inputs.mesh).habits
+    habits: Any = inputs.mesh is not None and mesh_info(inputs.mesh).habits
     return stage
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .._torch import private
-from ..callsite import whereabouts
+from ..callsite import call_site
 from ..dispatch.registry import Args, Kwargs, substitute
 from ..errors import LayoutError
-from ..tensor.spec import Form
+from ..tensor.spec import TensorMeta
 from .hardware import flops_of
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -29,13 +29,13 @@ class NeedsData(LayoutError):
 
 def needs_data(what: str) -> NoReturn:
     raise NeedsData(
-        f"explain has shapes but no values, and {what} needs them, in {whereabouts()}\n"
+        f"explain has shapes but no values, and {what} needs them, in {call_site()}\n"
         "To measure such a model, run it on a small input under domain_parallel.comm.traffic(). "
         "For from_local, pass sharding_shapes."
     )
 
 
-class Hollow(torch.Tensor):
+class FakeTensor(torch.Tensor):
     """Has a storage of the right size, which views share, but no memory."""
 
     __torch_function__ = private.disabled_torch_function
@@ -62,15 +62,15 @@ guesses: dict[str, None] = {}  # the lines of the user's code that have read a v
 
 def guess(dtype: torch.dtype) -> Any:
     """A value that lets the program go on. A rule reads a flag only to check its operands, and a number to plan."""
-    where = whereabouts()
+    where = call_site()
     if where.op.startswith("aten.") and not where.op.startswith(("aten._local_scalar", "aten.is_nonzero", "aten.item")):
         return True if dtype == torch.bool else needs_data("a rule")
     guesses[where.place] = None
     return False if dtype == torch.bool else 1.0 if dtype.is_floating_point or dtype.is_complex else 1
 
 
-def hollow(form: Form) -> torch.Tensor:
-    return private.make_wrapper(Hollow, form.shape, form.strides, form.offset, dtype=form.dtype, device=CPU)
+def hollow(form: TensorMeta) -> torch.Tensor:
+    return private.make_wrapper(FakeTensor, form.shape, form.strides, form.offset, dtype=form.dtype, device=CPU)
 
 
 def describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -110,15 +110,15 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
     outcome = op(*args, **kwargs)
     leaves, tree = private.pytree.tree_flatten(outcome)
     given = {id(meta): at for at, meta in enumerate(metas)}
-    results = [given.get(id(r), Form.of(r, CPU)) if isinstance(r, torch.Tensor) else (r,) for r in leaves]
+    results = [given.get(id(r), TensorMeta.of(r, CPU)) if isinstance(r, torch.Tensor) else (r,) for r in leaves]
     made = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     for at in results:
         if type(at) is int and metas[at].shape != tensors[at].shape:  # an `out=` that the kernel resizes
-            if type(tensors[at]) is not Hollow:
+            if type(tensors[at]) is not FakeTensor:
                 raise NotImplementedError(f"only the real kernel of {op} can resize a real tensor")
             private.resize_hollow(tensors[at], metas[at].shape)
     read = [] if op.name().startswith("aten::new_") or op.name().endswith("_like") else metas
-    touched = 0 if "empty" in op.name() else sum(Form.of(t).stored * t.itemsize for t in (*read, *made))
+    touched = 0 if "empty" in op.name() else sum(TensorMeta.of(t).stored * t.itemsize for t in (*read, *made))
     small = all(tensor.numel() <= REAL_ELEMENTS for tensor in made)
     return _Outline(results, tree, flops_of(op, args, kwargs, outcome), touched, small)
 
@@ -148,10 +148,10 @@ class Kernels:
         return ((owner, size) for _, size, owner in list(self._storages.values()))
 
     def is_known(self, tensor: torch.Tensor) -> bool:
-        return type(tensor) is not Hollow and tensor.untyped_storage() not in self._unknown
+        return type(tensor) is not FakeTensor and tensor.untyped_storage() not in self._unknown
 
     def forget(self, tensor: torch.Tensor) -> None:
-        if type(tensor) is not Hollow:
+        if type(tensor) is not FakeTensor:
             self._unknown.add(tensor.untyped_storage())
 
     @contextlib.contextmanager
@@ -196,7 +196,7 @@ class Kernels:
         for tensor in written:
             self.forget(tensor)
         leaves = [
-            self.track(hollow(r), owner) if type(r) is Form else tensors[r] if type(r) is int else r[0]
+            self.track(hollow(r), owner) if type(r) is TensorMeta else tensors[r] if type(r) is int else r[0]
             for r in outline.results
         ]
         return leaves[0] if outline.tree.is_leaf() else private.pytree.tree_unflatten(leaves, outline.tree)
@@ -205,15 +205,15 @@ class Kernels:
         owner = self._charge(0, 0)
         if op is aten.lift_fresh.default:  # the result of torch.tensor([...])
             return self.track(args[0], owner)
-        if op is aten.resize_.default and type(args[0]) is Hollow:
+        if op is aten.resize_.default and type(args[0]) is FakeTensor:
             return private.resize_hollow(args[0], args[1])
         with private.no_dispatch():
             views = op(*args, **kwargs)
-        if type(args[0]) is not Hollow or views is args[0]:  # it may be a number, as in the derivative of `1j * x`
+        if type(args[0]) is not FakeTensor or views is args[0]:  # it may be a number, as in the derivative of `1j * x`
             return views
         if isinstance(views, torch.Tensor):
-            return private.as_subclass(Hollow, views)
-        return [private.as_subclass(Hollow, view) for view in views]
+            return private.as_subclass(FakeTensor, views)
+        return [private.as_subclass(FakeTensor, view) for view in views]
 
     def _outline(
         self, op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], scalars: Any, known: bool
@@ -222,7 +222,7 @@ class Kernels:
         key = op, scalars, torch.get_default_dtype(), *((t.shape, t.stride(), t.dtype) for t in tensors)
         if (outline := _outlines.get(key)) is not None:
             return outline
-        metas = [Form(tuple(t.shape), t.stride(), 0, t.dtype, CPU).meta() for t in tensors]
+        metas = [TensorMeta(tuple(t.shape), t.stride(), 0, t.dtype, CPU).meta() for t in tensors]
         try:
             outline = _outline(op, args, kwargs, tensors, metas)
         except RuntimeError as error:

@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 from .._torch import private
 from ..api.sharding import mesh_axes, shard
 from ..autograd import functions
-from ..comm.mesh import grid_of, world_size
+from ..comm.mesh import mesh_info, world_size
 from ..errors import LayoutError
 from ..layout.cut import Layout
-from ..tensor.base import Carrier
+from ..tensor.base import ShardTensorBase
 
 Dims = int | Sequence[int]
 
@@ -55,15 +55,15 @@ def copy_of(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
 
 
 def layout_of(tensor: Tensor) -> Layout | None:
-    spec = tensor._value.peek() if isinstance(tensor, Carrier) else None
+    spec = tensor._value.peek() if isinstance(tensor, ShardTensorBase) else None
     return None if spec is None or spec.loose else spec.layout.complete
 
 
 def laid_out(tensor: Tensor, layout: Layout | None, mesh: DeviceMesh) -> Tensor:
     if layout is None:
         return tensor
-    grid_of(mesh).habits.remember(layout)
-    return functions.moved(tensor, layout, grid_of(mesh))
+    mesh_info(mesh).habits.remember(layout)
+    return functions.redistributed(tensor, layout, mesh_info(mesh))
 
 
 def domain_of(domain: Dims) -> tuple[int, ...]:
@@ -106,7 +106,7 @@ class Inputs:
         self.layouts, self.sizes = list(map(layout_of, self.tensors)), sizes
         self.dims: dict[int, Any] = {}
         self.mesh: DeviceMesh | None = None  # that of the ShardTensors, if it stands
-        meshes = {tensor._value.spec.grid.mesh for tensor in self.tensors if layout_of(tensor)}  # type: ignore[attr-defined]
+        meshes = {tensor._value.spec.mesh.device_mesh for tensor in self.tensors if layout_of(tensor)}  # type: ignore[attr-defined]
         if meshes and (domain, data, dim) == (None, 1, None) and sizes is None:
             if len(meshes) > 1:
                 raise LayoutError("the inputs lie on several meshes. Bring them to one, or give domain=.")

@@ -17,7 +17,7 @@ from ..comm.backends import backends
 WARM_UP, TRACED = 2, 3  # steps. The first ones make plans, and are not typical
 
 
-class Stopwatch(transport.Tap):
+class Stopwatch(transport.CommHook):
     """Adds up the time for which messages hold this rank up. On a GPU they hold up the stream, not the host."""
 
     def __init__(self) -> None:

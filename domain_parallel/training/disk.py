@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..runtime.job import UserError
+from ..errors import UserError
 
 
 @contextlib.contextmanager

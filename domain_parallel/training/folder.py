@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from omegaconf import DictConfig, OmegaConf
 
+from ..errors import UserError
 from ..runtime import job
 from . import disk, lock
 from .checkpoint import store
@@ -29,7 +30,7 @@ def default_path(config: DictConfig) -> str:
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         label = os.environ.get("TORCHELASTIC_RUN_ID", "none")
         if label == "none":
-            raise job.UserError(
+            raise UserError(
                 "with --max-restarts, give run.dir, or torchrun's --rdzv-id: a restart could not find this run again."
             )
     return f"runs/{config.model.name}-{config.task.name}-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)}"
@@ -67,7 +68,7 @@ class RunFolder:
             text = job.collect(text)[0]
             with job.together():
                 if job.rank() and not lock.is_visible(self.path, text):
-                    raise job.UserError(
+                    raise UserError(
                         f"run.dir={self.path} is not the folder that rank 0 sees. Every rank writes and reads "
                         "checkpoints there, so put it on a file system that all nodes share."
                     )
@@ -83,7 +84,7 @@ class RunFolder:
         for name in RESULTS if begun else (CONFIG, METRICS, CHECKPOINTS, *RESULTS):
             if os.path.lexists(self.path / name):
                 whose = "but no checkpoint to go on from" if begun else "which is not from a run that can be resumed"
-                raise job.UserError(f"run.dir={self.path} holds {name}, {whose}. Give another run.dir, or move it.")
+                raise UserError(f"run.dir={self.path} holds {name}, {whose}. Give another run.dir, or move it.")
 
     def begin(self, config: DictConfig, step: int, damaged: Sequence[Path]) -> None:
         """Makes the folder that of a run which has taken `step` steps."""

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..runtime.job import UserError
+from ..errors import UserError
 
 NAME = ".domain-parallel.lock"
 RELEASE = 1  # seconds for the ranks of a job that was just killed to go

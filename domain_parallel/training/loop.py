@@ -15,11 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from .. import ShardTensor, reduce_together
-from ..comm.mesh import grid_of
+from ..comm.mesh import mesh_info
 from ..devices import table_on
+from ..errors import UserError
 from ..runtime import job, signals
 from .checkpoint.saver import Saver
-from .state import Learner
+from .state import TrainState
 
 Batch = TypeVar("Batch")
 
@@ -46,7 +47,7 @@ def backward(
 def fit(
     config: DictConfig,
     mesh: DeviceMesh,
-    learner: Learner,
+    learner: TrainState,
     batches: Iterable[list[int]],
     read: Callable[[Iterator[list[int]]], Generator[Batch, None, None]],
     loss_of: Callable[[nn.Module, Batch], Tensor],
@@ -75,7 +76,7 @@ def fit(
                 parts, fetched = next(steps, None), list(itertools.islice(stream, 1))
             metrics, stop = agree({"loss": sum(losses[1:], losses[0]), "norm": norm}, problem, request, mesh)
             if not math.isfinite(metrics["loss"] + metrics["norm"]):
-                raise job.UserError(
+                raise UserError(
                     f"the loss or its gradient is not finite at step {learner.step + 1}. Try a lower optimizer.lr."
                 )
             learner.update()
@@ -96,7 +97,7 @@ def tell(
 ) -> tuple[ShardTensor, dict[str, Tensor]]:
     """A step's one message. Gives the numbers of ranks with a problem and with each signal, and the metrics."""
     flags = has_problem, *(signal == number for number in signals.STOPS)
-    own = table_on(grid_of(mesh).device, flags, torch.int32)
+    own = table_on(mesh_info(mesh).device, flags, torch.int32)
     return reduce_together((ShardTensor.from_local(own, mesh, [Partial()] * mesh.ndim, "chunk", own.shape), metrics))
 
 

@@ -15,7 +15,7 @@ from domain_parallel.models import MODELS
 
 from .._torch.private import pytree
 from ..data.examples import Examples
-from ..runtime.job import UserError
+from ..errors import UserError
 
 
 class FieldToField(nn.Module):

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import LayoutError, check, parallelize, shard
 from ..api.sharding import mesh_axes
 from ..comm.mesh import playing
+from ..errors import UserError
 from ..runtime import job
 from ..runtime.rendezvous import default_device_type
 from ..tools.choice import Option, Ranking, rank_options
@@ -28,7 +29,7 @@ from .config.schema import AUTO
 from .loop import backward, micro_batches, tell
 from .recompute import recompute_blocks
 from .schedule import Schedule
-from .state import Learner
+from .state import TrainState
 from .tasks.base import Task
 from .tasks.build import open_task
 from .tasks.grid import slabs_of
@@ -76,7 +77,7 @@ class Planner:
                 task = open_task(_alone(config), mesh)
                 self._model = task.build_model()
                 if on_points(config) and is_local(self._model):
-                    raise job.UserError(
+                    raise UserError(
                         f"what model={config.model.name} holds and sends depends on the points' neighbours, so it "
                         "cannot be planned without data. Train it for a few train.steps on a mesh of your choice."
                     )
@@ -99,7 +100,7 @@ class Planner:
                 model = hollow_copy(self._model, mesh)
                 if config.train.activation_checkpointing:
                     recompute_blocks(model)
-            learner = Learner(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
+            learner = TrainState(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
             take_first_step(learner.optimizer)
 
             def tensor(shape: tuple[int, ...]) -> Tensor:
@@ -164,7 +165,7 @@ def as_user_error(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args)
         except LayoutError as error:
-            raise job.UserError(str(error)) from error
+            raise UserError(str(error)) from error
 
     return run
 
@@ -180,7 +181,7 @@ def take_best_mesh(config: DictConfig) -> str:
         planner = as_user_error(Planner)(config)
     ranking, best = planner.choose(job.size(), hardware, together=True)
     if not ranking and not config.train.shard_parameters:  # which saves memory that the plan does not know of
-        raise job.UserError(
+        raise UserError(
             f"mesh.domain=auto finds no mesh of {job.size()} ranks that fits:\n{ranking}\n"
             "Use more ranks, train.activation_checkpointing=true or train.accumulate, or correct mesh.memory_gb."
         )

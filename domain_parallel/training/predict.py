@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from .. import parallelize
+from ..errors import UserError
 from ..runtime import job
 from .config.request import config_for, read_request
 from .report.terminal import Terminal, duration
@@ -27,7 +28,7 @@ def run(words: Sequence[str]) -> None:
         try:
             model.load_state_dict(trained.weights)
         except RuntimeError as error:
-            raise job.UserError(f"the run's weights do not fit the model. Has its code changed?\n{error}") from error
+            raise UserError(f"the run's weights do not fit the model. Has its code changed?\n{error}") from error
     trained.weights.clear()
     check_same_data(task)
     check_same_keys(config)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..runtime.job import UserError
+from ..errors import UserError
 
 LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

@@ -6,7 +6,7 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from ..runtime import job
+from ..errors import UserError
 from .checkpoint.store import Checkpoint, State, is_plain
 from .schedule import Schedule
 
@@ -25,14 +25,14 @@ def weights_of(model: nn.Module) -> State:
         if not name.endswith("_extra_state"):
             del weights[name]
         elif not is_plain(weights[name]):
-            raise job.UserError(
+            raise UserError(
                 f"the model's {name} holds more than plain values, so a checkpoint of it could not be read without "
                 "running code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
             )
     return weights
 
 
-class Learner:
+class TrainState:
     def __init__(self, config: DictConfig, model: nn.Module, schedule: Schedule, device_type: str) -> None:
         """`model` is parallelized already."""
         self.model, self.schedule, self.device_type = model, schedule, device_type
@@ -88,7 +88,7 @@ class Learner:
         state = self.state()
         # The run may have moved to another kind of device.
         if other := sorted(key for key in state.keys() ^ saved.entries.keys() if not key.startswith("random.")):
-            raise job.UserError(
+            raise UserError(
                 f"the checkpoint {saved.path} does not fit the model: only one of them has {other[0]}. "
                 "Has the model's code changed?"
             )

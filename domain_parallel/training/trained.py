@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from ..data.statistics import Statistics
-from ..runtime.job import UserError
+from ..errors import UserError
 from .checkpoint import resume
 from .checkpoint.store import State
 from .folder import CHECKPOINTS

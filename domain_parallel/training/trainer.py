@@ -26,10 +26,10 @@ from .model import FieldToField
 from .planning import take_best_mesh
 from .recompute import recompute_blocks
 from .report import page
-from .report.tensorboard import Board
+from .report.tensorboard import TensorBoard
 from .report.terminal import Terminal, duration
 from .schedule import Schedule, batches
-from .state import Learner, weights_of
+from .state import TrainState, weights_of
 from .tasks.base import Task
 from .tasks.build import build_mesh, check_same_data, check_same_keys, open_task
 from .tf32 import tf32
@@ -48,7 +48,7 @@ def train_and_score(config: DictConfig, choice: str) -> None:
     mesh = build_mesh(config)
     folder = RunFolder(config)
     with job.together():
-        task, board = open_task(config, mesh), Board(folder.path, config.run.tensorboard)
+        task, board = open_task(config, mesh), TensorBoard(folder.path, config.run.tensorboard)
         model = task.build_model().to(mesh.device_type)
         weights_of(model)  # refuses now what the first checkpoint would refuse
         if config.train.activation_checkpointing:
@@ -59,7 +59,7 @@ def train_and_score(config: DictConfig, choice: str) -> None:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(task) / config.train.batch_size))
     model = parallelize(model, mesh, shard_parameters=config.train.shard_parameters)
-    learner, terminal = Learner(config, model, schedule, mesh.device_type), Terminal(silent=job.rank() > 0)
+    learner, terminal = TrainState(config, model, schedule, mesh.device_type), Terminal(silent=job.rank() > 0)
 
     with folder.claimed():
         saved, damaged = resume.newest(folder.path / CHECKPOINTS)
@@ -103,11 +103,11 @@ def train_to_the_end(
     config: DictConfig,
     mesh: DeviceMesh,
     task: Task[Any],
-    learner: Learner,
+    learner: TrainState,
     folder: RunFolder,
     record: dict[str, Any],
     terminal: Terminal,
-    board: Board,
+    board: TensorBoard,
 ) -> float:
     """Returns the share of the time for which the ranks, on average, have waited for messages."""
     first, last = learner.step, min(learner.schedule.steps, config.train.steps or learner.schedule.steps)

@@ -104,7 +104,7 @@ def busy_communicators():
     dist.init_process_group("nccl")
     mesh, most = dp.init_mesh(), [0]
 
-    class Watch(transport.Tap):
+    class Watch(transport.CommHook):
         def start(self, round):
             handle = self.inner.start(round)
             most.append(len({tuple(s.round.group) for s in self.inner._on_gpus.values() if s.works}))

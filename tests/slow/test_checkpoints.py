@@ -17,6 +17,7 @@ from jobs import TINY, Net, assert_same_run, completed, contents, losses, reseal
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import domain_parallel as dp
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 from domain_parallel.training import lock
 from domain_parallel.training.checkpoint import saver
@@ -169,7 +170,7 @@ def save(folder, step, state, finite=()):
 
 def _extra_state(folder):
     assert Checkpoint(save(folder, 1, {"extra": {"a": [1, "b"]}})).read_whole("") == {"extra": {"a": [1, "b"]}}
-    with pytest.raises(job.UserError, match="more than plain values"):
+    with pytest.raises(UserError, match="more than plain values"):
         Checkpoint(save(folder, 2, {"extra": Touch(folder / "ran")})).read_whole("")
 
 
@@ -186,7 +187,7 @@ def _cut_state(folder):
     saved.read_into(state)
     for tensor in (*saved.read_whole("").values(), *(tensor.full_tensor() for tensor in state.values())):
         assert torch.equal(tensor, whole)
-    with pytest.raises(job.UserError, match="not finite"):
+    with pytest.raises(UserError, match="not finite"):
         save(folder, 2, {"a": 1 / cut["a"]}, finite={"a"})
 
 
@@ -261,7 +262,7 @@ def test_scores_are_those_of_the_average(reference, tmp_path):
 
 
 def test_a_folder_without_a_run_cannot_be_loaded(tmp_path):
-    with pytest.raises(job.UserError, match="holds no checkpoint"):
+    with pytest.raises(UserError, match="holds no checkpoint"):
         load_run(tmp_path)
 
 

@@ -9,6 +9,7 @@ from jobs import TINY, Net, assert_same_run, losses, succeed, train
 from torch.distributed.tensor import DTensor
 
 from domain_parallel.comm import traffic
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 from domain_parallel.training import loop, trainer
 from domain_parallel.training.checkpoint.store import Checkpoint
@@ -111,7 +112,7 @@ def test_recomputed_blocks_keep_fewer_activations():
     before = saved(model)
     recompute_blocks(model)
     assert saved(model) < 0.6 * before
-    with pytest.raises(job.UserError, match="finds no blocks"):
+    with pytest.raises(UserError, match="finds no blocks"):
         recompute_blocks(torch.nn.Sequential(torch.nn.Linear(1, 1)))
 
 

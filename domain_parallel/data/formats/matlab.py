@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from ..arrays import Array, Limit, check_length, library
 from ..views import transposed
 from .containers import checked_hdf5

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from ..arrays import FILE_LOCK, REAL, Array, Limit, Region, library, reading
 from ..formats import OPENERS, find_files, open_arrays
 from ..formats.zarr import is_store

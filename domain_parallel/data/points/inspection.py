@@ -4,7 +4,7 @@ import math
 
 from omegaconf import DictConfig
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from ..inspection import Row, line, listed
 from .clouds import Clouds, Shapes
 from .loading import FOR_POINTS, load_clouds

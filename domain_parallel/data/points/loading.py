@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from ..arrays import Limit
 from ..loading import load_examples, load_unlabelled
 from ..outline import outline_of

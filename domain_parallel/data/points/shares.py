@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from ... import ShardTensor
+from ...errors import UserError
 from ...runtime import job
 from ..arrays import Limit
 from ..examples import Block
@@ -111,7 +112,7 @@ class Shares:
         if not total.all():
             fields = [*schema.inputs.items(), ("positions", [schema.dims]), *schema.targets.items()]
             name = [name for name, shape in fields for _ in range(np.prod(shape, dtype=int))][total.argmin()]
-            raise job.UserError(
+            raise UserError(
                 f"a channel of {name} in {clouds.path} has only missing values in the training split. "
                 "Choose other fields with data.inputs and data.targets."
             )

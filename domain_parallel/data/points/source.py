@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from ..arrays import Array
 from ..source import MOST_LISTED
 from .clouds import Column, FileCloud, Schema

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from ...errors import UserError
 from ...runtime import job
 from ..arrays import FILE_LOCK, reason
 from ..gather import funnel
@@ -24,9 +25,9 @@ def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
         suffixes = [cloud.path.suffix if cloud.path.suffix.lower() in SINKS else ".npz" for cloud in samples]
         return [output / (cloud.name + suffix) for cloud, suffix in zip(samples, suffixes)]
     if output.suffix.lower() not in SINKS:
-        raise job.UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(SINKS)}.")
+        raise UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(SINKS)}.")
     if output.suffix.lower() in MESHES and len(samples) > 1 and "*" not in output.name:
-        raise job.UserError(
+        raise UserError(
             f"a {output.suffix} file holds one sample, but there are {len(samples):,}. "
             f"Let a star stand for their names, as in 'output={output.with_suffix('') / f'*{output.suffix}'}'."
         )
@@ -107,15 +108,15 @@ class PointWriter:
 
     def _check_free(self) -> None:
         for file in filter(os.path.lexists, self._samples):
-            raise job.UserError(f"{file} already exists. Give another output, or remove this one.")
+            raise UserError(f"{file} already exists. Give another output, or remove this one.")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             with FILE_LOCK:
                 yield
-        except job.UserError:
+        except UserError:
             raise
         except Exception as error:  # the libraries follow no common type
             cause = getattr(error, "strerror", None) or reason(error)
-            raise job.UserError(f"cannot write {self.output}: {cause}. Check the folder and its free space.") from error
+            raise UserError(f"cannot write {self.output}: {cause}. Check the folder and its free space.") from error

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...comm.redistribute import Route
-from ...dispatch.plans import composed
-from ...dispatch.registry import Call, Runner, rule
+from ...comm.redistribute import RedistributePlan
+from ...dispatch.plans import decomposed
+from ...dispatch.registry import Call, OpPlan, rule
 from ...layout.cut import Box, Coordinate
 from ...layout.neighborhoods import Neighborhood
-from ...layout.propagation import Problem
+from ...layout.propagation import Propagator
 from ...layout.recut import to_intervals
 from ...layout.transfer import box_shape
 from ...tensor.base import wrap_piece
@@ -100,24 +100,24 @@ class _Halo:
     """One call's two passes, on the cut that is cheapest to bring the operands to."""
 
     def __init__(self, call: Call, operands: Sequence[Spec], windows: Sequence[Any]) -> None:
-        grid, shape = call.grid, operands[0].shape
+        mesh, shape = call.mesh, operands[0].shape
         names = labels(len(shape), whole=[len(shape) - 1])
-        problem = Problem([spec.layout.complete for spec in operands], [names] * 3, [shape], [names], "sum")
-        layout = to_intervals(problem.solve(grid.habits, False).outputs[0], range(1, len(shape) - 2))
-        self.grid, self.layout, self.axes = grid, layout, _axes(shape, *windows)
+        problem = Propagator([spec.layout.complete for spec in operands], [names] * 3, [shape], [names], "sum")
+        layout = to_intervals(problem.solve(mesh.habits, False).outputs[0], range(1, len(shape) - 2))
+        self.mesh, self.layout, self.axes = mesh, layout, _axes(shape, *windows)
         self.rows = layout.with_splits(layout.splits, (*shape[:-1], 1))
-        self.route = Route(grid, layout, self._wants)
-        self.queries = (box := layout.box(grid.me)) and [runs[0] for runs in box[1:-2]]
+        self.route = RedistributePlan(mesh, layout, self._wants)
+        self.queries = (box := layout.box(mesh.me)) and [runs[0] for runs in box[1:-2]]
 
     def _wants(self, coordinate: Coordinate) -> Box | None:
         box = self.layout.box(coordinate)
         return box and (box[0], *(axis.keys_for(runs[0]) for axis, runs in zip(self.axes, box[1:])), *box[-2:])
 
     def _read(self, *tensors: Tensor) -> list[Tensor]:
-        return [piece_of(tensor, self.layout, self.grid) for tensor in tensors]
+        return [piece_of(tensor, self.layout, self.mesh) for tensor in tensors]
 
     def _extended(self, *tensors: Tensor) -> list[Tensor]:
-        deliveries, box = [self.route.start(piece) for piece in self._read(*tensors)], self._wants(self.grid.me)
+        deliveries, box = [self.route.start(piece) for piece in self._read(*tensors)], self._wants(self.mesh.me)
         return [delivery.assemble(box_shape(box) if box else (0,)) for delivery in deliveries]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -125,23 +125,23 @@ class _Halo:
         out, lse = _results(blocks[0])
         if self.queries:
             out, lse = TiledAttention(self.axes, self.queries, options[-1]).forward(*blocks)
-        return wrap_piece(out, self.layout, self.grid), wrap_piece(lse, self.rows, self.grid)
+        return wrap_piece(out, self.layout, self.mesh), wrap_piece(lse, self.rows, self.mesh)
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *options: Any) -> Any:
-        blocks = *self._read(grad, q), *self._extended(k, v), *self._read(out), piece_of(lse, self.rows, self.grid)
+        blocks = *self._read(grad, q), *self._extended(k, v), *self._read(out), piece_of(lse, self.rows, self.mesh)
         grads = list(blocks[1:4])  # a rank without queries has no keys either
         if self.queries:
             grads = TiledAttention(self.axes, self.queries, options[-1]).backward(*blocks)
         grads[1:] = (self.route.return_sums(block, blocks[1].shape) for block in grads[1:])
-        return [wrap_piece(piece, self.layout, self.grid) for piece in grads]
+        return [wrap_piece(piece, self.layout, self.mesh) for piece in grads]
 
 
 @rule(torch.ops.domain_parallel.neighborhood_attention.default)
-def attention(call: Call, *args: Any) -> Runner | None:
-    return composed(call, _Halo(call, args[:3], args[3:6]).forward) if is_split(call) else None
+def attention(call: Call, *args: Any) -> OpPlan | None:
+    return decomposed(call, _Halo(call, args[:3], args[3:6]).forward) if is_split(call) else None
 
 
 @rule(torch.ops.domain_parallel.neighborhood_attention_backward.default)
-def attention_backward(call: Call, *args: Any) -> Runner | None:
+def attention_backward(call: Call, *args: Any) -> OpPlan | None:
     operands = args[1:4] if any(spec.layout.splits for spec in args[1:4]) else args[:3]
-    return composed(call, _Halo(call, operands, args[6:9]).backward) if is_split(call) else None
+    return decomposed(call, _Halo(call, operands, args[6:9]).backward) if is_split(call) else None

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ...comm.mesh import Grid, is_playing
-from ...comm.redistribute import Route, indices, move
+from ...comm.mesh import MeshInfo, is_playing
+from ...comm.redistribute import RedistributePlan, indices, redistribute
 from ...comm.transport import Exchange
 from ...devices import ask_early
 from ...layout.cut import Coordinate, Layout
@@ -60,21 +60,23 @@ class _Sum:
 
 @functools.lru_cache(maxsize=256)
 def _planned(
-    grid: Grid, q: Layout, k: Layout, causal: bool, ordered: bool, masked: bool
-) -> tuple[Ring, dict[Layout, Route]]:
+    mesh: MeshInfo, q: Layout, k: Layout, causal: bool, ordered: bool, masked: bool
+) -> tuple[Ring, dict[Layout, RedistributePlan]]:
     """The ring, and the routes that fold its tokens."""
-    ring = Ring(q, k, grid.me, causal, ordered, masked)
+    ring = Ring(q, k, mesh.me, causal, ordered, masked)
     folded = (ring.q, ring.k, ring.rows) if ring.folded else ()
-    return ring, {layout: Route(grid, layout, functools.partial(ring.folded_box, layout)) for layout in folded}
+    return ring, {
+        layout: RedistributePlan(mesh, layout, functools.partial(ring.folded_box, layout)) for layout in folded
+    }
 
 
 class RingAttention:
     """One call's two passes. The results of the blocks are merged by their log-sum-exp."""
 
-    def __init__(self, grid: Grid, q: Spec, k: Spec, mask: Spec | None, causal: bool, kernel: Kernel) -> None:
-        self.grid, self.wide, self.default_scale = grid, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
+    def __init__(self, mesh: MeshInfo, q: Spec, k: Spec, mask: Spec | None, causal: bool, kernel: Kernel) -> None:
+        self.mesh, self.wide, self.default_scale = mesh, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
         self.kernel, ordered = kernel, mask is not None or isinstance(kernel, Scores)
-        self.ring, self.folds = _planned(grid, q.layout, k.layout, causal, ordered, mask is not None)
+        self.ring, self.folds = _planned(mesh, q.layout, k.layout, causal, ordered, mask is not None)
         self._has_swallowed_rows: Callable[[], bool] = lambda: False
         self.mask: Layout | None = None  # pending over the cuts that it is broadcast along, as its gradient is
         if mask is not None:
@@ -82,7 +84,7 @@ class RingAttention:
 
     def _read(self, tensors: Sequence[Tensor], *layouts: Layout) -> Iterator[Tensor]:
         for tensor, layout in zip(tensors, layouts, strict=False):
-            piece = piece_of(tensor, layout, self.grid)
+            piece = piece_of(tensor, layout, self.mesh)
             if layout in self.folds:
                 piece = self.folds[layout].start(piece).assemble(piece.shape)
             yield piece if piece.stride(-1) == 1 else piece.contiguous()
@@ -90,13 +92,13 @@ class RingAttention:
     def _read_mask(self, mask: Tensor | None, q: Tensor) -> Mask | None:
         if mask is None or self.mask is None:
             return None
-        piece = piece_of(mask, self.mask.complete, self.grid)[(None,) * (4 - mask.ndim)]
+        piece = piece_of(mask, self.mask.complete, self.mesh)[(None,) * (4 - mask.ndim)]
         return Mask(piece, q.dtype) if q.numel() else None
 
     def _result(self, piece: Tensor, layout: Layout, home: Layout) -> Tensor:
         if layout in self.folds:
             piece = self.folds[layout].return_sums(piece, piece.shape)
-        return wrap_piece(move(self.grid, piece, layout, home), home, self.grid)
+        return wrap_piece(redistribute(self.mesh, piece, layout, home), home, self.mesh)
 
     def _pass_on(
         self, sent: Sequence[Tensor], to: Coordinate | None, source: Coordinate | None, owner: Coordinate | None
@@ -105,7 +107,7 @@ class RingAttention:
         shape = self.ring.k.local_shape(owner) if source and owner else None
         arriving = [_empty_by_token(t, shape) for t in sent if shape]
         sends = [(to, t.transpose(HEADS, TOKENS)) for t in sent if to]
-        return Exchange(self.grid, sends, [(source, t.transpose(HEADS, TOKENS)) for t in arriving if source]), arriving
+        return Exchange(self.mesh, sends, [(source, t.transpose(HEADS, TOKENS)) for t in arriving if source]), arriving
 
     def _blocks(self, k: Tensor, v: Tensor) -> Iterator[list[Tensor]]:
         """The keys and values of each step. The next ones travel while the caller works."""
@@ -129,7 +131,7 @@ class RingAttention:
     def _counters(self, tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
         """Their sum is the global index of each of a tile's scores."""
         q, keys = self.ring.q, self.ring.k.shape[TOKENS]
-        runs = q.runs(0, self.grid.me), q.runs(HEADS, self.grid.me), self.ring.tokens(q, self.grid.me)
+        runs = q.runs(0, self.mesh.me), q.runs(HEADS, self.mesh.me), self.ring.tokens(q, self.mesh.me)
         batch, heads, queries = (indices(along_dim, device) for along_dim in runs)
         rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
         return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
@@ -141,7 +143,7 @@ class RingAttention:
         q = mask.queries(q) if mask else q
         if mask and mask.swallowed is not None and self.kernel is not ON_CPU and not is_playing():
             self._has_swallowed_rows = ask_early(mask.swallowed.any())
-        lse = q.new_full(ring.rows.local_shape(self.grid.me), -math.inf, dtype=self.wide)
+        lse = q.new_full(ring.rows.local_shape(self.mesh.me), -math.inf, dtype=self.wide)
         for (owner, _), block in zip(ring.steps, self._blocks(k, v), strict=True):
             for tile in ring.tiles(owner):
                 rows, bias = (slice(None), slice(None), tile.queries), mask.bias(tile) if mask else None
@@ -167,7 +169,7 @@ class RingAttention:
         homes = (ring.q, ring.q_home), (ring.k, ring.k_home), (ring.k, ring.k_home)
         grads = [self._result(sums.pop(0).total().to(dtype), *layouts) for layouts in homes]
         if self.mask and grad_mask is not None:
-            grads.append(wrap_piece(grad_mask.to(dtype), self.mask, self.grid))
+            grads.append(wrap_piece(grad_mask.to(dtype), self.mask, self.mesh))
         return grads
 
     def _gradients(
@@ -182,7 +184,7 @@ class RingAttention:
         swallowed = mask.swallowed if mask and self._has_swallowed_rows() else None
         given, q, factor = q, mask.queries(q) if mask else q, self.default_scale if scale is None else scale
         if self.mask and isinstance(self.kernel, Scores) and self.kernel.learns_mask:
-            grad_mask = q.new_zeros(self.mask.local_shape(self.grid.me), dtype=self.wide)
+            grad_mask = q.new_zeros(self.mask.local_shape(self.mesh.me), dtype=self.wide)
 
         def work(tile: Tile, block: Sequence[Tensor], shares: Sequence[_Sum]) -> None:
             rows, keys = (slice(None), slice(None), tile.queries), (slice(None), slice(None), tile.keys)
@@ -217,7 +219,7 @@ class RingAttention:
             block.clear()
             collect()
             sent = [share.total() for share in shares] or [totals[0].like] * 2
-            returning = self._pass_on(sent, owner, reader, self.grid.me)
+            returning = self._pass_on(sent, owner, reader, self.mesh.me)
             del shares, sent
         for tile in own[len(own) // 2 :]:
             work(tile, (k, v), totals)

@@ -12,11 +12,11 @@ from ..._torch import private
 from ...autograd.first_order import without_derivative
 from ...autograd.functions import to_plain
 from ...autograd.torch_function import override
-from ...dispatch.plans import composed
-from ...dispatch.registry import Call, Runner, rule
+from ...dispatch.plans import decomposed
+from ...dispatch.registry import Call, OpPlan, rule
 from ...layout.ring_schedule import HEADS, TOKENS, WIDTH
-from ...tensor.base import Carrier, grid_in, spec, value_of, wrap_piece
-from ...tensor.spec import Form, Spec, copy_form
+from ...tensor.base import ShardTensorBase, mesh_of_op, spec, value_of, wrap_piece
+from ...tensor.spec import Spec, TensorMeta, copy_form
 from ..common import accumulating, aten, piece_of, unexpanded
 from ..random_bits import draw_key
 from .kernels import ALIGNMENT, CUDNN, FLASH, ON_CPU, Kernel, has_fused_kernels, kernel_for, wants_math
@@ -48,13 +48,13 @@ class _OnKernel(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, kernel: Kernel
     ) -> Any:
         with private.below_autograd():
-            ctx.grid = grid = grid_in([q, k, v, mask])
-            queries, keys = (value_of(tensor, grid).spec for tensor in (q, k))
-            masks = None if mask is None else value_of(mask, grid).spec
-            ctx.ring, ctx.scale = RingAttention(grid, queries, keys, masks, causal, kernel), scale
+            ctx.mesh = mesh = mesh_of_op([q, k, v, mask])
+            queries, keys = (value_of(tensor, mesh).spec for tensor in (q, k))
+            masks = None if mask is None else value_of(mask, mesh).spec
+            ctx.ring, ctx.scale = RingAttention(mesh, queries, keys, masks, causal, kernel), scale
             out, lse = ctx.ring.forward(q, k, v, attn_mask=mask, scale=scale)
             layout = spec(out).layout
-            out = wrap_piece(piece_of(out, layout, grid), layout, grid, _result_form(queries.form, kernel))
+            out = wrap_piece(piece_of(out, layout, mesh), layout, mesh, _result_form(queries.form, kernel))
         ctx.save_for_backward(q, k, v, out, lse, mask)
         return out
 
@@ -67,14 +67,14 @@ class _OnKernel(torch.autograd.Function):
         return *grads, *[None] * (7 - len(grads))
 
 
-def _result_form(q: Form, kernel: Kernel) -> Form:
+def _result_form(q: TensorMeta, kernel: Kernel) -> TensorMeta:
     """With the strides that torch's kernel gives, on which a model's next `view` may rely."""
     if kernel in (FLASH, CUDNN):
         return copy_form(q)
     if q.device.type == "cpu" or q.dtype == torch.float64:  # torch takes the unfused form
-        return Form.contiguous(q.shape, q.dtype, q.device)
+        return TensorMeta.contiguous(q.shape, q.dtype, q.device)
     batch, heads, tokens, width = q.shape
-    return Form(q.shape, (tokens * heads * width, width, heads * width, 1), 0, q.dtype, q.device)
+    return TensorMeta(q.shape, (tokens * heads * width, width, heads * width, 1), 0, q.dtype, q.device)
 
 
 def _in_four_dims(tensor: Tensor, batch: torch.Size, broadcasts: bool = False) -> Tensor:
@@ -102,7 +102,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Bring every call to one form that has a rule, before torch chooses a backend or builds all scores."""
     q, k, v, mask, device = query, key, value, attn_mask, query.device.type
-    if all(tensor._value.peek().loose for tensor in (q, k, v, mask) if isinstance(tensor, Carrier)):
+    if all(tensor._value.peek().loose for tensor in (q, k, v, mask) if isinstance(tensor, ShardTensorBase)):
         q, k, v, mask = to_plain(q), to_plain(k), to_plain(v), None if mask is None else to_plain(mask)
         return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
@@ -155,18 +155,18 @@ def scaled_dot_product_attention(
 @rule(FLASH_ON_CPU)
 def attention(
     call: Call, q: Spec, k: Spec, v: Spec, p: float = 0, causal: bool = False, **options: Any
-) -> Runner | None:
+) -> OpPlan | None:
     if p or k.shape[HEADS] != q.shape[HEADS] or all(operand.loose for operand in call.specs):
         return None
-    forms = [copy_form(q.form), Form.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
-    return composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal, ON_CPU).forward, forms)
+    forms = [copy_form(q.form), TensorMeta.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
+    return decomposed(call, RingAttention(call.mesh, q, k, options.get("attn_mask"), causal, ON_CPU).forward, forms)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, *args: Any, **options: Any) -> Runner | None:
+def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, *args: Any, **options: Any) -> OpPlan | None:
     p, causal = args[-2:]
     return (
         None
         if p or k.shape[HEADS] != q.shape[HEADS]
-        else composed(call, RingAttention(call.grid, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
+        else decomposed(call, RingAttention(call.mesh, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
     )

@@ -12,6 +12,7 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from ...data.statistics import Scaler, Statistics
+from ...errors import UserError
 from ...runtime import job
 from . import store
 from .store import Checkpoint, Damaged
@@ -69,7 +70,7 @@ def check_same_run(saved: Checkpoint, description: dict[str, Any]) -> None:
     for part, what in (("config", "other keys"), ("data", "other data")):
         changes = differences(saved.record[part], description[part], FREE)
         if lines := "".join(f"\n  {key} was {old}, and is now {new}" for key, old, new in changes):
-            raise job.UserError(
+            raise UserError(
                 f"run.dir={saved.path.parents[1]} holds a run with {what}:{lines}\n"
                 "Undo that to resume it, or give another run.dir."
             )
@@ -102,7 +103,7 @@ def newest(folder: Path, alone: bool = False) -> tuple[Checkpoint | None, list[P
         return saved, list(damage)
     if damage:
         lines = "".join(f"\n  {path.name}: {fault}" for path, fault in damage.items())
-        raise job.UserError(
+        raise UserError(
             f"every checkpoint in {folder} is damaged:{lines}\n"
             "Nothing was changed. Restore one from a backup, or give another run.dir."
         )

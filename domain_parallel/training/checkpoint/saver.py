@@ -17,6 +17,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.planner import WriteItemType
 
+from ...errors import UserError
 from ...runtime import job
 from .. import disk
 from . import store
@@ -120,7 +121,7 @@ class Saver:
         partial, what = self._hidden(path), f"the checkpoint {path}"
         pieces = (piece for index, piece in snapshot.pieces.items() if index.fqn in finite)
         if not all(job.collect(all(piece.isfinite().all() for piece in pieces), self._group)):
-            raise job.UserError(f"the weights are not finite after step {step}. Try a lower optimizer.lr.")
+            raise UserError(f"the weights are not finite after step {step}. Try a lower optimizer.lr.")
         writer, problem = Writer(partial, what), job.Problem()
         with problem.held(), disk.writing(what):
             try:
@@ -135,7 +136,7 @@ class Saver:
                     self._commit(step, partial, path, sums)
             shutil.rmtree(partial, ignore_errors=True)
         if message := job.collect(problem.error and str(problem.error), self._group)[0]:
-            raise job.UserError(f"{message} Earlier checkpoints are intact, and the same command resumes.")
+            raise UserError(f"{message} Earlier checkpoints are intact, and the same command resumes.")
 
     def _commit(self, step: int, partial: Path, path: Path, sums: dict[str, str]) -> None:
         record = {"format_version": store.FORMAT_VERSION, "step": step, **self.record}

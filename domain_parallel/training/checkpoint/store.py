@@ -18,6 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
+from ...errors import UserError
 from ...runtime import job
 
 FORMAT_VERSION = 1
@@ -62,7 +63,7 @@ def refuse_if_newer(path: Path) -> None:
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return  # damage, which matters only if this checkpoint is needed
     if type(version) is int and version > FORMAT_VERSION:
-        raise job.UserError(
+        raise UserError(
             f"{path} has format version {version}, but this domain-parallel reads version {FORMAT_VERSION}. "
             "Upgrade it, or give another run.dir."
         )
@@ -143,7 +144,7 @@ class Checkpoint:
             if isinstance(cause, job.Stopped):
                 raise cause from None
             reason = "it holds more than plain values" if isinstance(cause, pickle.UnpicklingError) else cause
-            raise job.UserError(f"cannot load the checkpoint {self.path}: {reason}") from error
+            raise UserError(f"cannot load the checkpoint {self.path}: {reason}") from error
 
     def read_whole(self, prefix: str) -> State:
         """The entries whose names begin with `prefix`, without it, as plain tensors on the CPU."""

@@ -11,7 +11,7 @@ from typing import NoReturn
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from .files import SUFFIXES, find_config
 
 # Hydra's grammar gives a meaning to brackets, commas and more, and refuses accents. These values bypass it.

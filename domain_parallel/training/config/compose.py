@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from domain_parallel.models import POINT_MODELS
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from .arguments import PATHS, parse_arguments
 from .files import NAMED, OURS, ROOT, UserConfigs
 from .schema import AUTO, COUNT, NAMES, POSITIVE, Check, is_count, is_sizes, is_text

@@ -13,7 +13,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ...runtime.job import UserError
+from ...errors import UserError
 
 OURS = "train"  # the name of our own defaults, which a user's file may have as well
 ROOT, THEIRS = "_root_", "_user_"  # our defaults and then the user's file; and that file

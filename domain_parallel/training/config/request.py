@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from ...runtime.job import UserError
+from ...errors import UserError
 from .compose import as_path, literal, load_config
 
 # Keys of `train` that say where and how to compute. Those of `predict` never come from the run,

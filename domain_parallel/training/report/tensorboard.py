@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...errors import UserError
 from ...runtime import job
 from .. import disk
 
 
-class Board:
+class TensorBoard:
     def __init__(self, folder: Path, wanted: bool) -> None:
         self.path = folder / "tensorboard"
         self._kind: Any = None
@@ -18,7 +19,7 @@ class Board:
             try:
                 from torch.utils.tensorboard import SummaryWriter
             except ImportError as error:
-                raise job.UserError(
+                raise UserError(
                     "run.tensorboard needs the extra 'tensorboard': pip install \"domain-parallel[tensorboard]\""
                 ) from error
             self._kind = SummaryWriter

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ... import init_mesh
 from ...data.points.loading import FOR_POINTS, holds_points
+from ...errors import UserError
 from ...runtime import job
 from ..checkpoint import resume
 from ..config.compose import domain_shape, on_points, ranks_wanted
@@ -21,7 +22,7 @@ def build_mesh(config: DictConfig) -> DeviceMesh:
     if config.mesh.domain is None and not config.mesh.get("ranks"):
         config.mesh.domain = max(1, job.size() // config.mesh.data)
     if ranks_wanted(config) != job.size():
-        raise job.UserError(
+        raise UserError(
             f"mesh.data={config.mesh.data} and mesh.domain={config.mesh.domain} make {ranks_wanted(config)} rank(s), "
             f"but the job has {job.size()}. Change the mesh, or the number of processes that torchrun starts."
         )
@@ -34,10 +35,10 @@ def open_task(config: DictConfig, mesh: DeviceMesh, trained: Trained | None = No
         return PointTask(config, mesh, trained)
     try:
         return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained)
-    except job.UserError as error:
+    except UserError as error:
         if trained or not (config.data.path and holds_points(config.data)):
             raise
-        raise job.UserError(f"{error}\nThe data seem to be points. For those, use {FOR_POINTS}.") from error
+        raise UserError(f"{error}\nThe data seem to be points. For those, use {FOR_POINTS}.") from error
 
 
 def check_same_data(task: Task[Any]) -> None:
@@ -45,7 +46,7 @@ def check_same_data(task: Task[Any]) -> None:
     seen = job.collect(task.fingerprint())
     for rank, fields in enumerate(seen):
         if fields != seen[0]:
-            raise job.UserError(
+            raise UserError(
                 f"the ranks' pieces do not fit together: rank 0 reads {seen[0]}, but rank {rank} reads {fields}. "
                 "Give every node the same files and keys."
             )
@@ -56,6 +57,4 @@ def check_same_keys(config: DictConfig) -> None:
     seen = job.collect(resume.as_json(OmegaConf.to_container(config)))
     for rank, own in enumerate(seen):
         for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir", "predict.output")):
-            raise job.UserError(
-                f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys."
-            )
+            raise UserError(f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys.")

@@ -8,6 +8,7 @@ import numpy as np
 from ...data.examples import Block, Examples
 from ...data.slabs import Slabs
 from ...data.statistics import Statistics
+from ...errors import UserError
 from ...runtime import job
 from ..report.pictures import thumbnails
 from .spectra import Spectrum, spectra
@@ -90,10 +91,8 @@ class Scorer:
     def scores(self) -> Scores:
         sums, (error, norm) = dict(zip(SUMS, job.total(self.sums))), job.total(np.concatenate(self.norms, 1))
         if not sums["weight"][0].any():
-            raise job.UserError(f"the test split of {self.examples.targets[0].path} has only missing values.")
+            raise UserError(f"the test split of {self.examples.targets[0].path} has only missing values.")
         if not np.isfinite(error).all():
-            raise job.UserError(
-                "the predictions for the test split are not finite. Check its values, and optimizer.lr."
-            )
+            raise UserError("the predictions for the test split are not finite. Check its values, and optimizer.lr.")
         relative = np.sqrt(error[norm > 0] / norm[norm > 0])
         return Scores(len(norm), float(relative.mean()) if len(relative) else None, sums, self.preview, self.spectra)

@@ -19,7 +19,7 @@ from ...data.rollout import roll_out
 from ...data.slabs import Slabs
 from ...data.statistics import Statistics, compute_statistics
 from ...data.writing import PredictionWriter
-from ...runtime.job import UserError
+from ...errors import UserError
 from ..config.compose import domain_shape
 from ..model import build_model
 from ..report.terminal import describe_cut

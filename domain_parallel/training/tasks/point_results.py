@@ -9,6 +9,7 @@ import numpy as np
 from ...data.examples import Block
 from ...data.points.clouds import Clouds
 from ...data.statistics import Statistics
+from ...errors import UserError
 from ...runtime import job
 from .base import Results, Section
 from .results import MOST_LISTED
@@ -38,11 +39,9 @@ class PointScorer:
         """All ranks call this. `owners` has the piece of each of this rank's rows of the first sample."""
         count, norm, error, baseline, absolute = job.total(self.sums)
         if not count.any():
-            raise job.UserError(f"the test split of {self.clouds.path} has only missing values.")
+            raise UserError(f"the test split of {self.clouds.path} has only missing values.")
         if not np.isfinite(error).all():
-            raise job.UserError(
-                "the predictions for the test split are not finite. Check its values, and optimizer.lr."
-            )
+            raise UserError("the predictions for the test split are not finite. Check its values, and optimizer.lr.")
         nonzero = norm.sum(1) > 0
         relative = float(np.sqrt(error[nonzero].sum(1) / norm[nonzero].sum(1)).mean()) if nonzero.any() else None
         rmse, baseline_rmse = (math.sqrt(squares.sum() / count.sum()) for squares in (error, baseline))

@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from domain_parallel.models import POINT_MODELS
 
 from ... import ShardTensor, partition
-from ...comm.collectives import start_reduce
-from ...comm.mesh import grid_of
+from ...comm.collectives import start_all_reduce
+from ...comm.mesh import mesh_info
 from ...data.arrays import Limit
 from ...data.examples import Block
 from ...data.points.clouds import Clouds
@@ -28,6 +28,7 @@ from ...data.points.writing import PointWriter
 from ...data.statistics import Scaler, Statistics
 from ...data.stores import STORES
 from ...data.writing import PredictionWriter
+from ...errors import UserError
 from ...runtime import job
 from ..model import FieldToField, model_for
 from ..trained import Trained
@@ -45,7 +46,7 @@ class PointsToPoints(FieldToField):
         y, expected = self.module(x, positions), (*x.shape[:2], self.out_channels)
         if not isinstance(y, Tensor) or y.shape != expected:
             found = tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__
-            raise job.UserError(f"the model returned {found}, but the targets have shape {expected}. Change model.*.")
+            raise UserError(f"the model returned {found}, but the targets have shape {expected}. Change model.*.")
         return y
 
 
@@ -58,10 +59,10 @@ class PointTask(Task[list[Group]]):
     def __init__(self, config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> None:
         self.config, self.trained, self.shares = config, trained, Shares(mesh, Limit(config.data.limit_gb))
         if config.model.name not in (*POINT_MODELS, "custom"):
-            raise job.UserError(f"model={config.model.name} needs a grid. With data.positions, use {FOR_POINTS}.")
+            raise UserError(f"model={config.model.name} needs a grid. With data.positions, use {FOR_POINTS}.")
         if trained:
             if config.predict.steps > 1:
-                raise job.UserError("steps is for a forecast, and this run is a regression at points.")
+                raise UserError("steps is for a forecast, and this run is a regression at points.")
             self.clouds = self.test = load_unlabelled_clouds(config.data, config.task, trained.outline)
         else:
             self.clouds, self.test = load_clouds(config.data, config.task)
@@ -134,9 +135,9 @@ class PointTask(Task[list[Group]]):
             return loss
         # Gradients are averaged over the replicas later; the value that is logged, here.
         own = (loss.full_tensor() if isinstance(loss, ShardTensor) else loss).detach()
-        grid = grid_of(self.shares.slabs.mesh)
+        grid = mesh_info(self.shares.slabs.mesh)
         assert grid.data_axis is not None
-        return loss + (start_reduce(grid, own, (grid.data_axis,))() / self.shares.replicas - own)
+        return loss + (start_all_reduce(grid, own, (grid.data_axis,))() / self.shares.replicas - own)
 
     def _predictions(self, model: nn.Module, clouds: Clouds) -> Iterator[tuple[Sequence[int], Predicted]]:
         """Each batch's indices, and this replica's part of it, in the data's units."""
