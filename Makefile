@@ -5,7 +5,8 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 MODELS_VENV ?= .ci/venv/models
 # What runs on GPUs and on their stand-in. `DEVICE_TESTS=tests` takes every test that has ranks, and twice as long.
-DEVICE_TESTS ?= tests/cuda $(addprefix tests/test_,$(addsuffix .py,lists parameters edges models neighborhood examples))
+DEVICE_TESTS ?= tests/cuda tests/ops/test_lists.py tests/ops/test_neighborhood.py tests/api/test_parameters.py \
+	tests/api/test_edges.py tests/models/test_models.py tests/test_examples.py
 
 .PHONY: demo test test-slow test-standin test-gpu test-models op-table benchmark lint setup
 
@@ -29,8 +30,9 @@ test-gpu: $(VENV)/.installed
 
 # Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
 test-models: $(MODELS_VENV)/.installed-models
-	$(MODELS_VENV)/bin/python -m pytest tests/test_other_models.py tests/test_dtensor.py tests/test_edges.py \
-		tests/test_tensor.py tests/test_ops.py tests/test_lists.py tests/test_parameters.py -k "not uneven and not on_one_rank"
+	$(MODELS_VENV)/bin/python -m pytest tests/models/test_other_models.py tests/api/test_dtensor.py tests/api/test_edges.py \
+		tests/api/test_tensor.py tests/api/test_parameters.py tests/ops/test_ops.py tests/ops/test_lists.py \
+		-k "not uneven and not on_one_rank"
 
 # In the environment that has PhysicsNeMo, so that all libraries run on one torch. On GPUs if there are any.
 benchmark: $(MODELS_VENV)/.installed-models

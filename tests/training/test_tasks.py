@@ -217,7 +217,7 @@ def test_a_coarse_file_is_refined_to_the_grid_of_training(ranks, run_of, tmp_pat
 
 
 def test_the_manuals_plain_pytorch_gives_what_predict_writes(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/prediction.md").read_text(), re.S)
+    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/prediction.md").read_text(), re.S)
     x = torch.rand(5, 6, 7, generator=torch.Generator().manual_seed(0))
     torch.save({"x": x, "y": 3 + x.cumsum(1)}, tmp_path / "train.pt")
     torch.save({"x": x}, tmp_path / "new.pt")
