@@ -1,13 +1,13 @@
 """Small data sets, and a quick way to load them."""
 
-import copy
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import xarray
-from omegaconf import OmegaConf
 
 from domain_parallel.data.loading import load_examples
+from domain_parallel.training.checkpoint.resume import describe
 from domain_parallel.training.config.compose import load_config
 
 GLOBE = ("time", "level", "latitude", "longitude")
@@ -37,14 +37,14 @@ def weather(frames=10):
 
 @functools.cache
 def _defaults():
-    return load_config([]).data
+    return describe(load_config([]), {})["config"]["data"]
 
 
 def keys(path, history=0, **data):
     """The `data` and `task` sections, without the time that hydra takes."""
-    config = copy.deepcopy(_defaults())
-    config.merge_with({"path": path and str(path), **data})
-    return config, OmegaConf.create({"history": history})
+    pde = SimpleNamespace(**_defaults()["pde"] | data.pop("pde", {}))
+    section = _defaults() | {"path": path and str(path), "pde": pde} | data
+    return SimpleNamespace(**section), SimpleNamespace(history=history)
 
 
 def load(path, history=0, **data):

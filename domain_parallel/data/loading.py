@@ -29,7 +29,7 @@ def load_examples(data: DictConfig, task: DictConfig) -> tuple[Examples, Example
 
 def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
     if not name:
-        embedded = pde_arrays(data.pde.samples, data.pde.grid, data.pde.get("channels"))
+        embedded = pde_arrays(data.pde.samples, data.pde.grid, getattr(data.pde, "channels", None))
         return Source(Path("the embedded data set"), embedded, data.axes)
     path = Path(name).expanduser()
     files = {file: open_arrays(file, limit) for file in find_files(path)}
@@ -40,7 +40,7 @@ def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
 
 
 def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit) -> tuple[Examples, Examples]:
-    history = task.get("history", 0)
+    history = getattr(task, "history", 0)
     if history is None:  # a diffusion model forecasts where nothing else is there to be predicted
         history = 0 if data.coarsen > 1 or data.targets or source.has_pair(data.inputs) else USUAL_HISTORY
     if history:
@@ -74,7 +74,7 @@ def load_unlabelled(
     A forecast starts from the last frames, or from every run of `task.history` frames. A file to downscale may be
     `coarse` already.
     """
-    history, limit = task.get("history") or 0, Limit(data.limit_gb)
+    history, limit = outline.get("history", getattr(task, "history", 0)), Limit(data.limit_gb)
     source = open_source(data.path, data, limit)
     given, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
     if history or data.coarsen > 1:  # the first inputs are made of the targets' own arrays

@@ -11,7 +11,7 @@ from .arrays import REAL, Array, Coordinate
 from .examples import Examples
 from .fields import Field
 
-Outline = dict[str, list[dict[str, Any]]]
+Outline = dict[str, Any]
 
 
 def outline_of(examples: Examples) -> Outline:
@@ -29,7 +29,8 @@ def outline_of(examples: Examples) -> Outline:
             "levels": {dim: [plain_values(own.values).tolist(), plain_attrs(own.attrs)] for dim, own in levels.items()},
         }
 
-    return {"inputs": list(map(entry, examples.inputs)), "targets": list(map(entry, examples.targets))}
+    inputs, targets = list(map(entry, examples.inputs)), list(map(entry, examples.targets))
+    return {"inputs": inputs, "targets": targets, "history": examples.history}
 
 
 def outlined_field(entry: Mapping[str, Any]) -> Field:

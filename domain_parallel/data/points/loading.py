@@ -20,7 +20,6 @@ from .source import POSITIONS, PointSource, groups_in
 
 GRID = "grid"  # as data.positions
 FOR_POINTS = "model=transolver or model=gno"
-GRID_KEYS: dict[str, Any] = {"axes": None, "join": None, "coarsen": 1, "periodic": [], "latitude_weights": False}
 EMBEDDED = Path("the embedded flow past a cylinder")
 FEWEST_GRID_POINTS = 17  # a smaller grid is more likely the channels of points whose positions have another name
 
@@ -88,8 +87,15 @@ def load_clouds(data: DictConfig, task: DictConfig, split: bool = True) -> tuple
 
 
 def _of_files(data: DictConfig, positions: list[str], split: bool) -> tuple[Clouds, Clouds]:
-    for key, default in GRID_KEYS.items():
-        if data[key] != default:
+    for_grids = {
+        "axes": data.axes is not None,
+        "join": data.join,
+        "coarsen": data.coarsen > 1,
+        "periodic": data.periodic,
+        "latitude_weights": data.latitude_weights,
+    }
+    for key, is_set in for_grids.items():
+        if is_set:
             raise UserError(f"data.{key} is for fields on a grid. Leave it out, or set data.positions={GRID}.")
     path, sources = open_sources(data.path, data, positions)
     inputs, targets = list(data.inputs), list(data.targets)

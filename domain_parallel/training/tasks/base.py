@@ -41,6 +41,7 @@ class Task(ABC, Generic[AnyBatch]):
     """
 
     statistics: Statistics  # neutral, until the trainer sets them
+    history: int = 0  # the value of `task.history`, which the data settles where the configuration has null
 
     @abstractmethod
     def __len__(self) -> int:

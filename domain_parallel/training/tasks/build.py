@@ -1,8 +1,9 @@
 """From a configuration to its mesh and its task."""
 
+import math
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from torch.distributed.device_mesh import DeviceMesh
 
 from ... import init_mesh
@@ -10,7 +11,7 @@ from ...data.points.loading import FOR_POINTS, holds_points
 from ...errors import UserError
 from ...runtime import job
 from ..checkpoint import resume
-from ..config.compose import domain_shape, on_points, ranks_wanted
+from ..config.compose import domain_shape, on_points
 from ..trained import Trained
 from .base import Task
 from .diffusion import Diffusion
@@ -19,14 +20,17 @@ from .points import PointTask
 
 
 def build_mesh(config: DictConfig) -> DeviceMesh:
-    if config.mesh.domain is None and not config.mesh.get("ranks"):
-        config.mesh.domain = max(1, job.size() // config.mesh.data)
-    if ranks_wanted(config) != job.size():
+    """The mesh of the `mesh` keys. Where they leave the domain open, it takes all the ranks that there are."""
+    domain, data, shape = config.mesh.domain, config.mesh.data, domain_shape(config)
+    if domain is None and not config.mesh.ranks:
+        domain = max(1, job.size() // data)
+        shape = (domain,)
+    if data * math.prod(shape) != job.size():
         raise UserError(
-            f"mesh.data={config.mesh.data} and mesh.domain={config.mesh.domain} make {ranks_wanted(config)} rank(s), "
+            f"mesh.data={data} and mesh.domain={domain} make {data * math.prod(shape)} rank(s), "
             f"but the job has {job.size()}. Change the mesh, or the number of processes that torchrun starts."
         )
-    return init_mesh(domain=domain_shape(config), data=config.mesh.data)
+    return init_mesh(domain=shape, data=data)
 
 
 def open_task(config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> Task[Any]:
@@ -54,7 +58,7 @@ def check_same_data(task: Task[Any]) -> None:
 
 def check_same_keys(config: DictConfig) -> None:
     """Each node has a command line of its own. Only paths may differ."""
-    seen = job.collect(resume.as_json(OmegaConf.to_container(config)))
+    seen = job.collect(resume.describe(config, {})["config"])
     for rank, own in enumerate(seen):
         for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir", "predict.output")):
             raise UserError(f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys.")

@@ -34,7 +34,7 @@ Predictor = Callable[[Tensor], Tensor]  # from a normalised input to its normali
 
 def slabs_of(config: DictConfig, mesh: DeviceMesh) -> Slabs:
     if (speeds := config.mesh.speeds) is not None and len(speeds) != mesh.size():
-        raise UserError(f"mesh.speeds={speeds} must have a number for each of the {mesh.size()} rank(s).")
+        raise UserError(f"mesh.speeds={list(speeds)} must have a number for each of the {mesh.size()} rank(s).")
     return Slabs(mesh, config.mesh.align, speeds)
 
 
@@ -50,13 +50,12 @@ class GridTask(Task[Batch]):
             )
         else:
             train, self.test = load_examples(config.data, config.task)
-            self.examples = train.ahead(config.task.get("steps", 1))
-            if "history" in config.task:
-                config.task.history = train.history
+            self.examples = train.ahead(getattr(config.task, "steps", 1))
+        self.history = self.examples.history
         first, cut = self.examples.inputs[0], domain_shape(config)
         if len(cut) > len(first.grid):
             raise UserError(
-                f"mesh.domain={config.mesh.domain} cuts {len(cut)} axes, but the grid of {first} has "
+                f"mesh.domain={list(cut)} cuts {len(cut)} axes, but the grid of {first} has "
                 f"{len(first.grid)}. Use mesh.domain={math.prod(cut)}."
             )
         self.statistics = trained.statistics if trained else Statistics.neutral(self.examples)
@@ -141,7 +140,8 @@ class GridTask(Task[Batch]):
                 yield own, batch, [steps(batch, own, member) for member in range(self.members or 1)]
 
     def evaluate(self, model: nn.Module) -> Results:
-        groups = by_reach(self.test, self.config.task.get("rollout", 1), self.config.task.get("test_examples"))
+        task = self.config.task
+        groups = by_reach(self.test, getattr(task, "rollout", 1), getattr(task, "test_examples", None))
         scorer = Scorer(self.test, self.slabs, self.statistics, max(examples.steps for examples, _ in groups))
         for examples, indices in groups:
             for own, batch, members in self._ensembles(model, examples, indices):
