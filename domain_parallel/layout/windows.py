@@ -1,14 +1,53 @@
-"""Sliding windows along one dim: which rows of the input and of the output touch each other."""
+"""Sliding windows: which rows of the input and of the output touch each other, and the halos that follow."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
 from typing import NamedTuple
 
-from .cut import Split
+from .cut import Box, Coordinate, Layout, Runs, Split
+
+Frame = tuple[range, ...]  # the global rows of a block along some dims; empty if there is no block
+Reach = Callable[[range], range | Runs]  # the rows of one tensor that some rows of another depend on
+Subscript = tuple[EllipsisType | slice, ...]
 
 
-def intersection(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
+def frame_of(box: Box | None, dims: Iterable[int]) -> Frame:
+    return tuple(box[dim][0] for dim in dims) if box else ()
+
+
+def intersect(a: Iterable[range], b: Iterable[range]) -> Frame:
+    return tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
+
+
+def within(frame: Iterable[range], rows: Iterable[range]) -> Subscript:
+    """The subscript of `rows` in a block whose last dims hold `frame`."""
+    return ..., *(slice(b.start - a.start, b.stop - a.start) for a, b in zip(frame, rows, strict=True))
+
+
+def pad_widths(frame: Frame, to: Frame) -> list[int]:
+    """The widths for `F.pad` that turn a block whose last dims hold `frame` into one that holds `to`."""
+    return [n for a, b in zip(frame[::-1], to[::-1], strict=True) for n in (a.start - b.start, b.stop - a.stop)]
+
+
+def widened(rows: range, width: int, extent: int, periodic: bool) -> Runs:
+    """`rows` with `width` more on each side, which wrap round the domain's edges or stop there."""
+    start, stop = rows.start - width, rows.stop + width
+    laps = range(start // extent * extent, stop, extent) if periodic else [0]
+    return tuple(range(max(start - lap, 0), min(stop - lap, extent)) for lap in laps)
+
+
+def halo_box(source: Layout, target: Layout, reach: Mapping[int, Reach], coordinate: Coordinate) -> Box | None:
+    """The indices of `source` that a rank's piece of `target` depends on, or None if there are none."""
+    if (held := target.box(coordinate)) is None:
+        return None
+    box = [source.runs(dim, coordinate) for dim in range(len(source.shape))]
+    for dim, rows_for in reach.items():
+        if not (rows := rows_for(held[dim][0])):
+            return None
+        box[dim] = (rows,) if isinstance(rows, range) else rows
+    return tuple(box)
 
 
 class Window(NamedTuple):

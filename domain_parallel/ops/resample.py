@@ -8,24 +8,27 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from .._torch import private
+from ..comm.halo import Halo
 from ..comm.mesh import MeshInfo
-from ..comm.redistribute import RedistributePlan
 from ..dispatch import saved_specs
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
-from ..layout.cut import Box, Coordinate, Layout, Shape
+from ..layout.cut import Layout, Shape
 from ..layout.recut import scaled, to_intervals
 from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, like_kernel, per_dim, piece_of, spatial_dims
 
-Tensor = torch.Tensor
+T = TypeVar("T")
+Entries = tuple[Tensor, Tensor, Tensor]  # the rows, columns and values of a sparse matrix
 
 NAMES = [
     *(f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
@@ -47,6 +50,7 @@ class _Map(NamedTuple):
 
     @property
     def sizes(self) -> tuple[Shape, Shape]:
+        """The sizes that it maps from and to."""
         return (self.outputs, self.inputs) if self.backward else (self.inputs, self.outputs)
 
     def __call__(self, tensor: Tensor, active: list[int]) -> Tensor:
@@ -55,17 +59,16 @@ class _Map(NamedTuple):
         if tensor.shape[-1] == 1 and count - 1 not in active:  # the antialiasing kernels go wrong on a width of one
             return self(tensor.expand(*tensor.shape[:-1], 2), active)[..., :1]
 
-        def chosen(values: Any, otherwise: Any) -> list[Any]:
+        def chosen(values: Sequence[T], otherwise: Sequence[T]) -> list[T]:
             return [values[dim] if dim in active else otherwise[dim] for dim in range(count)]
 
         shape = [*tensor.shape[:-count], *chosen(self.inputs, tensor.shape[-count:])]
         named = dict(self.options, output_size=chosen(self.outputs, shape[-count:]), input_size=shape)
         named.update((name, chosen(named[name], [value] * count)) for name, value in NEUTRAL.items() if name in named)
-        op = getattr(aten, self.name + "_backward" * self.backward).default
+        op = getattr(aten, f"{self.name}_backward" if self.backward else self.name).default
         _, *others = private.argument_names(op)
-        named.update(
-            zip([name for name in others if name.startswith("scales")], chosen(named["scales"], [None] * count))
-        )
+        scales = [name for name in others if name.startswith("scales")]
+        named.update(zip(scales, chosen(named["scales"], [None] * count)))
         if "self" in others:
             named["self"] = tensor.new_empty(shape)
         return op(tensor.contiguous(), *(named[name] for name in others))
@@ -81,8 +84,8 @@ def _options(named: dict[str, Any], count: int) -> tuple[tuple[str, Any], ...]:
     return tuple(options.items())
 
 
-def _probe(linear: _Map, dim: int, teeth: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The rows, columns and values of the map's matrix, if its band is no wider than `teeth`."""
+def _probe(linear: _Map, dim: int, teeth: int, dtype: torch.dtype) -> Entries | None:
+    """The map's matrix along `dim`, if its band is no wider than `teeth`."""
     sources, targets = (sizes[dim] for sizes in linear.sizes)
     combs = (torch.arange(sources) % teeth == torch.arange(teeth)[:, None]).to(dtype)
     test = torch.arange(sources, dtype=dtype).mul(0.7).sin()
@@ -96,7 +99,7 @@ def _probe(linear: _Map, dim: int, teeth: int, dtype: torch.dtype) -> tuple[Tens
 
 
 @functools.lru_cache(maxsize=128)
-def _matrix(linear: _Map, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _matrix(linear: _Map, dim: int, dtype: torch.dtype) -> Entries:
     sources, targets = (sizes[dim] for sizes in linear.sizes)
     if sources > 32 * targets:  # the transpose has the narrower band
         columns, rows, values = _matrix(linear._replace(backward=not linear.backward), dim, dtype)
@@ -105,9 +108,6 @@ def _matrix(linear: _Map, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor,
     while (matrix := _probe(linear, dim, min(teeth, sources), dtype)) is None:
         teeth *= 4
     return matrix
-
-
-Entries = tuple[Tensor, Tensor, Tensor]
 
 
 def _differing_rows(a: Entries, b: Entries, width: int) -> Tensor:
@@ -131,17 +131,13 @@ class _Band:
         others: tuple[int, ...],
         source: Layout,
         target: Layout,
-        dtype: Any,
+        dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         self.at = dim - len(source.shape) + len(linear.inputs)
         rows, columns, values = _matrix(linear, self.at, dtype)
-        self.linear, self.others, self.dim, self.grows = (
-            linear,
-            list(others),
-            dim,
-            target.shape[dim] >= source.shape[dim],
-        )
+        self.linear, self.others, self.dim = linear, list(others), dim
+        self.grows = target.shape[dim] >= source.shape[dim]
         long, short = (target, source) if self.grows else (source, target)
         along_long, along_short = (rows, columns) if self.grows else (columns, rows)
 
@@ -151,16 +147,10 @@ class _Band:
             reached = along_short[mine]
             return mine, range(int(reached.min()), int(reached.max()) + 1) if len(mine) else range(0)
 
-        def wants(coordinate: Coordinate) -> Box | None:
-            if not long.holds(coordinate):
-                return None
-            reached = (entries(long.runs(dim, coordinate)[0])[1],)
-            return tuple(reached if d == dim else short.runs(d, coordinate) for d in range(len(short.shape)))
-
-        self.route, self.shape = RedistributePlan(mesh, short, wants), target.local_shape(mesh.me)
-        held = long.runs(dim, mesh.me)[0] if long.holds(mesh.me) else range(0)
+        self.halo = Halo(mesh, short, long, {dim: lambda rows: entries(rows)[1]})
+        self.shape = target.local_shape(mesh.me)
+        (held,) = self.halo.target_frame or [range(0)]
         mine, reached = entries(held)
-        self.block = [len(reached) if d == dim else size for d, size in enumerate(short.local_shape(mesh.me))]
         rows, columns, values = rows[mine], columns[mine], values[mine]
         self.local: _Map | None = None
         if reached and source.holds(mesh.me) and target.holds(mesh.me):
@@ -178,15 +168,16 @@ class _Band:
         self.chunks = list(zip(*(part.to(device).split(len(held)) for part in parts))) if len(rows) else []
 
     def _try_kernel(self, entries: Entries, inputs: range, outputs: range) -> Tensor | None:
-        """The rows that the kernel would get wrong, if they are few. It is then `self.local`."""
+        """Set `self.local` to the kernel on this piece, if that gets few rows wrong, and return those rows."""
         whole = [sizes[self.at] for sizes in self.linear.sizes]
         if len(inputs) * whole[1] != len(outputs) * whole[0]:
             return None
         if min(len(inputs), len(outputs)) == 1:  # beside other dims, the antialiasing kernels go wrong on it
             return None
-        pairs = zip(self.linear.sizes, (inputs, outputs), strict=True)
-        sizes = [(*size[: self.at], len(rows), *size[self.at + 1 :]) for size, rows in pairs]
-        local = self.linear._replace(inputs=sizes[self.linear.backward], outputs=sizes[not self.linear.backward])
+        lengths = (len(outputs), len(inputs)) if self.linear.backward else (len(inputs), len(outputs))
+        sizes = zip((self.linear.inputs, self.linear.outputs), lengths, strict=True)
+        before, after = ((*size[: self.at], length, *size[self.at + 1 :]) for size, length in sizes)
+        local = self.linear._replace(inputs=before, outputs=after)
         try:
             rows, columns, values = _matrix(local, self.at, entries[2].dtype)
         except RuntimeError:  # pooling has another idea of the result's size
@@ -198,7 +189,7 @@ class _Band:
         return wrong
 
     def _rows(self, block: Tensor) -> Tensor:
-        """The rows `self.computed`."""
+        """Compute the rows `self.computed` from the map's entries."""
         early = self.others and self.local is None and self.grows  # the other dims' kernel goes where rows are fewest
         block = self.linear(block, self.others) if early else block
         out = block.new_zeros([len(self.computed) if d == self.dim else size for d, size in enumerate(block.shape)])
@@ -207,22 +198,22 @@ class _Band:
         return self.linear(out, self.others) if self.others and not early else out
 
     def __call__(self, piece: Tensor) -> Tensor:
-        delivery = self.route.start(piece) if self.grows else None
+        work = self.halo.start(piece) if self.grows else None
         out = self.local(piece, [*self.others, self.at]) if self.local else None
         if out is not None and len(self.wrong):
             out.index_fill_(self.dim, self.wrong, 0)
-        if delivery is None:
-            if out is not None and not (self.chunks or self.route.sends or self.route.receives):
+        if work is None:
+            if out is not None and not self.chunks and self.halo.is_local:
                 return out
-            block = piece.new_zeros(self.block)
+            block = piece.new_zeros(self.halo.shape)
             if self.chunks:
                 block.index_copy_(self.dim, self.computed, self._rows(piece))
-            sums = self.route.return_sums(block, self.shape)
+            sums = self.halo.adjoint(block)
             return sums if out is None else out.add_(sums)
         if not self.chunks:
-            delivery.blocks()
+            work.blocks()
             return piece.new_zeros(self.shape) if out is None else out
-        rows = self._rows(delivery.assemble(tuple(self.block)))
+        rows = self._rows(self.halo.assemble(work))
         if out is None and rows.shape == self.shape:
             return rows
         return (piece.new_zeros(self.shape) if out is None else out).index_copy_(self.dim, self.computed, rows)
@@ -235,7 +226,7 @@ def _band(*args: Any) -> _Band:
 
 
 @rule(*(getattr(aten, name + end).default for name in NAMES if hasattr(aten, name) for end in ("", "_backward")))
-def resample(call: Call, x: Spec, *args: Any) -> OpPlan | None:
+def resample(call: Call, x: Spec, *args: object) -> OpPlan | None:
     name, mesh, shape = call.op.overloadpacket.__name__, call.mesh, call.result.shape
     spatial, dtype = spatial_dims(call, x), accumulating(x.dtype)
     count, backward = len(spatial), name.endswith("_backward")
@@ -245,12 +236,12 @@ def resample(call: Call, x: Spec, *args: Any) -> OpPlan | None:
         return None
     start = to_intervals(x.layout.complete, spatial)
     crossed = [dim for dim in spatial if start.splits_on(dim)]
+    inputs, outputs = (shape, start.shape) if backward else (start.shape, shape)
 
-    def steps(x: Tensor, *args: Any) -> Tensor:
+    def steps(x: Tensor, *args: object) -> Tensor:
         named = private.bind(call.op, (x, *args))
-        divisor, ends = named.get("divisor_override"), (start.shape[-count:], shape[-count:])
         linear = _Map(
-            name.removesuffix("_backward"), backward, ends[backward], ends[not backward], _options(named, count)
+            name.removesuffix("_backward"), backward, inputs[-count:], outputs[-count:], _options(named, count)
         )
         piece, layout = piece_of(x, start, mesh).to(dtype), start
         others = tuple(at for at, dim in enumerate(spatial) if dim not in crossed)
@@ -259,21 +250,19 @@ def resample(call: Call, x: Spec, *args: Any) -> OpPlan | None:
             target = scaled(layout, dim, shape[dim], mesh.habits, forward)
             sizes = tuple(n if d in crossed else shape[d] for d, n in enumerate(target.shape))
             target = target.with_splits(target.splits, sizes)
-            piece, layout, others = (
-                _band(mesh, linear, dim, others, layout, target, dtype, piece.device)(piece),
-                target,
-                (),
-            )
+            piece = _band(mesh, linear, dim, others, layout, target, dtype, piece.device)(piece)
+            layout, others = target, ()
+        divisor = named.get("divisor_override")
         return wrap_piece(piece / divisor if divisor else piece, layout, mesh)
 
     return decomposed(call, steps, [like_kernel(call.result, x)])
 
 
 def _whole_planes(call: Call, spatial: range) -> OpPlan:
-    """No plane is split, so the kernel runs on the pieces. It may be told their number."""
+    """Run the kernel on the pieces, since no plane is split. A backward kernel is told how many planes it has."""
     names = labels(call.specs[0].ndim, spatial)
 
-    def kernel(piece: Tensor, *args: Any) -> Tensor:
+    def kernel(piece: Tensor, *args: object) -> Tensor:
         named = private.bind(call.op, (piece, *args))
         if "input_size" in named:
             named["input_size"] = [*piece.shape[:2], *named["input_size"][2:]]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import torch
 
-from ..comm.redistribute import RedistributePlan
+from ..comm.halo import Halo
 from ..dispatch.registry import Args, Call, Kwargs, OpPlan, substitute
 from ..errors import LayoutError
-from ..layout.cut import Box, Coordinate
 from ..layout.propagation import Propagator
 from ..layout.recut import to_intervals
-from ..layout.transfer import box_shape
+from ..layout.windows import widened
 from ..tensor.base import wrap_piece
 from ..tensor.storage import ShardStorage
 from .common import broadcast, is_split
@@ -22,9 +21,8 @@ from .common import broadcast, is_split
 def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> OpPlan | None:
     """Run the op on each piece with its halo, and crop. At the domain's edge the op sees that edge itself."""
     mesh, shape = call.mesh, call.specs[0].shape
-    if not all(-len(shape) <= dim < len(shape) for dim in widths) or any(
-        not f or f.shape != shape for f in call.results
-    ):
+    forms = [form for form in call.results if form and form.shape == shape]
+    if len(forms) < len(call.results) or not all(-len(shape) <= dim < len(shape) for dim in widths):
         raise LayoutError(f"{call.op} is a stencil on dims {list(widths)}, so its results must have the shape {shape}.")
     if not is_split(call):
         return None
@@ -32,41 +30,24 @@ def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> OpPlan | N
     names = broadcast(shape, shape)
     layout = Propagator(fields, [names] * len(fields), [shape], [names], "sum").solve(mesh.habits, False).outputs[0]
     layout = to_intervals(layout, [dim % len(shape) for dim in widths])
-    halos = {dim % len(shape): width for dim, width in widths.items() if layout.spreads(dim % len(shape))}
-
-    def extended(dim: int, held: range) -> range:
-        start, stop = held.start - halos[dim], held.stop + halos[dim]
-        return range(start, stop) if periodic else range(max(start, 0), min(stop, shape[dim]))
-
-    def wants(coordinate: Coordinate) -> Box | None:
-        box = layout.box(coordinate)
-        return box and tuple(
-            _wrapped(extended(dim, runs[0]), shape[dim]) if dim in halos else runs for dim, runs in enumerate(box)
-        )
-
-    route, mine, box = RedistributePlan(mesh, layout, wants), layout.box(mesh.me), wants(mesh.me)
+    widths = {dim % len(shape): width for dim, width in widths.items() if layout.spreads(dim % len(shape))}
+    reach = {dim: partial(widened, width=width, extent=shape[dim], periodic=periodic) for dim, width in widths.items()}
+    halo = Halo(mesh, layout, layout, reach)
 
     def operand(value: ShardStorage) -> torch.Tensor:
         if value.spec.shape != shape:
             return value.read(value.spec.layout.whole)
-        return route.start(value.read(layout)).assemble(box_shape(box) if box else (0,))
+        return halo.assemble(halo.start(value.read(layout)))
 
     def cropped(block: torch.Tensor) -> torch.Tensor:
-        for dim in halos if mine else ():
-            (held,) = mine[dim]  # type: ignore[index]
-            block = block.narrow(dim, held.start - extended(dim, held).start, len(held))
+        for (dim, width), held in zip(widths.items(), halo.source_frame):
+            block = block.narrow(dim, width if periodic else min(width, held.start), len(held))
         return block
 
-    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> object:
         args, kwargs = substitute(args, kwargs, iter([operand(value) for value in values]))
-        forms = [form for form in call.results if form]
-        blocks = call.op(*args, **kwargs) if mine else [torch.empty(0, dtype=f.dtype, device=f.device) for f in forms]
-        blocks = [blocks] if isinstance(blocks, torch.Tensor) else blocks
+        out = call.op(*args, **kwargs) if halo.box else [torch.empty(0, dtype=f.dtype, device=f.device) for f in forms]
+        blocks = [out] if isinstance(out, torch.Tensor) else out
         return call.pack([wrap_piece(cropped(b), layout, mesh, form) for b, form in zip(blocks, forms, strict=True)])
 
     return run
-
-
-def _wrapped(rows: range, extent: int) -> tuple[range, ...]:
-    laps = range(rows.start // extent * extent, rows.stop, extent)
-    return tuple(range(max(rows.start - lap, 0), min(rows.stop - lap, extent)) for lap in laps)

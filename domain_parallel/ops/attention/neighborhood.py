@@ -11,14 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...comm.redistribute import RedistributePlan
+from ...comm.halo import Halo
 from ...dispatch.plans import decomposed
 from ...dispatch.registry import Call, OpPlan, rule
-from ...layout.cut import Box, Coordinate
 from ...layout.neighborhoods import Neighborhood
 from ...layout.propagation import Propagator
 from ...layout.recut import to_intervals
-from ...layout.transfer import box_shape
 from ...tensor.base import wrap_piece
 from ...tensor.spec import Spec
 from ..common import accumulating, is_split, labels, piece_of
@@ -28,8 +26,8 @@ Ints = Sequence[int]
 Flags = Sequence[bool]
 
 
-def _axes(shape: Ints, *windows: Any) -> list[Neighborhood]:
-    return [Neighborhood(*axis) for axis in zip(shape[1:-2], *windows, strict=True)]
+def _axes(shape: Ints, size: Ints, dilation: Ints, periodic: Flags) -> list[Neighborhood]:
+    return [Neighborhood(*axis) for axis in zip(shape[1:-2], size, dilation, periodic, strict=True)]
 
 
 def _whole(q: Tensor, size: Ints, dilation: Ints, periodic: Flags, scale: float) -> TiledAttention:
@@ -67,16 +65,16 @@ def attend_backward(
 
 
 @attend.register_fake
-def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty((*q.shape[:-1], 1), dtype=accumulating(q.dtype))
 
 
 @attend_backward.register_fake
-def _gradients(grad: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _gradients(grad: Tensor, *_: object) -> tuple[Tensor, ...]:
     return tuple(grad.new_empty(grad.shape) for _ in range(3))
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
+def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], *output)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # zeros for the log-sum-exp would be as large as the domain
@@ -88,7 +86,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     return *grads, *[None] * len(ctx.options)
 
 
-def _refuse(*_: Any) -> None:
+def _refuse(*_: object) -> None:
     raise RuntimeError("neighborhood_attention has no second derivative, like torch's fused attention kernels.")
 
 
@@ -96,8 +94,8 @@ attend.register_autograd(_differentiate, setup_context=_save)
 attend_backward.register_autograd(_refuse)
 
 
-class _Halo:
-    """One call's two passes, on the cut that is cheapest to bring the operands to."""
+class _SplitAttention:
+    """Runs either pass of one call, on the cut that is cheapest to bring the operands to."""
 
     def __init__(self, call: Call, operands: Sequence[Spec], windows: Sequence[Any]) -> None:
         mesh, shape = call.mesh, operands[0].shape
@@ -106,19 +104,15 @@ class _Halo:
         layout = to_intervals(problem.solve(mesh.habits, False).outputs[0], range(1, len(shape) - 2))
         self.mesh, self.layout, self.axes = mesh, layout, _axes(shape, *windows)
         self.rows = layout.with_splits(layout.splits, (*shape[:-1], 1))
-        self.route = RedistributePlan(mesh, layout, self._wants)
-        self.queries = (box := layout.box(mesh.me)) and [runs[0] for runs in box[1:-2]]
-
-    def _wants(self, coordinate: Coordinate) -> Box | None:
-        box = self.layout.box(coordinate)
-        return box and (box[0], *(axis.keys_for(runs[0]) for axis, runs in zip(self.axes, box[1:])), *box[-2:])
+        self.halo = Halo(mesh, layout, layout, {dim: axis.keys_for for dim, axis in enumerate(self.axes, 1)})
+        self.queries = list(self.halo.target_frame)
 
     def _read(self, *tensors: Tensor) -> list[Tensor]:
         return [piece_of(tensor, self.layout, self.mesh) for tensor in tensors]
 
     def _extended(self, *tensors: Tensor) -> list[Tensor]:
-        deliveries, box = [self.route.start(piece) for piece in self._read(*tensors)], self._wants(self.mesh.me)
-        return [delivery.assemble(box_shape(box) if box else (0,)) for delivery in deliveries]
+        works = [self.halo.start(piece) for piece in self._read(*tensors)]
+        return [self.halo.assemble(work) for work in works]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
         blocks = *self._read(q), *self._extended(k, v)
@@ -127,21 +121,22 @@ class _Halo:
             out, lse = TiledAttention(self.axes, self.queries, options[-1]).forward(*blocks)
         return wrap_piece(out, self.layout, self.mesh), wrap_piece(lse, self.rows, self.mesh)
 
-    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *options: Any) -> Any:
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> list[Tensor]:
+        out, lse, *options = args
         blocks = *self._read(grad, q), *self._extended(k, v), *self._read(out), piece_of(lse, self.rows, self.mesh)
         grads = list(blocks[1:4])  # a rank without queries has no keys either
         if self.queries:
             grads = TiledAttention(self.axes, self.queries, options[-1]).backward(*blocks)
-        grads[1:] = (self.route.return_sums(block, blocks[1].shape) for block in grads[1:])
+        grads[1:] = map(self.halo.adjoint, grads[1:])
         return [wrap_piece(piece, self.layout, self.mesh) for piece in grads]
 
 
 @rule(torch.ops.domain_parallel.neighborhood_attention.default)
 def attention(call: Call, *args: Any) -> OpPlan | None:
-    return decomposed(call, _Halo(call, args[:3], args[3:6]).forward) if is_split(call) else None
+    return decomposed(call, _SplitAttention(call, args[:3], args[3:6]).forward) if is_split(call) else None
 
 
 @rule(torch.ops.domain_parallel.neighborhood_attention_backward.default)
 def attention_backward(call: Call, *args: Any) -> OpPlan | None:
     operands = args[1:4] if any(spec.layout.splits for spec in args[1:4]) else args[:3]
-    return decomposed(call, _Halo(call, operands, args[6:9]).backward) if is_split(call) else None
+    return decomposed(call, _SplitAttention(call, operands, args[6:9]).backward) if is_split(call) else None
