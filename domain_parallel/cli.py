@@ -229,9 +229,8 @@ def check_command(words: list[str]) -> int:
 
 
 def inspect_command(words: list[str]) -> int:
-    from .data.inspection import inspect
-    from .data.points.inspection import inspect_points
-    from .data.points.loading import holds_points
+    from .data.inspection import inspect, inspect_points
+    from .data.points.cloud_loading import holds_points
 
     if "--help" in words:
         print(INSPECT_HELP, end="")

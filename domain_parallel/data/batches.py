@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from ..runtime import job
-from .examples import Block, Examples
+from .grid.examples import Block, Examples
+from .prefetch import Upload
 from .slabs import Slabs
 from .statistics import Statistics
-from .uploading import Upload
 
 
 class Batch(NamedTuple):

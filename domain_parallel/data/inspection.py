@@ -8,11 +8,13 @@ import cftime
 from omegaconf import DictConfig
 
 from ..errors import UserError
-from .arrays import Coordinate, Limit
-from .examples import Examples
-from .fields import Field
+from .grid.examples import Examples
+from .grid.fields import Field
+from .grid.source import MOST_LISTED, Source
+from .io.arrays import Coordinate, Limit
 from .loading import examples_in, open_source
-from .source import MOST_LISTED, Source
+from .points.cloud_loading import FOR_POINTS, load_clouds
+from .points.samples import Clouds, Shapes
 
 Row = tuple[str, str]
 
@@ -23,7 +25,7 @@ def inspect(data: DictConfig, tasks: Mapping[str, DictConfig]) -> tuple[str, boo
     parts, readable = [list(contents(source))], False
     for title, task in tasks.items():
         try:
-            rows = list(reading(source, *examples_in(source, data, task, limit), data))
+            rows = list(grid_rows(source, *examples_in(source, data, task, limit), data))
             readable = True
         except UserError as error:
             rows = [("not possible", str(error).partition(f"\n{source.path} holds:")[0])]
@@ -49,7 +51,7 @@ def contents(source: Source) -> Iterator[Row]:
     yield from listed("first holds" if len(files) > 1 else "holds", arrays)
 
 
-def reading(source: Source, train: Examples, test: Examples, data: DictConfig) -> Iterator[Row]:
+def grid_rows(source: Source, train: Examples, test: Examples, data: DictConfig) -> Iterator[Row]:
     first = max(train.targets, key=lambda field: len(field.axes))
 
     def describe(field: Field) -> str:
@@ -90,3 +92,42 @@ def span(coordinate: Coordinate) -> str:
             ends, note = cftime.num2date(ends, coordinate.units, calendar), f"({calendar} calendar)"
     texts = [f"{end:.6g}" if ends.dtype.kind == "f" else str(end) for end in ends]
     return f"{' to '.join(dict.fromkeys(texts))} {note}".rstrip()
+
+
+def named(shapes: Shapes) -> str:
+    return ", ".join(
+        name + f" ({math.prod(shape)} channels)" * (math.prod(shape) > 1) for name, shape in shapes.items()
+    )
+
+
+def counted(*parts: Clouds) -> str:
+    counts = [cloud.points for clouds in parts for cloud in clouds.samples]
+    return " to ".join(f"{count:,}" for count in dict.fromkeys([min(counts), max(counts)]))
+
+
+def understood(clouds: Clouds, test: Clouds) -> list[Row]:
+    schema = clouds.schema
+    positions = f"{', '.join(schema.positions)}, in {schema.dims}-D"
+    if clouds.grid is not None:
+        positions = f"those of a grid of {' x '.join(map(str, clouds.grid.grid))}, taken as scattered points"
+    rows = [("positions", positions), ("inputs", named(schema.inputs) or "only the positions")]
+    rows.append(("targets", named(schema.targets)))
+    if unused := [name for name in clouds.holds if name not in (*schema.positions, *schema.inputs, *schema.targets)]:
+        rows.append(("not used", ", ".join(text for _, text in listed("", unused))))
+    return [*rows, ("points", f"{counted(clouds, test)} in a sample")]
+
+
+def inspect_points(data: DictConfig, task: DictConfig) -> tuple[str, bool]:
+    """The report, and whether a model for points can read the data."""
+    try:
+        train, test = load_clouds(data, task, split=False)
+    except UserError as error:
+        problem, *holds = str(error).split("\n", 1)
+        return "\n".join(
+            [line("data", str(data.path)), line("not possible", problem), *(line("", h) for h in holds)]
+        ), False
+    rows = [("data", str(train.path)), *listed("first holds", [f"{name} {a}" for name, a in train.holds.items()])]
+    rows += [("", ""), (FOR_POINTS, "")]
+    examples = f"{len(train):,} to train on, {len(test):,} to test on" + ": give data.test_path" * (not len(test))
+    rows += [(f"  {label}", text) for label, text in [*understood(train, test), ("examples", examples)]]
+    return "\n".join(line(*row) for row in rows), True

@@ -8,15 +8,15 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from ..errors import UserError
-from .arrays import UNNAMED, Array, Limit
-from .examples import Examples
-from .fields import Field, difference, grids_are_crossed, units_differ
-from .formats import find_files, open_arrays
-from .geometry import area_weights, periodic_axes
+from .grid.examples import Examples
+from .grid.fields import Field, difference, grids_are_crossed, units_differ
+from .grid.geometry import area_weights, periodic_axes
+from .grid.pde import pde_arrays
+from .grid.source import Source, split_static
+from .io.arrays import UNNAMED, Array, Limit
+from .io.readers import find_files, open_arrays
+from .io.transforms import block_means, repeated
 from .outline import Outline, on_grid_of, outlined_field
-from .pde import pde_arrays
-from .source import Source, split_static
-from .views import block_means, repeated
 
 USUAL_HISTORY = 4
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import REAL, Array, Coordinate
-from .examples import Examples
-from .fields import Field
+from .grid.examples import Examples
+from .grid.fields import Field
+from .io.arrays import REAL, Array, Coordinate
 
 Outline = dict[str, Any]
 

@@ -11,8 +11,8 @@ from torch.distributed.tensor import Shard
 
 from .. import ShardTensor
 from ..layout.balance import balanced_sizes
-from .arrays import Region
-from .uploading import Uploader
+from .io.arrays import Region
+from .prefetch import Uploader
 
 
 def bounds(size: int, pieces: int) -> list[int]:

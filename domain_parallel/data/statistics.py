@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import UserError
 from ..runtime import job
-from .examples import Block, Examples
+from .grid.examples import Block, Examples
 from .slabs import Slabs
 
 MOST_EXAMPLES = 1024  # of a larger training set, this many, evenly spaced, stand for all

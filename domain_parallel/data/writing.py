@@ -11,14 +11,14 @@ import numpy as np
 
 from ..errors import UserError
 from ..runtime import job
-from .arrays import FILE_LOCK, Array, Region, reason
-from .examples import Examples, with_channels
-from .gather import funnel
+from .grid.examples import Examples, with_channels
+from .grid.variables import CHUNK_VALUES, Variable, variables_of
+from .io.arrays import FILE_LOCK, Array, Region, reason
+from .io.output import funnel
+from .io.transforms import mirror
+from .io.writers import STORES, Store
 from .outline import plain_attrs, plain_values
 from .slabs import Slabs
-from .stores import STORES, Store
-from .variables import CHUNK_VALUES, Variable, variables_of
-from .views import mirror
 
 # Attributes that would be false of the predictions, or name variables that are not written.
 NOT_COPIED = {

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from domain_parallel.models import MODELS
 
 from .._torch.private import pytree
-from ..data.examples import Examples
+from ..data.grid.examples import Examples
 from ..errors import UserError
 
 

@@ -16,10 +16,10 @@ from harness import mesh_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import domain_parallel as dp
-from domain_parallel.data.arrays import Array
 from domain_parallel.data.batches import prefetch, read_batch
-from domain_parallel.data.examples import Examples
-from domain_parallel.data.fields import Field
+from domain_parallel.data.grid.examples import Examples
+from domain_parallel.data.grid.fields import Field
+from domain_parallel.data.io.arrays import Array
 from domain_parallel.data.loading import load_examples
 from domain_parallel.data.rollout import roll_out
 from domain_parallel.data.slabs import Slabs

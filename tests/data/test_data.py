@@ -11,15 +11,15 @@ import xarray
 from harness import mesh_of
 from numpy.testing import assert_allclose, assert_array_equal
 
-from domain_parallel.data import pde
-from domain_parallel.data.arrays import Array, Limit
 from domain_parallel.data.batches import read_batch
-from domain_parallel.data.examples import Examples
-from domain_parallel.data.fields import Field
-from domain_parallel.data.formats import open_arrays
+from domain_parallel.data.grid import pde
+from domain_parallel.data.grid.examples import Examples
+from domain_parallel.data.grid.fields import Field
+from domain_parallel.data.grid.source import Source
+from domain_parallel.data.io.arrays import Array, Limit
+from domain_parallel.data.io.readers import open_arrays
 from domain_parallel.data.loading import load_examples
 from domain_parallel.data.slabs import Slabs
-from domain_parallel.data.source import Source
 from domain_parallel.data.statistics import compute_statistics
 from domain_parallel.errors import UserError
 from domain_parallel.training.config.compose import load_config

@@ -16,8 +16,8 @@ from data_files import keys, load, numbers, weather, whole
 from numpy.testing import assert_array_equal
 
 from domain_parallel import cli
-from domain_parallel.data.formats import find_files
-from domain_parallel.data.formats.containers import classic_length
+from domain_parallel.data.io.readers import find_files
+from domain_parallel.data.io.readers.containers import classic_length
 from domain_parallel.data.loading import load_examples
 from domain_parallel.errors import UserError
 

@@ -9,9 +9,9 @@ import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 
 from domain_parallel import cli
+from domain_parallel.data.points.cloud_loading import load_clouds
+from domain_parallel.data.points.cloud_writing import PointWriter
 from domain_parallel.data.points.cylinder import cylinder_arrays
-from domain_parallel.data.points.loading import load_clouds
-from domain_parallel.data.points.writing import PointWriter
 from domain_parallel.errors import UserError
 from domain_parallel.training.config.compose import load_config
 

@@ -22,8 +22,8 @@ from domain_parallel import cli
 from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.tasks import diffusion
 from domain_parallel.training.tasks.build import open_task
-from domain_parallel.training.tasks.evaluation import crps
-from domain_parallel.training.tasks.loss import mean_square, sobolev_norm
+from domain_parallel.training.tasks.losses import mean_square, sobolev_norm
+from domain_parallel.training.tasks.scores import crps
 from domain_parallel.training.tasks.spectra import spectra
 
 FNO = ["model=fno", "model.width=4", "model.depth=1", "model.modes=2"]

@@ -15,7 +15,7 @@ from domain_parallel.runtime import job, watchdog
 from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.report import pictures
 from domain_parallel.training.schedule import Schedule, batches
-from domain_parallel.training.tasks.loss import sobolev_norm
+from domain_parallel.training.tasks.losses import sobolev_norm
 
 # Sizes that neither the ranks nor the patches divide, and for the FNO a last batch of one.
 TWENTY_STEPS = ["data.pde.grid=[14,11]", "data.pde.samples=20", "train.batch_size=5", "train.steps=20"]

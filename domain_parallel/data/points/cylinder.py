@@ -9,7 +9,7 @@ and the pressure coefficient is 1 - u^2 - v^2. A point follows from its number, 
 
 import numpy as np
 
-from ..arrays import Array, Region
+from ..io.arrays import Array, Region
 
 GOLDEN = (5**0.5 - 1) / 2
 COUNTS = (1.0, 0.77, 1.23)  # few, so that samples of a batch are computed together

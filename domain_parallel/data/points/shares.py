@@ -12,12 +12,12 @@ from torch.distributed.tensor import Shard
 from ... import ShardTensor
 from ...errors import UserError
 from ...runtime import job
-from ..arrays import Limit
-from ..examples import Block
+from ..grid.examples import Block
+from ..io.arrays import Limit
+from ..prefetch import Upload
 from ..slabs import Slabs
 from ..statistics import MOST_EXAMPLES, Scaler, Statistics, moments
-from ..uploading import Upload
-from .clouds import Cloud, Clouds
+from .samples import Cloud, Clouds
 
 
 class Group(NamedTuple):

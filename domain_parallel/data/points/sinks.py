@@ -11,11 +11,11 @@ from xml.sax.saxutils import escape
 import numpy as np
 import torch
 
-from ..arrays import library
-from ..stores import STORES
-from ..variables import CHUNK_VALUES, unused
-from .clouds import Cloud, Schema
-from .formats import CELL_CENTERS, MESHES, load_mesh
+from ..grid.variables import CHUNK_VALUES, unused
+from ..io.arrays import library
+from ..io.readers.meshes import CELL_CENTERS, MESHES, load_mesh
+from ..io.writers import STORES
+from .samples import Cloud, Schema
 
 Append = Callable[[np.ndarray], None]
 

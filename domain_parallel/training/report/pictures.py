@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...data.arrays import Region
-from ...data.examples import Examples
-from ...data.fields import Field
+from ...data.grid.examples import Examples
+from ...data.grid.fields import Field
+from ...data.io.arrays import Region
 from ...runtime import job
 from ..tasks.spectra import Spectrum
 

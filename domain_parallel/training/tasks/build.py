@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from torch.distributed.device_mesh import DeviceMesh
 
 from ... import init_mesh
-from ...data.points.loading import FOR_POINTS, holds_points
+from ...data.points.cloud_loading import FOR_POINTS, holds_points
 from ...errors import UserError
 from ...runtime import job
 from ..checkpoint import resume

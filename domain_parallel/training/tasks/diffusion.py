@@ -23,7 +23,7 @@ from ...ops.random_bits import as_unit, random_bits
 from ..model import takes_condition
 from ..trained import Trained
 from .grid import GridTask, Predictor
-from .loss import mean_square
+from .losses import mean_square
 
 LOG_SIGMA = -0.3, 1.4  # the mean and deviation of its normal distribution in training
 LARGEST_SIGMA = 80

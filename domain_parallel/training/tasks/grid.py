@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...data.batches import Batch, blank_batch, prefetch
-from ...data.examples import Examples
+from ...data.grid.examples import Examples
 from ...data.loading import load_examples, load_unlabelled
 from ...data.outline import outline_of
 from ...data.rollout import roll_out
@@ -25,9 +25,9 @@ from ..model import build_model
 from ..report.terminal import describe_cut
 from ..trained import Trained
 from .base import Results, Row, Task
-from .evaluation import Scorer, by_reach
-from .loss import sobolev_norm
+from .losses import sobolev_norm
 from .results import results_of
+from .scores import Scorer, by_reach
 
 Predictor = Callable[[Tensor], Tensor]  # from a normalised input to its normalised target
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...data.examples import Block
-from ...data.points.clouds import Clouds
+from ...data.grid.examples import Block
+from ...data.points.samples import Clouds
 from ...data.statistics import Statistics
 from ...errors import UserError
 from ...runtime import job

@@ -18,22 +18,22 @@ from domain_parallel.models import POINT_MODELS
 from ... import ShardTensor, partition
 from ...comm.collectives import start_all_reduce
 from ...comm.mesh import mesh_info
-from ...data.arrays import Limit
-from ...data.examples import Block
-from ...data.points.clouds import Clouds
-from ...data.points.inspection import understood
-from ...data.points.loading import FOR_POINTS, load_clouds, load_unlabelled_clouds, outline_of_clouds
+from ...data.grid.examples import Block
+from ...data.inspection import understood
+from ...data.io.arrays import Limit
+from ...data.io.writers import STORES
+from ...data.points.cloud_loading import FOR_POINTS, load_clouds, load_unlabelled_clouds, outline_of_clouds
+from ...data.points.cloud_writing import PointWriter
+from ...data.points.samples import Clouds
 from ...data.points.shares import Group, Shares
-from ...data.points.writing import PointWriter
 from ...data.statistics import Scaler, Statistics
-from ...data.stores import STORES
 from ...data.writing import PredictionWriter
 from ...errors import UserError
 from ...runtime import job
 from ..model import FieldToField, model_for
 from ..trained import Trained
 from .base import Results, Row, Task
-from .loss import sobolev_norm
+from .losses import sobolev_norm
 from .point_results import PointScorer
 
 Predicted = dict[int, tuple[Block, np.ndarray]]  # by index: this rank's rows of a sample, and of its prediction

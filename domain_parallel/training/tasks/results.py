@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...data.examples import Examples, with_channels
+from ...data.grid.examples import Examples, with_channels
+from ...data.grid.variables import lead_times
 from ...data.slabs import Slabs
-from ...data.variables import lead_times
 from ...runtime import job
 from ..report import pictures
 from .base import Results, Row, Section
-from .evaluation import Scores
+from .scores import Scores
 
 MOST_LISTED = 64  # ranks in the table of the decomposition
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...data.examples import Examples
+from ...data.grid.examples import Examples
 from ...data.slabs import Slabs
 from ...runtime import job
 

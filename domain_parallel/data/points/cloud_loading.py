@@ -10,13 +10,13 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ...errors import UserError
-from ..arrays import Limit
+from ..io.arrays import Limit
+from ..io.readers.meshes import MESHES, open_points, point_files
 from ..loading import load_examples, load_unlabelled
 from ..outline import outline_of
-from .clouds import Clouds, FileCloud, Schema
+from .cloud_source import POSITIONS, PointSource, groups_in
 from .cylinder import cylinder_arrays
-from .formats import MESHES, open_points, point_files
-from .source import POSITIONS, PointSource, groups_in
+from .samples import Clouds, FileCloud, Schema
 
 GRID = "grid"  # as data.positions
 FOR_POINTS = "model=transolver or model=gno"

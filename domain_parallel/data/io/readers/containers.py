@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError
+from ....errors import UserError
 from ..arrays import Limit, check_length, library
 
 CLASSIC_TYPE_SIZES = dict(enumerate([1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8], 1))

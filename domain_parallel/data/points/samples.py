@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import UserError
-from ..arrays import Array, reading
-from ..examples import Block, Examples, finite
+from ..grid.examples import Block, Examples, finite
+from ..io.arrays import Array, reading
+from ..io.readers.meshes import one_mesh
 from ..slabs import bounds
-from .formats import one_mesh
 
 Shapes = dict[str, list[int]]  # by name, the shape of a field's value at one point
 

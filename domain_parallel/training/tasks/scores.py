@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...data.examples import Block, Examples
+from ...data.grid.examples import Block, Examples
 from ...data.slabs import Slabs
 from ...data.statistics import Statistics
 from ...errors import UserError

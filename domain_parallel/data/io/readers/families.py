@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..arrays import Array, Coordinate, Limit
-from ..views import broadcast, concatenated, with_axis
+from ..transforms import broadcast, concatenated, with_axis
 from .conventions import understood
 
 Arrays = dict[str, Array]

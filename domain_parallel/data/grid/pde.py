@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .arrays import Array, Region
+from ..io.arrays import Array, Region
 
 VELOCITY = (0.2, 0.3, -0.1)
 VISCOSITY = 0.004

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .arrays import Array, Coordinate, Region, reading
+from ..io.arrays import Array, Coordinate, Region, reading
 
 WORDS = {"n": "sample", "t": "time", "c": "channel", "x": "grid"}
 SAME_CALENDAR = {

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import UserError
+from ....errors import UserError
 from ..arrays import Array, Limit, check_length, library
-from ..views import transposed
+from ..transforms import transposed
 from .containers import checked_hdf5
 from .families import fno_paper
 from .hdf5 import datasets_of

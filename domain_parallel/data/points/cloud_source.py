@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import UserError
-from ..arrays import Array
-from ..source import MOST_LISTED
-from .clouds import Column, FileCloud, Schema
-from .formats import CELL_CENTERS
+from ..grid.source import MOST_LISTED
+from ..io.arrays import Array
+from ..io.readers.meshes import CELL_CENTERS
+from .samples import Column, FileCloud, Schema
 
 POSITIONS = ("positions", "position", "pos", "points", "coordinates", "coords", "xyz", "vertices", "nodes", "mesh_pos")
 INPUTS, TARGETS = ("x", "features", "inputs", "input"), ("y", "targets", "target", "outputs", "output")

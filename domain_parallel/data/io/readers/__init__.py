@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import UserError
+from ....errors import UserError
 from ..arrays import Array, Limit, Region, reading
 from .hdf5 import open_hdf5
 from .matlab import open_matlab

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...errors import UserError
+from ....errors import UserError
 from ..arrays import FILE_LOCK, REAL, Array, Limit, Region, library, reading
-from ..formats import OPENERS, find_files, open_arrays
-from ..formats.zarr import is_store
+from . import OPENERS, find_files, open_arrays
+from .zarr import is_store
 
 MESHES = (".vtu", ".vtk")
 SUFFIXES = (".npz", ".pt", ".pth", ".h5", ".hdf5", *MESHES)  # the files of a folder that are samples

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...errors import UserError
+from ....errors import UserError
 from ..arrays import REAL, UNNAMED, Array, Limit, library
 from .conventions import unpacked
 from .netcdf import open_dataset

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 import torch
 
-from ...errors import UserError
+from ....errors import UserError
 from ..arrays import REAL, UNNAMED, Array, Limit, Region, check_length, reading
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from ...errors import UserError
 from ...runtime import job
-from ..arrays import FILE_LOCK, reason
-from ..gather import funnel
-from ..variables import CHUNK_VALUES, unused
-from .clouds import Cloud, Clouds
-from .formats import MESHES, one_mesh
+from ..grid.variables import CHUNK_VALUES, unused
+from ..io.arrays import FILE_LOCK, reason
+from ..io.output import funnel
+from ..io.readers.meshes import MESHES, one_mesh
+from .samples import Cloud, Clouds
 from .sinks import SINKS, Append, Sink
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import UserError
+from ...errors import UserError
+from ..io.readers.conventions import kind_of
 from .fields import Field
-from .formats.conventions import kind_of
 
 
 def periodic_axes(field: Field, wanted: Sequence[str | int]) -> tuple[bool, ...]:

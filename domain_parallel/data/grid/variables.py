@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .arrays import Array, Coordinate
+from ..io.arrays import Array, Coordinate
 from .examples import Examples
 from .fields import Field, agree
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..arrays import REAL, Array, Coordinate, Region
-from ..views import flipped, transposed
+from ..transforms import flipped, transposed
 
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 NEVER_WRITTEN = 9.969209968386869e36  # NetCDF's own fill value for floats

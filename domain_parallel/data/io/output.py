@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import UserError
-from ..runtime import job
+from ...errors import UserError
+from ...runtime import job
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..errors import UserError
-from .arrays import Array
+from ...errors import UserError
+from ..io.arrays import Array
 from .fields import Field, difference
 from .joining import Files, join_files
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UserError
-from .arrays import Limit, Region
+from ...errors import UserError
+from ..io.arrays import Limit, Region
 from .fields import Field
 
 GAP = 1.5  # a step between dates that is this many times the usual one breaks a series; months stay below it

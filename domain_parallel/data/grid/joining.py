@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError
-from .arrays import Array, reading
+from ...errors import UserError
+from ..io.arrays import Array, reading
+from ..io.transforms import broadcast, concatenated, with_axis
 from .fields import WORDS, Field, agree, calendar, difference, in_units_of, units_differ
-from .views import broadcast, concatenated, with_axis
 
 Files = Mapping[Path, Mapping[str, Array]]
 
