@@ -11,7 +11,7 @@ from ..errors import UserError
 from .grid.examples import Examples
 from .grid.fields import Field
 from .grid.source import MOST_LISTED, Source
-from .io.arrays import Coordinate, Limit
+from .io.arrays import AxisValues, Limit
 from .loading import examples_in, open_source
 from .points.cloud_loading import FOR_POINTS, load_clouds
 from .points.samples import Clouds, Shapes
@@ -84,7 +84,7 @@ def grid_rows(source: Source, train: Examples, test: Examples, data: DictConfig)
     yield "one example", f"{size / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]} in float32"
 
 
-def span(coordinate: Coordinate) -> str:
+def span(coordinate: AxisValues) -> str:
     ends, note = coordinate.values[[0, -1]], coordinate.units
     if coordinate.is_dated:
         with suppress(ValueError, OverflowError):  # such as "months since", which have no fixed length

@@ -13,7 +13,7 @@ from .grid.fields import Field, difference, grids_are_crossed, units_differ
 from .grid.geometry import area_weights, periodic_axes
 from .grid.pde import pde_arrays
 from .grid.source import Source, split_static
-from .io.arrays import UNNAMED, Array, Limit
+from .io.arrays import UNNAMED, LazyArray, Limit
 from .io.readers import find_files, open_arrays
 from .io.transforms import block_means, repeated
 from .outline import Outline, on_grid_of, outlined_field
@@ -33,7 +33,7 @@ def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
         return Source(Path("the embedded data set"), embedded, data.axes)
     path = Path(name).expanduser()
     files = {file: open_arrays(file, limit) for file in find_files(path)}
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, LazyArray] = {}
     for content in files.values():
         arrays |= {key: array for key, array in content.items() if key not in arrays}
     return Source(path, arrays, data.axes, files, data.join)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .grid.examples import Examples
 from .grid.fields import Field
-from .io.arrays import REAL, Array, Coordinate
+from .io.arrays import REAL, AxisValues, LazyArray
 
 Outline = dict[str, Any]
 
@@ -35,7 +35,7 @@ def outline_of(examples: Examples) -> Outline:
 
 def outlined_field(entry: Mapping[str, Any]) -> Field:
     """A field of which all values are missing."""
-    levels = {dim: Coordinate(np.array(values), attrs) for dim, (values, attrs) in entry["levels"].items()}
+    levels = {dim: AxisValues(np.array(values), attrs) for dim, (values, attrs) in entry["levels"].items()}
     array = replace(missing(tuple(entry["shape"])), dims=tuple(entry["dims"]) or None, attrs=entry["attrs"])
     return Field(entry["name"], replace(array, coordinates=levels), entry["axes"], Path(), entry["stacked"])
 
@@ -52,8 +52,8 @@ def on_grid_of(model: Field, target: Field) -> Field:
     return Field(target.name, replace(array, attrs=target.array.attrs), "".join(letters), model.path)
 
 
-def missing(shape: tuple[int, ...]) -> Array:
-    return Array(shape, np.broadcast_to(np.nan, shape).__getitem__)
+def missing(shape: tuple[int, ...]) -> LazyArray:
+    return LazyArray(shape, np.broadcast_to(np.nan, shape).__getitem__)
 
 
 def plain_values(values: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..runtime import job
 from .grid.examples import Examples, with_channels
 from .grid.variables import CHUNK_VALUES, Variable, variables_of
-from .io.arrays import FILE_LOCK, Array, Region, reason
+from .io.arrays import FILE_LOCK, LazyArray, Region, reason
 from .io.output import funnel
 from .io.transforms import mirror
 from .io.writers import STORES, Store
@@ -154,7 +154,7 @@ def copied(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in plain_attrs(attrs).items() if key not in NOT_COPIED and key[:1] != "_"}
 
 
-def copy_array(store: Store, name: str, array: Array) -> None:
+def copy_array(store: Store, name: str, array: LazyArray) -> None:
     """In bands of rows, since a coordinate may be as large as a field."""
     stored = store.create(name, dict(zip(array.dims or (), array.shape)), np.dtype("f8"), copied(array.attrs), None)
     if not array.shape:

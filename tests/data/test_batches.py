@@ -19,7 +19,7 @@ import domain_parallel as dp
 from domain_parallel.data.batches import prefetch, read_batch
 from domain_parallel.data.grid.examples import Examples
 from domain_parallel.data.grid.fields import Field
-from domain_parallel.data.io.arrays import Array
+from domain_parallel.data.io.arrays import LazyArray
 from domain_parallel.data.loading import load_examples
 from domain_parallel.data.rollout import roll_out
 from domain_parallel.data.slabs import Slabs
@@ -139,7 +139,7 @@ def _read_ahead():
             raise OSError("bad block")
         return x[region]
 
-    fields = [Field("x", Array(x.shape, read), "nxx", Path("a.h5"))]
+    fields = [Field("x", LazyArray(x.shape, read), "nxx", Path("a.h5"))]
     examples, slabs = Examples.of(fields, fields), Slabs(mesh_of(4))
     statistics = compute_statistics(replace(examples, samples=range(2)), slabs)
     threads.clear()

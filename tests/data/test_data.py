@@ -16,7 +16,7 @@ from domain_parallel.data.grid import pde
 from domain_parallel.data.grid.examples import Examples
 from domain_parallel.data.grid.fields import Field
 from domain_parallel.data.grid.source import Source
-from domain_parallel.data.io.arrays import Array, Limit
+from domain_parallel.data.io.arrays import LazyArray, Limit
 from domain_parallel.data.io.readers import open_arrays
 from domain_parallel.data.loading import load_examples
 from domain_parallel.data.slabs import Slabs
@@ -39,7 +39,7 @@ def whole(examples):
 
 
 def source(axes=None, **shapes):
-    arrays = {name: Array(shape, values(*shape).__getitem__) for name, shape in shapes.items()}
+    arrays = {name: LazyArray(shape, values(*shape).__getitem__) for name, shape in shapes.items()}
     return Source(Path("file.pt"), arrays, axes)
 
 
@@ -220,7 +220,7 @@ def _statistics_and_reads(mesh):
         shapes.append(x[region].shape[2:])
         return x[region]
 
-    fields = [Field("x", Array(x.shape, read), "ncxx", Path("file.pt"))]
+    fields = [Field("x", LazyArray(x.shape, read), "ncxx", Path("file.pt"))]
     examples, slabs = Examples.of(fields, fields), Slabs(mesh_of(**mesh))
     statistics = compute_statistics(examples, slabs)
     clean = np.where(np.isfinite(x), x, np.nan)

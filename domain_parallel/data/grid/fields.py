@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..io.arrays import Array, Coordinate, Region, reading
+from ..io.arrays import AxisValues, LazyArray, Region, reading
 
 WORDS = {"n": "sample", "t": "time", "c": "channel", "x": "grid"}
 SAME_CALENDAR = {
@@ -23,7 +23,7 @@ SAME_CALENDAR = {
 @dataclass(frozen=True)
 class Field:
     name: str
-    array: Array
+    array: LazyArray
     axes: str  # with x for every grid axis
     path: Path
     stacked: bool = False  # whether the first axis comes from joining files, which lack it
@@ -52,7 +52,7 @@ class Field:
         return tuple(self.dims[axis] for axis in self.where("x")) if self.array.dims else ()
 
     @property
-    def time(self) -> Coordinate | None:
+    def time(self) -> AxisValues | None:
         found = self.array.coordinate(self.axes.index("t")) if "t" in self.axes else None
         return found if found and found.is_numeric else None
 
@@ -94,7 +94,7 @@ def units_differ(one: Field, other: Field) -> bool:
     return len(spellings - {""}) > 1
 
 
-def agree(one: Coordinate | None, other: Coordinate | None) -> bool:
+def agree(one: AxisValues | None, other: AxisValues | None) -> bool:
     if one is None or other is None:
         return True
     if one.values.shape != other.values.shape or calendar(one) != calendar(other):
@@ -105,12 +105,12 @@ def agree(one: Coordinate | None, other: Coordinate | None) -> bool:
     return np.allclose(one.values, in_units_of(one, other), rtol=0, atol=step / 100, equal_nan=True)
 
 
-def calendar(coordinate: Coordinate) -> str:
+def calendar(coordinate: AxisValues) -> str:
     name = str(coordinate.attrs.get("calendar", "standard")).lower()
     return SAME_CALENDAR.get(name, name)
 
 
-def in_units_of(model: Coordinate, coordinate: Coordinate) -> np.ndarray:
+def in_units_of(model: AxisValues, coordinate: AxisValues) -> np.ndarray:
     """Files of one series often count their times from different dates."""
     if model.units == coordinate.units or not (model.is_dated and coordinate.is_dated):
         return coordinate.values

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import UserError
-from ..io.arrays import Array, reading
+from ..io.arrays import LazyArray, reading
 from ..io.transforms import broadcast, concatenated, with_axis
 from .fields import WORDS, Field, agree, calendar, difference, in_units_of, units_differ
 
-Files = Mapping[Path, Mapping[str, Array]]
+Files = Mapping[Path, Mapping[str, LazyArray]]
 
 LETTER_OF_JOIN = {"samples": "n", "time": "t"}
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..io.arrays import Array, Region
+from ..io.arrays import LazyArray, Region
 
 VELOCITY = (0.2, 0.3, -0.1)
 VISCOSITY = 0.004
@@ -30,7 +30,7 @@ def solve(sample: int, time: float, points: Sequence[np.ndarray]) -> np.ndarray:
     return u.real
 
 
-def _with_channels(flat: Array, samples: int, count: int) -> Array:
+def _with_channels(flat: LazyArray, samples: int, count: int) -> LazyArray:
     def read(region: Region) -> np.ndarray:
         own = range(samples)[region[0]]
         starts = (channel * samples for channel in range(count)[region[-1]])
@@ -38,10 +38,10 @@ def _with_channels(flat: Array, samples: int, count: int) -> Array:
             [flat.read((slice(at + own.start, at + own.stop, own.step), *region[1:-1])) for at in starts], -1
         )
 
-    return Array((samples, *flat.shape[1:], count), read, (*(flat.dims or ()), "channel"), f"{flat.axes}c")
+    return LazyArray((samples, *flat.shape[1:], count), read, (*(flat.dims or ()), "channel"), f"{flat.axes}c")
 
 
-def pde_arrays(samples: int, grid: Sequence[int], channels: int | Sequence[int] | None = None) -> dict[str, Array]:
+def pde_arrays(samples: int, grid: Sequence[int], channels: int | Sequence[int] | None = None) -> dict[str, LazyArray]:
     """The trajectories `u`, their first frames `x` and their last frames `y`.
 
     `channels` gives each a last axis of that many independent solutions. A pair is for `x` and for the other two.
@@ -57,9 +57,13 @@ def pde_arrays(samples: int, grid: Sequence[int], channels: int | Sequence[int] 
 
     names, space = tuple(f"grid_{axis}" for axis in "xyz"[: len(grid)]), "x" * len(grid)
     return {
-        "x": Array((samples, *grid), lambda region: frames(TIMES[:1], region)[:, 0], ("sample", *names), "n" + space),
-        "y": Array((samples, *grid), lambda region: frames(TIMES[-1:], region)[:, 0], ("sample", *names), "n" + space),
-        "u": Array(
+        "x": LazyArray(
+            (samples, *grid), lambda region: frames(TIMES[:1], region)[:, 0], ("sample", *names), "n" + space
+        ),
+        "y": LazyArray(
+            (samples, *grid), lambda region: frames(TIMES[-1:], region)[:, 0], ("sample", *names), "n" + space
+        ),
+        "u": LazyArray(
             (samples, len(TIMES), *grid),
             lambda region: frames(TIMES[region[1]], region[:1] + region[2:]),
             ("sample", "time", *names),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import UserError
-from ..io.arrays import Array
+from ..io.arrays import LazyArray
 from .fields import Field, difference
 from .joining import Files, join_files
 
@@ -23,7 +23,7 @@ class Source:
     """A data set's arrays, each as in the first file that has it, and what the user stated of them."""
 
     path: Path
-    arrays: Mapping[str, Array]
+    arrays: Mapping[str, LazyArray]
     axes: str | Mapping[str, str] | None = None  # for all arrays, or by name
     files: Files = dataclasses.field(default_factory=dict)
     join: str | None = None
@@ -90,7 +90,7 @@ class Source:
         self.check_alike(given, series)
         return fields
 
-    def array(self, name: str) -> Array:
+    def array(self, name: str) -> LazyArray:
         if name not in self.arrays:
             raise self.error(f"there is no field '{name}'. Check data.inputs and data.targets.")
         return self.arrays[name]

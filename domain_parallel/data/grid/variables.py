@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..io.arrays import Array, Coordinate
+from ..io.arrays import AxisValues, LazyArray
 from .examples import Examples
 from .fields import Field, agree
 
@@ -18,7 +18,7 @@ class Axis:
     name: str
     letter: str  # a field's letter, m for the members or l for the lead times
     size: int
-    coordinate: Coordinate | None = None
+    coordinate: AxisValues | None = None
     number: int = 0  # among the grid's axes, as a model sees them
     flipped: bool = False
 
@@ -44,7 +44,7 @@ class Variable:
         return chunks
 
     @property
-    def companions(self) -> dict[str, Array]:
+    def companions(self) -> dict[str, LazyArray]:
         """Those on the grid, such as two-dimensional latitudes, and scalars such as the projection."""
         grid = {axis.name for axis in self.axes if axis.letter == "x"}
         return {
@@ -61,7 +61,7 @@ def variables_of(examples: Examples, members: int | None, lead_time: bool) -> li
     taken = {dim for field in examples.targets for dim in field.dims}
     leading = []
     if members:
-        numbers = Coordinate(np.arange(members), {"standard_name": "realization"})
+        numbers = AxisValues(np.arange(members), {"standard_name": "realization"})
         leading.append(Axis(unused("member", taken), "m", members, numbers))
     if lead_time:
         leading.append(Axis(unused("lead_time", taken), "l", examples.steps, lead_times(examples)))
@@ -105,28 +105,28 @@ def axes_of(field: Field, examples: Examples, lead_time: bool) -> list[Axis]:
     return axes
 
 
-def interval(time: Coordinate | None) -> float | None:
+def interval(time: AxisValues | None) -> float | None:
     """The usual step between frames."""
     if time is None or not time.is_numeric or len(time.values) < 2:
         return None
     return np.sort(np.diff(time.values))[(len(time.values) - 2) // 2].item()
 
 
-def at(coordinate: Coordinate | None, places: np.ndarray) -> Coordinate:
+def at(coordinate: AxisValues | None, places: np.ndarray) -> AxisValues:
     """The values at these places, which may lie past the last; or the places themselves, where none can be told."""
     if coordinate is None:
-        return Coordinate(places)
+        return AxisValues(places)
     beyond = np.maximum(places - len(coordinate.values) + 1, 0)
     if not beyond.any():
         return replace(coordinate, values=coordinate.values[places])
     if (step := interval(coordinate)) is None:
-        return Coordinate(places, {"long_name": "frame number"})
+        return AxisValues(places, {"long_name": "frame number"})
     return replace(coordinate, values=coordinate.values[places - beyond] + beyond * step)
 
 
-def lead_times(examples: Examples) -> Coordinate:
+def lead_times(examples: Examples) -> AxisValues:
     time, steps = examples.targets[0].time, np.arange(1, examples.steps + 1)
     if time is None or (step := interval(time)) is None:
-        return Coordinate(steps, {"long_name": "frames ahead"})
+        return AxisValues(steps, {"long_name": "frames ahead"})
     units = {"units": time.units.split(" since ")[0]} if time.units else {}
-    return Coordinate(steps * step, {"standard_name": "forecast_period", **units})
+    return AxisValues(steps * step, {"standard_name": "forecast_period", **units})

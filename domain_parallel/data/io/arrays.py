@@ -21,7 +21,7 @@ FILE_LOCK = threading.RLock()  # the HDF5 and NetCDF libraries are not thread-sa
 
 
 @dataclass(frozen=True, eq=False)
-class Coordinate:
+class AxisValues:
     """The values along one axis."""
 
     values: np.ndarray
@@ -41,7 +41,7 @@ class Coordinate:
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
+class LazyArray:
     """`read` takes a slice for each axis and returns that block, in any real type, with NaN for missing values."""
 
     shape: tuple[int, ...]
@@ -49,8 +49,8 @@ class Array:
     dims: tuple[str, ...] | None = None  # the axes' names, where the file has them
     axes: str | None = None  # their meaning, where the file tells it: see fields.py
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)  # by the name of the axis
-    companions: Mapping[str, "Array"] = field(default_factory=dict)  # other coordinates, to be written beside it
+    coordinates: Mapping[str, AxisValues] = field(default_factory=dict)  # by the name of the axis
+    companions: Mapping[str, "LazyArray"] = field(default_factory=dict)  # other coordinates, to be written beside it
     latitude: str | None = None  # the name of that axis
     continues: str | None = None  # the axis letter along which the next file goes on, where the layout settles it
     # How the file differs from what `read` returns, so that predictions can be stored the file's way.
@@ -66,7 +66,7 @@ class Array:
         latitudes = self.coordinates.get(self.latitude or "")
         return latitudes is not None and latitudes.is_numeric and bool(latitudes.values[0] < latitudes.values[-1])
 
-    def coordinate(self, axis: int) -> Coordinate | None:
+    def coordinate(self, axis: int) -> AxisValues | None:
         return self.coordinates.get(self.dims[axis]) if self.dims else None
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from .arrays import Array, Region
+from .arrays import LazyArray, Region
 
 
 def put(items: Sequence, axis: int, *new: object) -> tuple:
@@ -14,7 +14,7 @@ def put(items: Sequence, axis: int, *new: object) -> tuple:
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
-def transposed(array: Array, order: Sequence[int]) -> Array:
+def transposed(array: LazyArray, order: Sequence[int]) -> LazyArray:
     back = np.argsort(order)
     return replace(
         array,
@@ -30,7 +30,7 @@ def mirror(part: slice, size: int) -> slice:
     return slice(size - stop, size - start)
 
 
-def flipped(array: Array, dim: str) -> Array:
+def flipped(array: LazyArray, dim: str) -> LazyArray:
     axis, coordinate = (array.dims or ()).index(dim), array.coordinates[dim]
     return replace(
         array,
@@ -40,7 +40,7 @@ def flipped(array: Array, dim: str) -> Array:
     )
 
 
-def with_axis(array: Array, axis: int, letter: str, dim: str) -> Array:
+def with_axis(array: LazyArray, axis: int, letter: str, dim: str) -> LazyArray:
     """With a new axis of size one."""
     return replace(
         array,
@@ -51,7 +51,7 @@ def with_axis(array: Array, axis: int, letter: str, dim: str) -> Array:
     )
 
 
-def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+def broadcast(array: LazyArray, shape: tuple[int, ...]) -> LazyArray:
     """Repeated along its axes of size one."""
 
     def read(region: Region) -> np.ndarray:
@@ -61,7 +61,7 @@ def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
     return replace(array, shape=shape, read=read)
 
 
-def concatenated(arrays: Sequence[Array], axis: int) -> Array:
+def concatenated(arrays: Sequence[LazyArray], axis: int) -> LazyArray:
     edges = [0, *accumulate(array.shape[axis] for array in arrays)]
 
     def read(region: Region) -> np.ndarray:
@@ -76,7 +76,7 @@ def concatenated(arrays: Sequence[Array], axis: int) -> Array:
     return replace(arrays[0], shape=put(arrays[0].shape, axis, edges[-1]), read=read)
 
 
-def block_means(array: Array, axes: Sequence[int], size: int) -> Array:
+def block_means(array: LazyArray, axes: Sequence[int], size: int) -> LazyArray:
     """Each point holds the mean of the known values in its block of `size` points along each of `axes`."""
 
     def read(region: Region) -> np.ndarray:
@@ -97,7 +97,7 @@ def block_means(array: Array, axes: Sequence[int], size: int) -> Array:
     return replace(array, read=read)
 
 
-def repeated(array: Array, sizes: Mapping[int, int], factor: int) -> Array:
+def repeated(array: LazyArray, sizes: Mapping[int, int], factor: int) -> LazyArray:
     """Each point becomes a block of `factor` along these axes, which end at these sizes: see `block_means`."""
 
     def read(region: Region) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...errors import UserError
 from ..grid.source import MOST_LISTED
-from ..io.arrays import Array
+from ..io.arrays import LazyArray
 from ..io.readers.meshes import CELL_CENTERS
 from .samples import Column, FileCloud, Schema
 
@@ -16,10 +16,10 @@ INPUTS, TARGETS = ("x", "features", "inputs", "input"), ("y", "targets", "target
 MOST_CONSTANTS = 16  # in an array that is the same for all points
 
 
-def groups_in(arrays: dict[str, Array], positions: Sequence[str]) -> Iterator[tuple[str, dict[str, Array]]]:
+def groups_in(arrays: dict[str, LazyArray], positions: Sequence[str]) -> Iterator[tuple[str, dict[str, LazyArray]]]:
     """A file has a sample in each of its groups, if it has no positions at the top and they do."""
     wanted = positions[:1] or POSITIONS
-    groups: dict[str, dict[str, Array]] = {}
+    groups: dict[str, dict[str, LazyArray]] = {}
     for name, array in arrays.items():
         group, _, own = name.partition("/")
         groups.setdefault(group, {})[own] = array
@@ -36,7 +36,7 @@ class PointSource:
 
     path: Path
     group: str
-    arrays: dict[str, Array]
+    arrays: dict[str, LazyArray]
 
     def error(self, problem: str) -> UserError:
         content = [f"{name} {array}" for name, array in self.arrays.items()]
@@ -92,7 +92,7 @@ class PointSource:
         names = [name] if count is None else [f"{name}_{sample}" for sample in range(count)]
         return [FileCloud(own, self.path, points, sample, places, inputs, targets) for sample, own in enumerate(names)]
 
-    def _array(self, name: str, keys: str) -> Array:
+    def _array(self, name: str, keys: str) -> LazyArray:
         if name not in self.arrays:
             raise self.error(f"there is no array '{name}'. Check {keys}.")
         if 0 in self.arrays[name].shape:

@@ -9,13 +9,13 @@ and the pressure coefficient is 1 - u^2 - v^2. A point follows from its number, 
 
 import numpy as np
 
-from ..io.arrays import Array, Region
+from ..io.arrays import LazyArray, Region
 
 GOLDEN = (5**0.5 - 1) / 2
 COUNTS = (1.0, 0.77, 1.23)  # few, so that samples of a batch are computed together
 
 
-def cylinder_arrays(sample: int, points: int) -> dict[str, Array]:
+def cylinder_arrays(sample: int, points: int) -> dict[str, LazyArray]:
     """A cylinder of random place and size, with about `points` points, which crowd toward its wall."""
     draw = np.random.default_rng(sample).uniform
     count, centre = max(1, round(points * COUNTS[sample % len(COUNTS)])), complex(*draw(0.35, 0.65, 2))
@@ -35,11 +35,11 @@ def cylinder_arrays(sample: int, points: int) -> dict[str, Array]:
             "velocity": np.stack([velocity.real, velocity.imag], -1),
         }
 
-    def array(name: str, *channels: int) -> Array:
+    def array(name: str, *channels: int) -> LazyArray:
         def read(region: Region) -> np.ndarray:
             return fields(region[0])[name][:, *region[1:]]
 
-        return Array((count, *channels), read)
+        return LazyArray((count, *channels), read)
 
     arrays = {name: array(name, *empty.shape[1:]) for name, empty in fields(slice(0)).items()}
-    return arrays | {"inflow": Array((1, 2), np.array([[inflow.real, inflow.imag]]).__getitem__)}
+    return arrays | {"inflow": LazyArray((1, 2), np.array([[inflow.real, inflow.imag]]).__getitem__)}

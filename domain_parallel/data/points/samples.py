@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import UserError
 from ..grid.examples import Block, Examples, finite
-from ..io.arrays import Array, reading
+from ..io.arrays import LazyArray, reading
 from ..io.readers.meshes import one_mesh
 from ..slabs import bounds
 
@@ -60,7 +60,7 @@ class Cloud(ABC):
 class Column(NamedTuple):
     """An array, which has an axis of samples if `axes` has n, then one of points if it has p, and then channels."""
 
-    array: Array
+    array: LazyArray
     axes: str
 
     @property
@@ -130,7 +130,7 @@ class Clouds:
     samples: Sequence[Cloud]
     schema: Schema
     grid: Examples | None = None  # if the points are those of a grid
-    holds: dict[str, Array] = field(default_factory=dict)  # the first sample's arrays
+    holds: dict[str, LazyArray] = field(default_factory=dict)  # the first sample's arrays
 
     @classmethod
     def of_grid(cls, examples: Examples) -> "Clouds":

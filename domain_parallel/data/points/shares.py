@@ -20,7 +20,7 @@ from ..statistics import MOST_EXAMPLES, Scaler, Statistics, moments
 from .samples import Cloud, Clouds
 
 
-class Group(NamedTuple):
+class CloudGroup(NamedTuple):
     """Samples with one number of points, as (sample, channel, point) on the mesh of one replica."""
 
     input: Tensor  # normalised, and ending with the positions
@@ -68,7 +68,7 @@ class Shares:
 
     def prefetch(
         self, clouds: Clouds, batches: Iterable[Sequence[int]], statistics: Statistics
-    ) -> Generator[list[Group], None, None]:
+    ) -> Generator[list[CloudGroup], None, None]:
         """The groups of each batch, read one batch ahead. Closing it ends its thread."""
 
         def read(group: list[int]) -> tuple[list[Block], list[Upload]]:
@@ -82,9 +82,9 @@ class Shares:
         plans = (self.plan(clouds, indices) for indices in batches)
         reads = ([(group, weight, thread.submit(read, group)) for group, weight in plan] for plan in plans)
 
-        def assemble(group: list[int], weight: float, blocks: list[Block], uploads: list[Upload]) -> Group:
+        def assemble(group: list[int], weight: float, blocks: list[Block], uploads: list[Upload]) -> CloudGroup:
             given, target, known = (self._wrap(upload(), clouds.samples[group[0]]) for upload in uploads)
-            return Group(given, target, known, weight, group if weight else [], blocks)
+            return CloudGroup(given, target, known, weight, group if weight else [], blocks)
 
         try:
             waiting = next(reads, None)

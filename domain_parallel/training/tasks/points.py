@@ -25,7 +25,7 @@ from ...data.io.writers import STORES
 from ...data.points.cloud_loading import FOR_POINTS, load_clouds, load_unlabelled_clouds, outline_of_clouds
 from ...data.points.cloud_writing import PointWriter
 from ...data.points.samples import Clouds
-from ...data.points.shares import Group, Shares
+from ...data.points.shares import CloudGroup, Shares
 from ...data.statistics import Scaler, Statistics
 from ...data.writing import PredictionWriter
 from ...errors import UserError
@@ -55,7 +55,7 @@ def is_local(model: nn.Module) -> bool:
     return getattr(model.module if isinstance(model, FieldToField) else model, "uses_neighbors", True)
 
 
-class PointTask(Task[list[Group]]):
+class PointTask(Task[list[CloudGroup]]):
     def __init__(self, config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> None:
         self.config, self.trained, self.shares = config, trained, Shares(mesh, Limit(config.data.limit_gb))
         if config.model.name not in (*POINT_MODELS, "custom"):
@@ -108,13 +108,13 @@ class PointTask(Task[list[Group]]):
     def compute_statistics(self) -> Statistics:
         return self.shares.statistics(self.clouds)
 
-    def read(self, batches: Iterable[Sequence[int]]) -> Generator[list[Group], None, None]:
+    def read(self, batches: Iterable[Sequence[int]]) -> Generator[list[CloudGroup], None, None]:
         return self.shares.prefetch(self.clouds, batches, self.statistics)
 
-    def blank(self, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> list[Group]:
+    def blank(self, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> list[CloudGroup]:
         points = max(cloud.points for cloud in self.clouds.samples)
         given, target, known = (tensor((size, width, points)) for width in (*self.widths, self.widths[1]))
-        return [Group(given, target, known, 1.0)]
+        return [CloudGroup(given, target, known, 1.0)]
 
     def _apply(self, model: nn.Module, given: Tensor) -> Tensor:
         """From (sample, channel, point) to the same, with the points in the order and the cut that they came in."""
@@ -125,7 +125,7 @@ class PointTask(Task[list[Group]]):
         output = model(given[..., :split], given[..., split:])
         return (torch.stack([order.restore(own) for order, own in zip(orders, output)]) if orders else output).mT
 
-    def loss(self, model: nn.Module, batch: list[Group]) -> Tensor:
+    def loss(self, model: nn.Module, batch: list[CloudGroup]) -> Tensor:
         first, *others = (
             sobolev_norm(self._apply(model, group.input) - group.target, 0, group.known, [False]) * group.weight
             for group in batch

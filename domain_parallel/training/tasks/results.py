@@ -12,12 +12,12 @@ from ...data.slabs import Slabs
 from ...runtime import job
 from ..report import pictures
 from .base import Results, Row, Section
-from .scores import Scores
+from .scores import ScoreSums
 
 MOST_LISTED = 64  # ranks in the table of the decomposition
 
 
-def results_of(scores: Scores, test: Examples, slabs: Slabs, members: int | None, batch_size: int) -> Results:
+def results_of(scores: ScoreSums, test: Examples, slabs: Slabs, members: int | None, batch_size: int) -> Results:
     units = {field.array.units for field in test.targets}
     unit = units.pop() if len(units) == 1 else ""
     baseline = "persistence" if test.history else "the coarse field" if test.refines else "the training mean"
@@ -68,7 +68,7 @@ def lead_axis(examples: Examples) -> tuple[str, np.ndarray]:
     return f"lead time [{leads.units}]" if leads.units else "lead time", leads.values
 
 
-def errors(scores: Scores, test: Examples, baseline: str, members: int | None) -> Section:
+def errors(scores: ScoreSums, test: Examples, baseline: str, members: int | None) -> Section:
     table = [["field", "units", "RMSE", f"RMSE of {baseline}", "CRPS" if members else "mean absolute error"]]
     for field, channels in with_channels(test.targets):
         error, reference, crps = (scores.mean(name, channels)[0] for name in ("error", "baseline", "crps"))

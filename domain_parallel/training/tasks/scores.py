@@ -18,7 +18,7 @@ SUMS = ("weight", "error", "baseline", "baseline_absolute", "crps", "variance")
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreSums:
     examples: int
     relative_l2: float | None  # the mean over examples, one step ahead; None if every truth is zero throughout
     sums: dict[str, np.ndarray]  # each (lead, channel)
@@ -88,11 +88,11 @@ class Scorer:
         self.norms.append(np.zeros((2, size)))
         self.norms[-1][:, rows] = error.sum(1), summed(np.square(truth)).sum(1)
 
-    def scores(self) -> Scores:
+    def scores(self) -> ScoreSums:
         sums, (error, norm) = dict(zip(SUMS, job.total(self.sums))), job.total(np.concatenate(self.norms, 1))
         if not sums["weight"][0].any():
             raise UserError(f"the test split of {self.examples.targets[0].path} has only missing values.")
         if not np.isfinite(error).all():
             raise UserError("the predictions for the test split are not finite. Check its values, and optimizer.lr.")
         relative = np.sqrt(error[norm > 0] / norm[norm > 0])
-        return Scores(len(norm), float(relative.mean()) if len(relative) else None, sums, self.preview, self.spectra)
+        return ScoreSums(len(norm), float(relative.mean()) if len(relative) else None, sums, self.preview, self.spectra)

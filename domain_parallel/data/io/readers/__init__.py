@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ....errors import UserError
-from ..arrays import Array, Limit, Region, reading
+from ..arrays import LazyArray, Limit, Region, reading
 from .hdf5 import open_hdf5
 from .matlab import open_matlab
 from .netcdf import open_netcdf
@@ -46,7 +46,7 @@ def find_files(path: Path) -> list[Path]:
     return [root / name for name in sorted(sorted(names), key=natural)]
 
 
-def open_arrays(path: Path, limit: Limit) -> dict[str, Array]:
+def open_arrays(path: Path, limit: Limit) -> dict[str, LazyArray]:
     """The real-valued arrays of a file that may be fields."""
     with reading(path):
         opener = (open_zarr if is_store(path) else open_folder) if path.is_dir() else OPENERS.get(path.suffix.lower())
@@ -59,7 +59,7 @@ def open_arrays(path: Path, limit: Limit) -> dict[str, Array]:
         hint = f" For the files in this folder, give a glob such as '{path}/*.nc'." if opener is open_folder else ""
         raise UserError(f"{path} holds no array of real numbers at its top level.{hint}")
 
-    def guarded(array: Array) -> Array:
+    def guarded(array: LazyArray) -> LazyArray:
         def read(region: Region) -> np.ndarray:
             with reading(path):
                 return array.read(region)

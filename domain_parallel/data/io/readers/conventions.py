@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import REAL, Array, Coordinate, Region
+from ..arrays import REAL, AxisValues, LazyArray, Region
 from ..transforms import flipped, transposed
 
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
@@ -38,7 +38,7 @@ KIND_BY_ATTRIBUTE = [
 ]
 
 
-def unpacked(array: Array) -> Array:
+def unpacked(array: LazyArray) -> LazyArray:
     """With scale and offset applied, and NaN for fill values."""
     attrs = array.attrs
     scale, offset = (np.ravel(attrs.get(key, value))[0] for key, value in (("scale_factor", 1), ("add_offset", 0)))
@@ -67,14 +67,14 @@ def unpacked(array: Array) -> Array:
     return replace(array, read=read, attrs={key: value for key, value in attrs.items() if key not in PACKING})
 
 
-def kind_of(dim: str, coordinate: Coordinate | None) -> str | None:
+def kind_of(dim: str, coordinate: AxisValues | None) -> str | None:
     attrs = coordinate.attrs if coordinate else {}
     told = (kind for key, text, kind in KIND_BY_ATTRIBUTE if re.fullmatch(text, str(attrs.get(key, "")).lower()))
     named = KIND_BY_NAME.get(re.sub("^grid_|^.*_(?=channel$)", "", dim.lower()))
     return next(told, named) if named in (None, "x", "vertical") else named
 
 
-def understood(array: Array) -> Array:
+def understood(array: LazyArray) -> LazyArray:
     """With the meaning of its named axes, if that is clear; and with north first, ahead of the longitude."""
     dims = array.dims or ()
     kinds = [kind_of(dim, array.coordinates.get(dim)) for dim in dims]

@@ -6,22 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import Array, Coordinate, Limit
+from ..arrays import AxisValues, LazyArray, Limit
 from ..transforms import broadcast, concatenated, with_axis
 from .conventions import understood
 
-Arrays = dict[str, Array]
+Arrays = dict[str, LazyArray]
 
 NAMES = {"n": "sample", "t": "time", "c": "channel"}
 
 
-def coordinate_of(vector: Array, limit: Limit) -> Coordinate:
+def coordinate_of(vector: LazyArray, limit: Limit) -> AxisValues:
     limit.check(8 * math.prod(vector.shape), f"a coordinate {vector}")
     attrs = {key: value for key, value in vector.attrs.items() if key in ("units", "calendar", "axis", "standard_name")}
-    return Coordinate(vector.read((slice(None),) * len(vector.shape)).ravel(), attrs)
+    return AxisValues(vector.read((slice(None),) * len(vector.shape)).ravel(), attrs)
 
 
-def named(array: Array, letters: str, vectors: Mapping[str, Array | None], limit: Limit, **names: str) -> Array:
+def named(
+    array: LazyArray, letters: str, vectors: Mapping[str, LazyArray | None], limit: Limit, **names: str
+) -> LazyArray:
     """With the axes that `letters` spells, and as their coordinates those `vectors`, by letter, that fit."""
     if len(letters) != len(array.shape):
         return array
@@ -105,7 +107,7 @@ def the_well(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
     for array, letters in fields.values():
         sizes.update({axis: n for axis, n in zip(letters, array.shape) if axis in "xyz" and n > 1})
 
-    def on_grid(array: Array, letters: str) -> Array:
+    def on_grid(array: LazyArray, letters: str) -> LazyArray:
         if len(letters) != len(array.shape):
             return array
         shape = tuple(sizes.get(letter, 1) if n == 1 else n for letter, n in zip(letters, array.shape))
@@ -115,15 +117,15 @@ def the_well(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
     return {name: on_grid(*entry) for name, entry in fields.items()}
 
 
-def fourcastnet(arrays: Arrays, limit: Limit) -> Array:
+def fourcastnet(arrays: Arrays, limit: Limit) -> LazyArray:
     vectors = {"x": arrays.get("lat") or arrays.get("latitude"), "y": arrays.get("lon") or arrays.get("longitude")}
     array = named(arrays["fields"], "tcxy", vectors, limit, x="latitude", y="longitude")
     rows, columns = array.shape[2:]
     if not array.coordinates and columns == 2 * (rows - 1):  # square cells, from pole to pole
         limit.check(8 * columns, f"the longitudes of fields {array}")
         coordinates = {
-            "latitude": Coordinate(np.linspace(90, -90, rows), {"units": "degrees_north"}),
-            "longitude": Coordinate(np.linspace(0, 360, columns, endpoint=False), {"units": "degrees_east"}),
+            "latitude": AxisValues(np.linspace(90, -90, rows), {"units": "degrees_north"}),
+            "longitude": AxisValues(np.linspace(0, 360, columns, endpoint=False), {"units": "degrees_east"}),
         }
         array = replace(array, coordinates=coordinates)
     return replace(understood(array), continues="t")

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import REAL, Array, Limit, Region, library
+from ..arrays import REAL, LazyArray, Limit, Region, library
 from .containers import checked_hdf5
 from .conventions import understood, unpacked
 from .families import coordinate_of, recognised
 from .netcdf import open_dataset
 
 
-def open_hdf5(path: Path, limit: Limit) -> dict[str, Array]:
+def open_hdf5(path: Path, limit: Limit) -> dict[str, LazyArray]:
     with checked_hdf5(path, limit) as file:
         if "_NCProperties" in file.attrs:
             return open_dataset(path, limit, engine="netcdf4")
@@ -26,12 +26,12 @@ def text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, Array]:
+def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, LazyArray]:
     """The real-valued datasets, by their paths in the file. Dimension scales or labels name their axes."""
     h5py = library("h5py", "hdf5", path)
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, LazyArray] = {}
 
-    def as_array(dataset: Any) -> Array:
+    def as_array(dataset: Any) -> LazyArray:
         name = dataset.name
 
         def read(region: Region) -> np.ndarray:
@@ -39,7 +39,7 @@ def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, Array]:
                 return opened[name][region]
 
         attrs = {key: text(dataset.attrs[key]) for key in dataset.attrs if not key.startswith(("DIMENSION_", "REFER"))}
-        return unpacked(Array(dataset.shape, read, attrs=attrs))
+        return unpacked(LazyArray(dataset.shape, read, attrs=attrs))
 
     def visit(name: str, item: Any) -> None:
         if not isinstance(item, h5py.Dataset) or item.dtype.kind not in REAL or not item.shape:

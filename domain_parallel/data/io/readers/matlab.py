@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ....errors import UserError
-from ..arrays import Array, Limit, check_length, library
+from ..arrays import LazyArray, Limit, check_length, library
 from ..transforms import transposed
 from .containers import checked_hdf5
 from .families import fno_paper
@@ -18,25 +18,25 @@ HEADER = 128
 ITEM_SIZES = {"double": 8, "single": 4, "logical": 1, **{f"{u}int{8 * n}": n for u in ("", "u") for n in (1, 2, 4, 8)}}
 
 
-def open_matlab(path: Path, limit: Limit) -> dict[str, Array]:
+def open_matlab(path: Path, limit: Limit) -> dict[str, LazyArray]:
     with open(path, "rb") as file:
         start = file.read(520)
     is_hdf5 = b"\x89HDF" in (start[:4], start[512:516])
     return fno_paper(open_version_7_3(path, limit) if is_hdf5 else open_version_5(path, limit), limit)
 
 
-def open_version_7_3(path: Path, limit: Limit) -> dict[str, Array]:
+def open_version_7_3(path: Path, limit: Limit) -> dict[str, LazyArray]:
     library("h5py", "matlab", path)
     with checked_hdf5(path, limit) as file:
         arrays = datasets_of(file, path, limit)
     return {
-        name: transposed(Array(array.shape, array.read), range(len(array.shape))[::-1])
+        name: transposed(LazyArray(array.shape, array.read), range(len(array.shape))[::-1])
         for name, array in arrays.items()
         if not name.startswith("#") and array.attrs.get("MATLAB_class", "double") in ITEM_SIZES
     }
 
 
-def open_version_5(path: Path, limit: Limit) -> dict[str, Array]:
+def open_version_5(path: Path, limit: Limit) -> dict[str, LazyArray]:
     io = library("scipy.io", "matlab", path)
     with open(path, "rb") as file:
         mark = file.read(HEADER)[-2:]

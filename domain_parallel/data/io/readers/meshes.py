@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from ....errors import UserError
-from ..arrays import FILE_LOCK, REAL, Array, Limit, Region, library, reading
+from ..arrays import FILE_LOCK, REAL, LazyArray, Limit, Region, library, reading
 from . import OPENERS, find_files, open_arrays
 from .zarr import is_store
 
@@ -33,7 +33,7 @@ def point_files(path: Path) -> list[Path]:
     return files
 
 
-def open_points(path: Path, limit: Limit) -> dict[str, Array]:
+def open_points(path: Path, limit: Limit) -> dict[str, LazyArray]:
     """Unlike fields on a grid, these may be scalars, such as an angle of attack."""
     suffix, openers = path.suffix.lower(), {**OPENERS, ".npz": open_npz, **dict.fromkeys(MESHES, open_mesh)}
     if path.is_dir():
@@ -45,7 +45,7 @@ def open_points(path: Path, limit: Limit) -> dict[str, Array]:
         return openers[suffix](path, limit)
 
 
-def open_npz(path: Path, limit: Limit) -> dict[str, Array]:
+def open_npz(path: Path, limit: Limit) -> dict[str, LazyArray]:
     def read(member: zipfile.ZipInfo, start: int, header: tuple[Any, ...], region: Region) -> np.ndarray:
         shape, fortran, dtype = header
         order, spans = slice(None, None, -1 if fortran else 1), [range(n)[part] for part, n in zip(region, shape)]
@@ -68,7 +68,7 @@ def open_npz(path: Path, limit: Limit) -> dict[str, Array]:
                 continue
             if head.tell() + math.prod(shape) * dtype.itemsize > member.file_size:
                 raise ValueError(f"{name} is shorter than its shape {shape} needs")
-            arrays[name] = Array(shape, functools.partial(read, member, head.tell(), (shape, fortran, dtype)))
+            arrays[name] = LazyArray(shape, functools.partial(read, member, head.tell(), (shape, fortran, dtype)))
     return arrays
 
 
@@ -136,11 +136,11 @@ def mesh_arrays(mesh: Any) -> dict[str, Any]:
     return arrays
 
 
-def open_mesh(path: Path, limit: Limit) -> dict[str, Array]:
+def open_mesh(path: Path, limit: Limit) -> dict[str, LazyArray]:
     def read(name: str, region: Region) -> np.ndarray:
         return np.array(mesh_arrays(load_mesh(path))[name]()[region])
 
     limit.check(path.stat().st_size, f"{path}, which can only be read whole,", ", or save its arrays as HDF5")
     with one_mesh():
         found = ((name, give()) for name, give in mesh_arrays(load_mesh(path)).items())
-        return {name: Array(v.shape, functools.partial(read, name)) for name, v in found if v.dtype.kind in REAL}
+        return {name: LazyArray(v.shape, functools.partial(read, name)) for name, v in found if v.dtype.kind in REAL}

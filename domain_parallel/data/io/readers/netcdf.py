@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import REAL, Array, Coordinate, Limit, check_length
+from ..arrays import REAL, AxisValues, LazyArray, Limit, check_length
 from .containers import checked_hdf5, classic_length
 from .conventions import understood, unpacked
 
 
-def open_netcdf(path: Path, limit: Limit) -> dict[str, Array]:
+def open_netcdf(path: Path, limit: Limit) -> dict[str, LazyArray]:
     with open(path, "rb") as file:
         classic = file.read(3) == b"CDF"
     if classic:
@@ -24,7 +24,7 @@ def open_netcdf(path: Path, limit: Limit) -> dict[str, Array]:
     return open_dataset(path, limit, engine="netcdf4")
 
 
-def open_dataset(path: Path, limit: Limit, **options: Any) -> dict[str, Array]:
+def open_dataset(path: Path, limit: Limit, **options: Any) -> dict[str, LazyArray]:
     import xarray  # a second of start-up that other formats need not pay
 
     with warnings.catch_warnings():
@@ -34,11 +34,11 @@ def open_dataset(path: Path, limit: Limit, **options: Any) -> dict[str, Array]:
             path.absolute(), cache=False, decode_cf=False, create_default_indexes=False, **options
         )
 
-    def as_array(variable: Any) -> Array:
+    def as_array(variable: Any) -> LazyArray:
         def read(region: tuple[slice, ...]) -> np.ndarray:
             return np.asarray(variable[region].values)
 
-        return unpacked(Array(variable.shape, read, tuple(map(str, variable.dims)), attrs=variable.attrs))
+        return unpacked(LazyArray(variable.shape, read, tuple(map(str, variable.dims)), attrs=variable.attrs))
 
     variables = {str(name): variable for name, variable in dataset.variables.items()}
     arrays = {name: as_array(variable) for name, variable in variables.items()}
@@ -48,13 +48,13 @@ def open_dataset(path: Path, limit: Limit, **options: Any) -> dict[str, Array]:
         limit.check(math.prod(chunk) * variable.dtype.itemsize, f"a chunk of {name} in {path}")
         if variable.dims == (name,):
             limit.check(variable.size * max(variable.dtype.itemsize, 8), f"the coordinate {name} in {path}")
-            coordinates[name] = Coordinate(arrays[name].read((slice(None),)), arrays[name].attrs)
+            coordinates[name] = AxisValues(arrays[name].read((slice(None),)), arrays[name].attrs)
 
-    def named_by(array: Array, *keys: str) -> list[str]:
+    def named_by(array: LazyArray, *keys: str) -> list[str]:
         names = " ".join(str(array.attrs.get(key, "")) for key in keys).split()
         return [name for name in names if name in arrays and name not in coordinates]
 
-    def with_coordinates(array: Array) -> Array:
+    def with_coordinates(array: LazyArray) -> LazyArray:
         names = [name for name in named_by(array, "coordinates", "grid_mapping") if name in numeric]
         own = {dim: coordinates[dim] for dim in array.dims or () if dim in coordinates}
         return replace(array, coordinates=own, companions={name: arrays[name] for name in names})

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from ....errors import UserError
-from ..arrays import REAL, UNNAMED, Array, Limit, Region, check_length, reading
+from ..arrays import REAL, UNNAMED, LazyArray, Limit, Region, check_length, reading
 
 
-def read_whole(shape: tuple[int, ...], size: int, load: Callable[[], np.ndarray], what: str, limit: Limit) -> Array:
+def read_whole(shape: tuple[int, ...], size: int, load: Callable[[], np.ndarray], what: str, limit: Limit) -> LazyArray:
     """An array that is loaded when it is first used, and then kept."""
     Limit(limit.gigabytes).keep(size, what)
 
@@ -24,7 +24,7 @@ def read_whole(shape: tuple[int, ...], size: int, load: Callable[[], np.ndarray]
         limit.keep(size, what)
         return load()
 
-    return Array(shape, lambda region: values()[region])
+    return LazyArray(shape, lambda region: values()[region])
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
@@ -33,7 +33,7 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
-def open_npy(path: Path, limit: Limit) -> dict[str, Array]:
+def open_npy(path: Path, limit: Limit) -> dict[str, LazyArray]:
     with open(path, "rb") as file:
         shape, dtype = npy_header(file)
         if dtype.hasobject:
@@ -44,18 +44,18 @@ def open_npy(path: Path, limit: Limit) -> dict[str, Array]:
         # Mapping anew for each block keeps no file open, and notices one that has since been cut short.
         return np.asarray(np.lib.format.open_memmap(path, mode="r")[region])
 
-    return {UNNAMED: Array(shape, read)} if dtype.kind in REAL else {}
+    return {UNNAMED: LazyArray(shape, read)} if dtype.kind in REAL else {}
 
 
-def open_folder(path: Path, limit: Limit) -> dict[str, Array]:
-    arrays: dict[str, Array] = {}
+def open_folder(path: Path, limit: Limit) -> dict[str, LazyArray]:
+    arrays: dict[str, LazyArray] = {}
     for file in sorted(path.glob("[!.]*.npy")):
         with reading(file):
             arrays.update((file.stem, array) for array in open_npy(file, limit).values())
     return arrays
 
 
-def open_npz(path: Path, limit: Limit) -> dict[str, Array]:
+def open_npz(path: Path, limit: Limit) -> dict[str, LazyArray]:
     def load(member: str) -> np.ndarray:
         with zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -80,7 +80,7 @@ def open_npz(path: Path, limit: Limit) -> dict[str, Array]:
     return arrays
 
 
-def open_pt(path: Path, limit: Limit) -> dict[str, Array]:
+def open_pt(path: Path, limit: Limit) -> dict[str, LazyArray]:
     # Only a zip of uncompressed members can be mapped: torch would take compressed bytes for the values.
     mappable, size = False, path.stat().st_size
     with open(path, "rb") as file:
@@ -98,13 +98,13 @@ def open_pt(path: Path, limit: Limit) -> dict[str, Array]:
             "Save a dict of tensors instead."
         ) from error
 
-    def as_array(tensor: torch.Tensor) -> Array:
+    def as_array(tensor: torch.Tensor) -> LazyArray:
         def read(region: Region) -> np.ndarray:
             block = tensor.detach()[region]
             narrow = block.is_floating_point() and block.element_size() < 4  # numpy lacks most of these types
             return (block.float() if narrow else block).numpy(force=True)
 
-        return Array(tuple(tensor.shape), read)
+        return LazyArray(tuple(tensor.shape), read)
 
     named = content if isinstance(content, dict) else {UNNAMED: content}
     return {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ....errors import UserError
-from ..arrays import REAL, UNNAMED, Array, Limit, library
+from ..arrays import REAL, UNNAMED, LazyArray, Limit, library
 from .conventions import unpacked
 from .netcdf import open_dataset
 
@@ -47,7 +47,7 @@ def check_codecs(path: Path) -> None:
                 )
 
 
-def open_zarr(path: Path, limit: Limit) -> dict[str, Array]:
+def open_zarr(path: Path, limit: Limit) -> dict[str, LazyArray]:
     zarr = library("zarr", "zarr", path)
     check_codecs(path)
     # Consolidated metadata is a second copy, which was not checked.
@@ -63,7 +63,7 @@ def open_zarr(path: Path, limit: Limit) -> dict[str, Array]:
     if root is not None and all(map(has_names, stored.values())):
         return dict(sorted(open_dataset(path, limit, engine="zarr", consolidated=False).items()))
     return {
-        name: unpacked(Array(array.shape, array.__getitem__, attrs=dict(array.attrs)))
+        name: unpacked(LazyArray(array.shape, array.__getitem__, attrs=dict(array.attrs)))
         for name, array in stored.items()
         if array.dtype.kind in REAL
     }
