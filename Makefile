@@ -3,12 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+PROGRAMS ?= 20000
+SEED ?= 0
+RANKS ?= 3 4 4-low 9
 MODELS_VENV ?= .ci/venv/models
 # What runs on GPUs and on their stand-in. `DEVICE_TESTS=tests` takes every test that has ranks, and twice as long.
 DEVICE_TESTS ?= tests/cuda tests/ops/test_lists.py tests/ops/test_neighborhood.py tests/api/test_parameters.py \
 	tests/api/test_edges.py tests/models/test_models.py tests/test_examples.py
 
-.PHONY: demo test test-slow test-standin test-gpu test-models op-table benchmark lint setup
+.PHONY: demo test test-slow test-standin test-gpu test-models fuzz op-table benchmark lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/domain-parallel train mesh.domain=2
@@ -16,7 +19,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest
 
-# Whole jobs: kills, failures and two nodes.
+# Whole jobs: kills, failures, two nodes, and a short run of the fuzzer.
 test-slow: $(VENV)/.installed
 	$(BIN)/python -m pytest tests/slow
 
@@ -33,6 +36,18 @@ test-models: $(MODELS_VENV)/.installed-models
 	$(MODELS_VENV)/bin/python -m pytest tests/models/test_other_models.py tests/api/test_dtensor.py tests/api/test_edges.py \
 		tests/api/test_tensor.py tests/api/test_parameters.py tests/ops/test_ops.py tests/ops/test_lists.py \
 		-k "not uneven and not on_one_rank"
+
+# Random programs against one process, shared equally among RANKS. With `-low`, tiny tensors take the paths of large
+# ones. For FUZZ_FLAGS, see `python tests/fuzz --help`.
+fuzz: $(VENV)/.installed
+	@status=0; seed=$$(($(words $(RANKS)) * $(SEED))); \
+	for ranks in $(RANKS); do \
+		flags="--seed $$seed --programs $$(($(PROGRAMS) / $(words $(RANKS)))) --ranks $${ranks%-low} $(FUZZ_FLAGS)"; \
+		case $$ranks in *-low) flags="$$flags --low-thresholds";; esac; \
+		echo "# python tests/fuzz" $$flags; \
+		$(BIN)/python tests/fuzz $$flags || status=1; \
+		seed=$$((seed + 1)); \
+	done; exit $$status
 
 # In the environment that has PhysicsNeMo, so that all libraries run on one torch. On GPUs if there are any.
 benchmark: $(MODELS_VENV)/.installed-models
