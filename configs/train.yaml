@@ -5,6 +5,7 @@ defaults:
   - data: default
   - mesh: default
   - _self_
+  - _user_  # the user's own file, if there is one
 
 seed: 0
 

@@ -3,36 +3,30 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
-from omegaconf import OmegaConf
-
+from .comm.environment import is_launched
 from .errors import UserError
-from .runtime import job
-from .training.config.arguments import MULTIRUN, parse_arguments, sweep
-from .training.config.compose import as_path, load_config, on_points, ranks_wanted
+from .runtime import job, launcher
+from .training.config.arguments import Arguments, read_arguments, sweep, value_of
+from .training.config.compose import as_yaml, load_config
 from .training.config.request import read_request
+from .training.config.schema import Config, on_points, ranks_wanted
 
 TRAIN_HELP = """\
-usage: domain-parallel train [CONFIG.yaml] [model=fno|dit|gno|...] [task=regression|forecast|diffusion] [key=value ...]
-
-options:
-  -cd, --config-dir FOLDER  your own configuration files (also -cp, --config-path)
-  -cn, --config-name NAME   the main one among them
-  -m, --multirun            run once for each combination of values such as seed=0,1
+[CONFIG.yaml] [model=fno|dit|gno|...] [task=regression|forecast|diffusion] [key=value ...]
 
 examples:
   domain-parallel train mesh.domain=2
   domain-parallel train model=fno task=regression data.path=train.pt data.test_path=test.pt mesh.domain=3
   domain-parallel train model=transolver 'data.path=cars/*.vtu' data.targets=pressure mesh.domain=4
-  torchrun --nproc-per-node 8 -m domain_parallel train model=dit task=forecast data.path=t2m.nc 'mesh.domain=[2,4]'
-
-keys and their values (a key inside a section is set as train.epochs=5):
-"""
+  torchrun --nproc-per-node 8 -m domain_parallel train model=dit task=forecast data.path=t2m.nc 'mesh.domain=[2,4]'"""
 PREDICT_HELP = """\
-usage: domain-parallel predict run.dir=FOLDER data.path=FILE output=FILE.nc|FILE.zarr [key=value ...]
+run.dir=FOLDER data.path=FILE output=FILE.nc|FILE.zarr [key=value ...]
 
 Applies the newest checkpoint of a run to a file, which need not hold targets. Any mesh gives the same output.
 For points, output may also be a folder, a .npz, .pt, .h5 or .vtu file, or a pattern such as 'out/*.vtu'.
@@ -49,153 +43,144 @@ keys:
 examples:
   domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc
   domain-parallel predict run.dir=runs/t2m data.path=today.nc start=last steps=24 output=tomorrow.zarr mesh.domain=4
-  domain-parallel predict run.dir=runs/cars data.path=new_cars output=predicted
-"""
+  domain-parallel predict run.dir=runs/cars data.path=new_cars output=predicted"""
 EXPLAIN_HELP = """\
-usage: domain-parallel explain [the keys of train] [grid=[721,1440]] [channels=73] [page=explain.html]
+[the keys of train] [grid=[721,1440]] [channels=73] [page=explain.html]
 
 Plays one training step on any mesh, in this process and without data, and shows what it holds and sends.
 Of data.path only the shapes are read. With mesh.domain=auto it first ranks the meshes of mesh.ranks ranks.
 
 examples:
   domain-parallel explain model=dit 'grid=[721,1440]' channels=73 train.batch_size=1 'mesh.domain=[32,32]'
-  domain-parallel explain model=unet data.path=t2m.nc task=forecast mesh.domain=auto mesh.ranks=16 mesh.memory_gb=40
-"""
+  domain-parallel explain model=unet data.path=t2m.nc task=forecast mesh.domain=auto mesh.ranks=16 mesh.memory_gb=40"""
 CHECK_HELP = """\
-usage: domain-parallel check [the keys of train] [grid=[48,48]] [channels=1]
+[the keys of train] [grid=[48,48]] [channels=1]
 
 Runs the model whole and on pieces, on small random inputs, and names the first module that differs.
 The exit status is 0 if all agree. Without a mesh it takes two ranks.
 
 examples:
   domain-parallel check model=unet 'mesh.domain=[2,2]'
-  domain-parallel check model._target_=my_models.Net channels=3
-"""
+  domain-parallel check model._target_=my_models.Net channels=3"""
 INSPECT_HELP = """\
-usage: domain-parallel inspect FILE [key=value ...]
+FILE [key=value ...]
 
 Shows what a file, a folder or a quoted glob holds, and how `train` with the same keys would read it.
 
 examples:
   domain-parallel inspect t2m.nc
   domain-parallel inspect 'cars/*.vtu' data.targets=pressure
-  domain-parallel inspect 'era5/*.nc' task=forecast 'data.inputs=[t2m,orography]'
-"""
+  domain-parallel inspect 'era5/*.nc' task=forecast 'data.inputs=[t2m,orography]'"""
 
 
-def parse(arguments: Sequence[str] | None) -> tuple[str, list[str]]:
-    """The command, and the words that follow it."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+class CommandParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}.")
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    """Read the command and its flags. All else that follows the command is left in `words`."""
     parser = argparse.ArgumentParser(prog="domain-parallel", description="Train on samples too large for one device.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('domain-parallel')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (_, purpose) in COMMANDS.items():
-        commands.add_parser(name, help=purpose)
-    command = parser.parse_args(arguments[:1]).command
-    return command, ["--help" if word == "-h" else word for word in arguments[1:]]
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=CommandParser)
+    for run, purpose, usage in (
+        (train, "train a model", TRAIN_HELP),
+        (predict, "write a trained model's predictions for a data file", PREDICT_HELP),
+        (explain, "show what a run would hold and send, on any mesh", EXPLAIN_HELP),
+        (check, "compare a model on pieces with the model whole", CHECK_HELP),
+        (inspect, "show how a data file will be read", INSPECT_HELP),
+    ):
+        own = commands.add_parser(
+            run.__name__, help=purpose, usage=f"%(prog)s {usage}", add_help=False, allow_abbrev=False
+        )
+        own.set_defaults(run=run, parser=own)
+        own.add_argument("-h", "--help", action="store_true", help="show this text")
+        if run is not predict:
+            folder_flags = "-cd", "--config-dir", "-cp", "--config-path"
+            own.add_argument(*folder_flags, dest="folder", type=Path, help="your own configuration files")
+            own.add_argument("-cn", "--config-name", dest="name", help="the main one among them")
+        if run is train:
+            own.add_argument("-m", "--multirun", action="store_true", help="run each combination of values: seed=0,1")
+    options, rest = parser.parse_known_args(words)
+    options.words = rest
+    return options
 
 
-def train(words: list[str]) -> None:
-    """One rank's part. Each rank reads the configuration itself, because torchrun has no other way."""
-    from .training.trainer import run  # a process that only starts the ranks never needs it
+def arguments_of(options: argparse.Namespace) -> Arguments:
+    return read_arguments(options.words, options.folder, options.name)
 
+
+def plan_runs(options: argparse.Namespace) -> list[tuple[Config, str]]:
+    """Check and list the runs to train, each with a title if it is part of a sweep. All ranks of a job call this."""
+    started, runs = job.collect(time.strftime("%Y%m%d-%H%M%S"))[0], []
     with job.together():
-        config = load_config(words)
-    run(config)
+        arguments = arguments_of(options)
+        if not options.multirun:
+            return [(load_config(arguments), "")]
+        for index, swept in enumerate(combinations := sweep(arguments)):
+            folder = Path(load_config(arguments.plus(swept)).run.dir or f"runs/multirun-{started}") / str(index)
+            title = " ".join([f"{folder} ({index + 1} of {len(combinations)})", *map("=".join, swept.items())])
+            runs.append((load_config(arguments.plus(swept | {"run.dir": str(folder)})), title))
+    return runs
 
 
-def plan_runs(words: list[str], started: str) -> list[tuple[list[str], int, str]]:
-    """The words, the number of ranks and a title for each run of a sweep. All are checked before the first starts."""
-    runs = sweep(words)
-    configs = [load_config(own) for own, _ in runs]
-    folders = [Path(config.run.dir or f"runs/multirun-{started}") / str(i) for i, config in enumerate(configs)]
-    return [
-        ([*own, f"run.dir={folder}"], ranks_wanted(config), f"{folder} ({i} of {len(runs)}) {' '.join(swept)}".strip())
-        for i, ((own, swept), config, folder) in enumerate(zip(runs, configs, folders), 1)
-    ]
-
-
-def now() -> str:
-    return time.strftime("%Y%m%d-%H%M%S")
-
-
-def train_each(words: list[str]) -> None:
-    """One rank's part in a sweep under torchrun, whose ranks serve every run."""
-    started = job.collect(now())[0]
-    with job.together():
-        runs = plan_runs(words, started)
-    for own, _, title in runs:
-        if job.rank() == 0:
-            print(f"\n== {title}", flush=True)
-        train(own)
-
-
-def launch_each(words: list[str]) -> int:
-    """A run that fails, as one with too high a learning rate may, does not keep the others from running."""
+def train(options: argparse.Namespace) -> int:
+    """Start each run's ranks. One that fails, as with too high a learning rate, does not keep the next from running."""
+    if is_launched():
+        return launcher.run_rank(train_all, options)
     failed = []
-    for own, ranks, title in plan_runs(words, now()):
-        print(f"\n== {title}", flush=True)
-        if (status := job.launch(ranks, train, own)) > 128:  # stopped by a signal
+    for config, title in plan_runs(options):
+        status = launcher.launch(ranks_wanted(config), train_one, config, title)
+        if status > 128 or not title:  # stopped by a signal, or no sweep
             return status
-        failed += [title] * bool(status)
+        if status:
+            failed.append(title)
     if failed:
         raise UserError("these runs failed:\n" + "\n".join(failed))
     return 0
 
 
-def train_command(words: list[str]) -> int:
-    multirun = any(word in MULTIRUN for word in words)
-    if "--help" in words:
-        words = [word for word in words if word != "--help"]
-        print(f"{TRAIN_HELP}\n{OmegaConf.to_yaml(load_config(sweep(words)[0][0] if multirun else words))}", end="")
-        return 0
-    if job.is_launched():
-        return job.run_rank(train_each if multirun else train, words)
-    if multirun:
-        return launch_each(words)
-    config = load_config(words)
-    if config.run.dir and not any(word.startswith("run.dir=") for word in words):
-        words = [*words, f"run.dir={config.run.dir}"]  # a file may name it by the clock, which each rank reads anew
-    return job.launch(ranks_wanted(config), train, words)
+def train_all(options: argparse.Namespace) -> None:
+    """Do one rank's part under torchrun, whose ranks serve every run."""
+    for config, title in plan_runs(options):
+        train_one(config, title)
 
 
-def predict(words: list[str]) -> None:
-    """One rank's part."""
+def train_one(config: Config, title: str) -> None:
+    from .training.trainer import run  # a process that only starts the ranks never needs it
+
+    if title and job.rank() == 0:
+        print(f"\n== {title}", flush=True)
+    run(config)
+
+
+def predict(options: argparse.Namespace) -> int:
     from .training.predict import run
 
-    run(words)
+    if is_launched():
+        return launcher.run_rank(run, options.words)
+    return launcher.launch(ranks_wanted(read_request(options.words).own), run, options.words)
 
 
-def predict_command(words: list[str]) -> int:
-    if "--help" in words:
-        print(PREDICT_HELP, end="")
-        return 0
-    if job.is_launched():
-        return job.run_rank(predict, words)
-    return job.launch(ranks_wanted(read_request(words).own), predict, words)
+def with_shortcuts(arguments: Arguments) -> Arguments:
+    """Spell out `grid` and `channels`, which describe a sample where there is no file."""
+    short = {key: f"data.pde.{key}" for key in ("grid", "channels")}
+    spelled = replace(arguments, overrides={short.get(key, key): text for key, text in arguments.overrides.items()})
+    for key, text in arguments.overrides.items():
+        if key in short and load_config(spelled).data.path:
+            raise UserError(f"{key}={text} stands in for a file. Leave it out, or data.path.")
+    return spelled
 
 
-def with_shortcuts(words: list[str]) -> list[str]:
-    """`grid` and `channels` describe a sample where there is no file."""
-    short = [word for word in words if word.partition("=")[0] in ("grid", "channels")]
-    words = [f"data.pde.{word}" if word in short else word for word in words]
-    if short and load_config(words).data.path:
-        raise UserError(f"{short[0]} stands in for a file. Leave it out, or data.path.")
-    return words
-
-
-def explain_command(words: list[str]) -> int:
-    if "--help" in words:
-        print(EXPLAIN_HELP, end="")
-        return 0
+def explain(options: argparse.Namespace) -> int:
     from .training.planning import explain_run
 
-    pages = [word for word in words if word.startswith("page=")]
-    page = as_path("page", pages[-1].removeprefix("page=")) if pages else "explain.html"
-    config = load_config(with_shortcuts([word for word in words if word not in pages]))
+    arguments = arguments_of(options)
+    page = value_of("page", arguments.overrides.pop("page", "explain.html"))
+    config = load_config(with_shortcuts(arguments))
     preface, explanation = explain_run(config, ranks_wanted(config))
     print(f"{preface}{explanation}")
-    if page is not None:
+    if isinstance(page, str):
         try:
             explanation.write_page(Path(page).expanduser())
         except OSError as error:
@@ -204,71 +189,53 @@ def explain_command(words: list[str]) -> int:
     return 0
 
 
-def check(words: list[str]) -> None:
-    """All of it, or one rank's part under torchrun."""
+def check(options: argparse.Namespace) -> int:
     from .training.planning import check_run
 
-    with job.together():
-        config = load_config(with_shortcuts(words))
-    if config.mesh.domain in (None, "auto"):
-        config.mesh.data = 1 if config.mesh.data == "auto" else config.mesh.data
-        ranks = job.size() if job.is_launched() else config.mesh.ranks or 2 * config.mesh.data
-        config.mesh.domain = max(1, ranks // config.mesh.data)
-    if not check_run(config, not any(word.startswith(("grid=", "data.pde.grid=")) for word in words)):
-        raise UserError("the model does not give the same on pieces as whole.")
+    def run() -> None:
+        with job.together():
+            config = load_config(arguments := with_shortcuts(arguments_of(options)))
+        if not check_run(config, is_small="data.pde.grid" not in arguments.overrides):
+            raise UserError("the model does not give the same on pieces as whole.")
 
-
-def check_command(words: list[str]) -> int:
-    if "--help" in words:
-        print(CHECK_HELP, end="")
-    elif job.is_launched():
-        return job.run_rank(check, words)
-    else:
-        check(words)
+    if is_launched():
+        return launcher.run_rank(run)
+    run()  # which starts ranks of its own
     return 0
 
 
-def inspect_command(words: list[str]) -> int:
-    from .data.inspection import inspect, inspect_points
+def inspect(options: argparse.Namespace) -> int:
+    from .data import inspection
     from .data.points.cloud_loading import holds_points
 
-    if "--help" in words:
-        print(INSPECT_HELP, end="")
-        return 0
-    if not words:
-        raise UserError(f"inspect needs a file.\n{INSPECT_HELP.splitlines()[0]}")
-    if len(words) > 1 and Path(words[1]).exists() and Path(words[1]).suffix == Path(words[0]).suffix:
+    if not options.words:
+        raise UserError(f"inspect needs a file.\n{options.parser.format_usage().splitlines()[0]}")
+    path, *words = options.words
+    if words and Path(words[0]).exists() and Path(words[0]).suffix == Path(path).suffix:
         raise UserError("inspect takes one path. Put a glob in quotes, so that the shell leaves it alone.")
-    words = [words[0] if words[0].startswith("data.path=") else f"data.path={words[0]}", *words[1:]]
-    config, arguments = load_config(words), parse_arguments(words)
-    chosen = arguments.file or dict(arguments.overrides).keys() & {"model", "task"}
-    if on_points(config) or (not chosen and holds_points(config.data)):
-        report, readable = inspect_points(config.data, config.task)
-        print(report)
-        return int(not readable)
-    tasks = {f"task={config.task.name}": config.task}
-    # Until the user has said otherwise, the file may be meant for either task.
-    if not (arguments.file or "task" in dict(arguments.overrides) or config.data.targets or config.data.coarsen > 1):
-        tasks["task=forecast"] = load_config([*words, "task=forecast"]).task
-    report, readable = inspect(config.data, tasks)
+    arguments = read_arguments([f"data.path={path.removeprefix('data.path=')}", *words], options.folder, options.name)
+    config, has_task = load_config(arguments), arguments.file or "task" in arguments.overrides
+    if on_points(config) or (not has_task and "model" not in arguments.overrides and holds_points(config.data)):
+        report, readable = inspection.inspect_points(config.data, config.task)
+    else:
+        tasks = {f"task={config.task.name}": config.task}
+        if not (has_task or config.data.targets or config.data.coarsen > 1):  # the file may be meant for either task
+            tasks["task=forecast"] = load_config(arguments.plus({"task": "forecast"})).task
+        report, readable = inspection.inspect(config.data, tasks)
     print(report)
     return int(not readable)
 
 
-# Each takes the words that follow its name, and returns the exit status.
-COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
-    "train": (train_command, "train a model"),
-    "predict": (predict_command, "write a trained model's predictions for a data file"),
-    "explain": (explain_command, "show what a run would hold and send, on any mesh"),
-    "check": (check_command, "compare a model on pieces with the model whole"),
-    "inspect": (inspect_command, "show how a data file will be read"),
-}
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    command, words = parse(arguments)
     try:
-        return COMMANDS[command][0](words)
+        options = parse(arguments)
+        if not options.help:
+            return options.run(options)
+        options.parser.print_help()
+        if options.run is train:
+            keys = as_yaml(plan_runs(options)[0][0])
+            print(f"\nkeys and their values (a key inside a section is set as train.epochs=5):\n\n{keys}", end="")
+        return 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

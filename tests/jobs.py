@@ -23,6 +23,7 @@ import domain_parallel as dp
 from domain_parallel import cli
 from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
+from domain_parallel.training.predict import run as predict_on_rank
 from domain_parallel.training.report import page
 
 # Sizes that the ranks do not divide, and epochs of 5, 5, 5 and 1 examples.
@@ -89,7 +90,7 @@ def _quick(overrides):
     )
 
 
-def train(*overrides, command=cli.train):
+def train(*overrides, command=lambda words: cli.train_all(cli.parse(["train", *words]))):
     """For the pool: what a run prints, or its error."""
     with dp.strict(), contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
         try:
@@ -101,7 +102,7 @@ def train(*overrides, command=cli.train):
 
 
 def predict(*words):
-    return train(*words, command=cli.predict)
+    return train(*words, command=predict_on_rank)
 
 
 def losses(folder):

@@ -42,7 +42,7 @@ def stop(number: int) -> None:
 
 
 @dataclass
-class Request:
+class StopRequest:
     """The first signal that has come, or 0."""
 
     number: int = 0
@@ -56,9 +56,9 @@ class Request:
 
 
 @contextmanager
-def postponed() -> Iterator[Request]:
+def postponed() -> Iterator[StopRequest]:
     """Only notes a signal, for the block to act on, or else stops after it. A second Ctrl-C stops at once."""
-    request = Request()
+    request = StopRequest()
     with handled(request.note):
         yield request
     if request.number:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -28,7 +29,7 @@ from ..comm.mesh import mesh_info, playing, world_size
 from ..errors import DivergenceError, Gather, LayoutError
 from ..layout.balance import balanced_sizes
 from ..layout.cut import Layout
-from ..runtime import job
+from ..runtime import job, launcher
 from ..runtime.rendezvous import default_device_type, join
 from .debug import debug
 from .explanation import cut_text, gathers_text
@@ -272,12 +273,12 @@ def _without_main() -> Iterator[None]:
 
 def _on_new_ranks(ranks: int, work: Callable[[], Verdict]) -> Verdict:
     """A fork is quick, and takes along the ops and rules that the user has registered. It is not always safe."""
-    may_fork = sys.platform == "linux" and not job.is_joined() and not torch.accelerator.is_available()
+    may_fork = sys.platform == "linux" and not dist.is_initialized() and not torch.accelerator.is_available()
     with tempfile.TemporaryDirectory() as folder:
         file, task = Path(folder) / "verdict", work if may_fork else _pickled(work)
         with contextlib.nullcontext() if may_fork else _without_main():
-            status = job.launch(ranks, _in_new_rank, task, file, start_method="fork" if may_fork else "spawn")
-        if status == job.INTERRUPTED:
+            status = launcher.launch(ranks, _in_new_rank, task, file, start_method="fork" if may_fork else "spawn")
+        if status == launcher.INTERRUPTED:
             raise KeyboardInterrupt
         if status or not file.exists():
             raise RuntimeError(f"the ranks that check started ended with status {status}. Their output says why.")

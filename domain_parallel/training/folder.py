@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from omegaconf import DictConfig, OmegaConf
-
 from ..errors import UserError
 from ..runtime import job
 from . import disk, lock
 from .checkpoint import store
+from .config.compose import as_yaml
+from .config.schema import Config
 
 CONFIG, METRICS, CHECKPOINTS, PROFILE = "config.yaml", "metrics.jsonl", "checkpoints", "profile"
 SUMMARY, PICTURE, REPORT = "summary.json", "prediction.png", "report.html"
@@ -24,7 +24,7 @@ RESULTS = SUMMARY, PICTURE, REPORT, WEIGHTS, STATISTICS
 HEADER = b"# The keys of this domain-parallel run. Each start writes this file again.\n"
 
 
-def default_path(config: DictConfig) -> str:
+def default_path(config: Config) -> str:
     """A restart by torchrun must arrive at the same folder, so there the job's id stands in for the time."""
     label = time.strftime("%Y%m%d-%H%M%S")
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
@@ -37,13 +37,13 @@ def default_path(config: DictConfig) -> str:
 
 
 class RunFolder:
-    def __init__(self, config: DictConfig) -> None:
-        """Settles `run.dir`."""
-        if config.run.dir is None:
-            with job.together():
-                default = default_path(config)
-            config.run.dir = job.collect(default)[0]
-        self.path = Path(config.run.dir).expanduser()
+    def __init__(self, config: Config) -> None:
+        """`name` is `run.dir`, or else rank 0's default for it."""
+        with job.together():
+            self.name = config.run.dir or default_path(config)
+        if not config.run.dir:
+            self.name = job.collect(self.name)[0]
+        self.path = Path(self.name).expanduser()
 
     def _on_rank_0(self, action: Callable[[], object]) -> None:
         with job.together(), disk.writing(f"to run.dir={self.path}"):
@@ -86,11 +86,11 @@ class RunFolder:
                 whose = "but no checkpoint to go on from" if begun else "which is not from a run that can be resumed"
                 raise UserError(f"run.dir={self.path} holds {name}, {whose}. Give another run.dir, or move it.")
 
-    def begin(self, config: DictConfig, step: int, damaged: Sequence[Path]) -> None:
+    def begin(self, config: Config, step: int, damaged: Sequence[Path]) -> None:
         """Makes the folder that of a run which has taken `step` steps."""
 
         def rewind() -> None:
-            disk.replace(self.path / CONFIG, HEADER + OmegaConf.to_yaml(config).encode())
+            disk.replace(self.path / CONFIG, HEADER + as_yaml(config).encode())
             for path in damaged:  # their steps will be saved again
                 names = (path.with_name(f"{path.name}.damaged{f'-{n}' * (n > 1)}") for n in itertools.count(1))
                 path.rename(next(name for name in names if not name.exists()))

@@ -3,12 +3,11 @@
 import inspect
 import os
 import sys
-from typing import Any, cast
+from typing import Any
 
 import torch
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
-from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
 from domain_parallel.models import MODELS
@@ -16,6 +15,8 @@ from domain_parallel.models import MODELS
 from .._torch.private import pytree
 from ..data.grid.examples import Examples
 from ..errors import UserError
+from .config.compose import literal
+from .config.schema import Config
 
 
 class FieldToField(nn.Module):
@@ -44,19 +45,19 @@ def takes_condition(model: nn.Module) -> bool:
     return "condition" in inspect.signature(model.forward).parameters
 
 
-def build_model(config: DictConfig, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:
+def build_model(config: Config, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:
     """`facts` replace those of the examples. A model is told only those that it has an argument for."""
     sizes = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
     sample: dict[str, Any] = sizes | {"grid": list(examples.grid), "periodic": list(examples.periodic)} | facts
     return model_for(config, sample, conditions)
 
 
-def model_for(config: DictConfig, sample: dict[str, Any], conditions: int = 0) -> nn.Module:
-    options = cast(dict[str, Any], OmegaConf.to_container(config.model))
+def model_for(config: Config, sample: dict[str, Any], conditions: int = 0) -> nn.Module:
+    options = config.model.as_dict()
     name = options.pop("name")
     torch.manual_seed(config.seed)
     if "_target_" in options:
-        return by_target(options, sample)
+        return by_target(literal(options), sample)  # hydra would work out interpolations again
     accepted = inspect.signature(MODELS[name]).parameters
     sample = {key: value for key, value in {**sample, "conditions": conditions}.items() if key in accepted}
     try:

@@ -1,20 +1,18 @@
 """A run's configuration as the tools see it: `explain`, `check` and `mesh.domain=auto`."""
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import LayoutError, check, parallelize, shard
 from ..api.sharding import mesh_axes
+from ..comm.environment import is_launched
 from ..comm.mesh import playing
 from ..errors import UserError
 from ..runtime import job
@@ -24,9 +22,8 @@ from ..tools.dry_run import Stage, rehearse
 from ..tools.explain import explain_stage, hollow_copy, stand_in, take_first_step
 from ..tools.explanation import Explanation
 from ..tools.hardware import Hardware
-from .config.compose import domain_shape, on_points
-from .config.schema import AUTO
-from .loop import backward, micro_batches, tell
+from .config.schema import AUTO, Config, domain_shape, on_points
+from .loop import micro_batches, tell, train_step
 from .recompute import recompute_blocks
 from .schedule import Schedule
 from .state import TrainState
@@ -38,38 +35,46 @@ from .tasks.points import is_local
 SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points along one that `check` takes
 
 
-def hardware_of(config: DictConfig, is_here: bool = False) -> Hardware:
-    """The keys that are set, and otherwise this machine's GPU if the run `is_here`, or else the defaults."""
-    units = {"memory": ("memory_gb", 1e9), "bandwidth": ("link_gb_per_s", 1e9), "latency": ("latency_us", 1e-6)}
-    units["flops"] = "tflops", 1e12
-    hardware = Hardware()
+def hardware_of(config: Config, is_here: bool = False) -> Hardware:
+    """Describe a device by the keys that are set, and else as this machine's GPU if the run `is_here`."""
+    mesh, usual = config.mesh, Hardware()
     if is_here and default_device_type() == "cuda":
-        hardware = replace(hardware, memory=min(job.collect(torch.cuda.mem_get_info()[1])))
-    given = {name: config.mesh[key] * unit for name, (key, unit) in units.items() if config.mesh[key] is not None}
-    return replace(hardware, **given)
+        usual = Hardware(memory=min(job.collect(torch.cuda.mem_get_info()[1])))
+    return Hardware(
+        memory=mesh.memory_gb * 1e9 if mesh.memory_gb else usual.memory,
+        bandwidth=mesh.link_gb_per_s * 1e9 if mesh.link_gb_per_s else usual.bandwidth,
+        latency=usual.latency if mesh.latency_us is None else mesh.latency_us * 1e-6,
+        flops=mesh.tflops * 1e12 if mesh.tflops else usual.flops,
+    )
 
 
-def _with_mesh(config: DictConfig, **keys: Any) -> DictConfig:
-    config = copy.deepcopy(config)
-    config.mesh.update(keys)
-    return config
+def with_mesh(config: Config, **keys: object) -> Config:
+    return config.replace(mesh=config.mesh.replace(**keys))
 
 
-def _alone(config: DictConfig) -> DictConfig:
-    return _with_mesh(config, domain=1, data=1, speeds=None)
+def _alone(config: Config) -> Config:
+    return with_mesh(config, domain=1, data=1, speeds=None, ranks=None)
 
 
 @contextlib.contextmanager
 def _privately() -> Iterator[None]:
-    """Ranks plan different meshes, so a fault in the keys must not make one of them speak to the others."""
-    with (problem := job.Problem()).held():
+    """Raise a `UserError` on this rank alone, as a `LayoutError`: ranks plan different meshes, so none may speak."""
+    with (failure := job.HeldError()).held():
         yield
-    if problem.error:
-        raise LayoutError(str(problem.error))
+    if failure.error:
+        raise LayoutError(str(failure.error))
+
+
+@contextlib.contextmanager
+def _as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except LayoutError as error:
+        raise UserError(str(error)) from error
 
 
 class Planner:
-    def __init__(self, config: DictConfig) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
 
         def build(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
@@ -91,12 +96,12 @@ class Planner:
         self._shape = self._shape or shape
         return torch.empty(0)
 
-    def stage(self, config: DictConfig) -> tuple[dict[str, int], Stage]:
-        """A step as `loop.fit` takes it."""
+    def stage(self, config: Config) -> tuple[dict[str, int], Stage]:
+        """Set up the trainer's step for a dry run, and give the axes of its mesh."""
 
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
             with _privately():
-                task, slabs = open_task(copy.deepcopy(config), mesh), slabs_of(config, mesh)
+                task, slabs = open_task(config, mesh), slabs_of(config, mesh)
                 model = hollow_copy(self._model, mesh)
                 if config.train.activation_checkpointing:
                     recompute_blocks(model)
@@ -106,40 +111,39 @@ class Planner:
             def tensor(shape: tuple[int, ...]) -> Tensor:
                 return slabs.wrap(stand_in(torch.empty(slabs.local_shape(shape), device="meta")), shape)
 
-            sizes = [len(part) for part in micro_batches(list(range(self._shape[0])), config.train.accumulate)]
-            batches = {size: task.blank(size, tensor) for size in set(sizes)}
+            parts = micro_batches(list(range(self._shape[0])), config.train.accumulate)
+            batches = {size: task.blank(size, tensor) for size in set(map(len, parts))}
+            exchange = functools.partial(tell, has_failed=False, signal=0, mesh=mesh)
 
+            @_privately()
             def step() -> None:
-                with _privately():
-                    losses = [backward(config, mesh, task.loss, model, batches[n], n / sum(sizes)) for n in sizes]
-                tell({"loss": sum(losses[1:], losses[0]), "norm": learner.clip()}, False, 0, mesh)
-                learner.update()
+                train_step(config, mesh, learner, task.loss, parts, lambda part: batches[len(part)], exchange)
 
             return model, step
 
-        return mesh_axes(domain_shape(config), config.mesh.data), stage
+        return mesh_axes(domain_shape(config), config.mesh.replicas), stage
 
-    def _keys_of(self, option: Option) -> dict[str, Any]:
+    def _taking(self, option: Option) -> Config:
         pieces = list(option.pieces)
         while len(pieces) > 1 and pieces[-1] == 1:
             pieces.pop()
-        align = max(option.align, self.config.mesh.align)
-        return {"domain": pieces if len(pieces) > 1 else pieces[0], "data": option.data, "align": align}
+        domain = tuple(pieces) if len(pieces) > 1 else pieces[0]
+        return with_mesh(self.config, domain=domain, data=option.data, align=max(option.align, self.config.mesh.align))
 
-    def choose(self, ranks: int, hardware: Hardware, together: bool) -> tuple[Ranking, DictConfig]:
+    def choose(self, ranks: int, hardware: Hardware, together: bool) -> tuple[Ranking, Config]:
         """The ranking, and the configuration with the best mesh, or else with the one that is nearest to fitting."""
         config = self.config
         data = None if config.mesh.data == AUTO else config.mesh.data
         shape = math.ceil(self._shape[0] / config.train.accumulate), *self._shape[1:]
 
         def stager(option: Option) -> tuple[dict[str, int], Stage]:
-            return self.stage(_with_mesh(config, **self._keys_of(option)))
+            return self.stage(self._taking(option))
 
         ranking = rank_options(stager, shape, range(2, len(shape)), ranks, data, hardware, together)
         best = ranking[0] if ranking else min((o for o in ranking.unfit if not o.error), key=lambda o: o.peak_bytes)
-        return ranking, _with_mesh(config, **self._keys_of(best))
+        return ranking, self._taking(best)
 
-    def explain(self, config: DictConfig, hardware: Hardware) -> Explanation:
+    def explain(self, config: Config, hardware: Hardware) -> Explanation:
         axes, stage = self.stage(config)
         explanation = explain_stage(stage, axes, config.model.name, hardware)
         if config.train.shard_parameters:
@@ -150,48 +154,34 @@ class Planner:
         return explanation
 
 
-def mesh_keys(config: DictConfig) -> str:
+def mesh_keys(config: Config) -> str:
+    """Write the mesh as it is typed on the command line."""
     domain = ",".join(map(str, shape := domain_shape(config)))
-    words = [
-        f"'mesh.domain=[{domain}]'" if len(shape) > 1 else f"mesh.domain={domain}",
-        f"mesh.data={config.mesh.data}",
-    ]
-    return " ".join(words + [f"mesh.align={config.mesh.align}"] * (config.mesh.align > 1))
+    keys = f"'mesh.domain=[{domain}]'" if len(shape) > 1 else f"mesh.domain={domain}"
+    align = f" mesh.align={config.mesh.align}" if config.mesh.align > 1 else ""
+    return f"{keys} mesh.data={config.mesh.data}{align}"
 
 
-def as_user_error(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def run(*args: Any) -> Any:
-        try:
-            return function(*args)
-        except LayoutError as error:
-            raise UserError(str(error)) from error
-
-    return run
-
-
-@as_user_error
-def take_best_mesh(config: DictConfig) -> str:
-    """Replaces `auto` in the configuration, and says by what. All ranks call it, and share the work."""
+@_as_user_error()
+def with_best_mesh(config: Config) -> tuple[Config, str]:
+    """Replace `auto` in the configuration, and say by what. All ranks call it, and share the work."""
     if on_points(config) and config.mesh.data != AUTO:  # which leaves no choice
-        config.mesh.domain = None
-        return ""
+        return with_mesh(config, domain=None), ""
     hardware = hardware_of(config, is_here=True)
-    with job.together():
-        planner = as_user_error(Planner)(config)
+    with job.together(), _as_user_error():
+        planner = Planner(config)
     ranking, best = planner.choose(job.size(), hardware, together=True)
     if not ranking and not config.train.shard_parameters:  # which saves memory that the plan does not know of
         raise UserError(
             f"mesh.domain=auto finds no mesh of {job.size()} ranks that fits:\n{ranking}\n"
             "Use more ranks, train.activation_checkpointing=true or train.accumulate, or correct mesh.memory_gb."
         )
-    config.mesh.update(best.mesh)
-    return f"{mesh_keys(config)}, predicted to be the {f'quickest of {len(ranking)}' if ranking else 'smallest'}"
+    return best, f"{mesh_keys(best)}, predicted to be the {f'quickest of {len(ranking)}' if ranking else 'smallest'}"
 
 
-@as_user_error
-def explain_run(config: DictConfig, ranks: int) -> tuple[str, Explanation]:
-    """With `auto`, the ranking comes first, and the best mesh is explained."""
+@_as_user_error()
+def explain_run(config: Config, ranks: int) -> tuple[str, Explanation]:
+    """Explain the run's mesh. With `auto` that is the best one, and the text before it has the ranking."""
     planner, hardware, preface = Planner(config), hardware_of(config), ""
     if config.mesh.domain == AUTO:
         ranking, config = planner.choose(ranks, hardware, together=False)
@@ -215,9 +205,13 @@ def _arguments(task: Task[Any], model: nn.Module, size: int, tensor: Callable[..
     raise AssertionError("the task did not call its model")
 
 
-@as_user_error
-def check_run(config: DictConfig, is_small: bool) -> bool:
+@_as_user_error()
+def check_run(config: Config, is_small: bool) -> bool:
     """Checks the model on random inputs like the task's. With `is_small`, the grid is cut down first."""
+    if config.mesh.domain in (None, AUTO):
+        data = config.mesh.replicas
+        ranks = job.size() if is_launched() else config.mesh.ranks or 2 * data
+        config = with_mesh(config, domain=max(1, ranks // data), data=data)
     with job.together(), playing(0, (1,), ("domain",)) as alone:
         task = open_task(_alone(config), alone)
         model = task.build_model()
@@ -230,7 +224,7 @@ def check_run(config: DictConfig, is_small: bool) -> bool:
             most = SMALL[len(shape) - 2] if is_small else math.inf
             return shard(torch.rand(*shape[:2], *(int(min(n, most)) for n in shape[2:])), alone, 2)
 
-        arguments = _arguments(task, model, max(2, config.mesh.data), tensor)
+        arguments = _arguments(task, model, max(2, config.mesh.replicas), tensor)
     domain = domain_shape(config)
     dim = 1 if on_points(config) else tuple(range(2, 2 + len(domain)))
-    return bool(check(model, *arguments, domain=domain, data=config.mesh.data, dim=dim))
+    return bool(check(model, *arguments, domain=domain, data=config.mesh.replicas, dim=dim))

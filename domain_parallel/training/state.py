@@ -1,20 +1,20 @@
 """All that a step changes: the model, its optimizer, the average of its weights and the random state."""
 
-from typing import Any
+from types import ModuleType
 
 import torch
-from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from ..errors import UserError
 from .checkpoint.store import Checkpoint, State, is_plain
+from .config.schema import Config
 from .schedule import Schedule
 
 
-def build_optimizer(model: nn.Module, config: DictConfig) -> torch.optim.Optimizer:
+def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
     weights = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     biases = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
-    groups = [{"params": weights, "weight_decay": config.weight_decay}, {"params": biases, "weight_decay": 0.0}]
+    groups = [{"params": weights, "weight_decay": weight_decay}, {"params": biases, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=not any(map(torch.is_complex, model.parameters())))
 
 
@@ -33,12 +33,12 @@ def weights_of(model: nn.Module) -> State:
 
 
 class TrainState:
-    def __init__(self, config: DictConfig, model: nn.Module, schedule: Schedule, device_type: str) -> None:
+    def __init__(self, config: Config, model: nn.Module, schedule: Schedule, device_type: str) -> None:
         """`model` is parallelized already."""
         self.model, self.schedule, self.device_type = model, schedule, device_type
-        self.optimizer = build_optimizer(model, config.optimizer)
+        self.optimizer = build_optimizer(model, config.optimizer.weight_decay)
         self.step = 0
-        self._clip, self._decay = config.optimizer.clip, config.train.ema
+        self._clip, self._decay = config.optimizer.clip, config.train.ema or 0.0
         self._parameters = dict(model.named_parameters())
         self._averages = {p: p.detach().clone() for p in model.parameters() if self._decay and p.requires_grad}
         self._names = dict(model.named_parameters(remove_duplicate=False))  # a tied parameter has several
@@ -76,7 +76,7 @@ class TrainState:
             state |= {f"optimizer.{name}.{key}": v for key, v in self.optimizer.state.get(parameter, {}).items()}
         return state | {f"random.{kind}": generator.get_rng_state() for kind, generator in self._generators().items()}
 
-    def _generators(self) -> dict[str, Any]:
+    def _generators(self) -> dict[str, ModuleType]:
         return {"cpu": torch} | ({} if self.device_type == "cpu" else {self.device_type: torch.get_device_module()})
 
     def restore(self, saved: Checkpoint) -> None:

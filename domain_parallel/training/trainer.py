@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -19,11 +18,11 @@ from ..tools.profiling import Stopwatch, traced
 from .checkpoint import resume
 from .checkpoint.saver import Saver
 from .checkpoint.store import State
-from .config.schema import AUTO
+from .config.schema import AUTO, Config
 from .folder import CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
 from .loop import fit
 from .model import FieldToField
-from .planning import take_best_mesh
+from .planning import with_best_mesh, with_mesh
 from .recompute import recompute_blocks
 from .report import page
 from .report.tensorboard import TensorBoard
@@ -36,15 +35,17 @@ from .tf32 import tf32
 from .trained import load_run
 
 
-def run(config: DictConfig) -> None:
+def run(config: Config) -> None:
     """Trains from the start, or from the newest checkpoint in `run.dir`, and then scores the model."""
     job.set_timeout(config.run.timeout)
-    choice = take_best_mesh(config) if config.mesh.domain == AUTO else ""
+    config, choice = with_best_mesh(config) if config.mesh.domain == AUTO else (config, "")
+    if config.mesh.domain is None and not config.mesh.ranks:
+        config = with_mesh(config, domain=max(1, job.size() // config.mesh.replicas))
     with debug() if config.run.debug else contextlib.nullcontext(), tf32(config.train.tf32):
         train_and_score(config, choice)
 
 
-def train_and_score(config: DictConfig, choice: str) -> None:
+def train_and_score(config: Config, choice: str) -> None:
     mesh = build_mesh(config)
     folder = RunFolder(config)
     with job.together():
@@ -54,6 +55,9 @@ def train_and_score(config: DictConfig, choice: str) -> None:
         if config.train.activation_checkpointing:
             recompute_blocks(model)
     check_same_data(task)
+    config = config.replace(run=config.run.replace(dir=folder.name))
+    if config.task.history is None:  # the data has settled it
+        config = config.replace(task=config.task.replace(history=task.history))
     check_same_keys(config)
     description = resume.describe(config, task.sizes())
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -73,14 +77,16 @@ def train_and_score(config: DictConfig, choice: str) -> None:
         folder.begin(config, learner.step, damaged)
 
         facts = [*task.describe(), ("model", f"{config.model.name}, {parameters:,} parameters")]
-        facts += [("mesh", choice)] * bool(choice)
+        if choice:
+            facts.append(("mesh", choice))
         terminal.rows(facts)
         start, first = time.monotonic(), learner.step
         with board.opened(first):
             waiting = train_to_the_end(config, mesh, task, learner, folder, record, terminal, board)
             if learner.step > first:
                 steps = f"{learner.step - first:,} steps in {duration(time.monotonic() - start)}"
-                terminal.rows([("trained", steps + f", {waiting:.0%} of it waiting for messages" * (job.size() > 1))])
+                share = f", {waiting:.0%} of it waiting for messages" if job.size() > 1 else ""
+                terminal.rows([("trained", steps + share)])
 
             folder.write(WEIGHTS, lambda file: torch.save(plain_weights(folder, model), file))
             folder.write_json(STATISTICS, statistics)
@@ -93,14 +99,16 @@ def train_and_score(config: DictConfig, choice: str) -> None:
         folder.write(REPORT, lambda file: file.write(page.page(config, facts, results, folder.losses())))
     terminal.rows(results.rows)
     for section in results.sections:
-        terminal.table(section.table if section.printed else ())
+        if section.printed:
+            terminal.table(section.table)
     files = {"weights": WEIGHTS, "picture": PICTURE, "report": REPORT}
-    files |= {"traces": PROFILE} if config.train.profile and learner.step > first else {}
+    if config.train.profile and learner.step > first:
+        files["traces"] = PROFILE
     terminal.rows([(label, str(folder.path / name)) for label, name in files.items()])
 
 
 def train_to_the_end(
-    config: DictConfig,
+    config: Config,
     mesh: DeviceMesh,
     task: Task[Any],
     learner: TrainState,

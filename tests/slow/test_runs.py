@@ -11,7 +11,6 @@ import torch
 import xarray
 from jobs import assert_same_run, losses, predict, succeed, summary, train
 from matplotlib.image import imread
-from omegaconf import OmegaConf
 from test_training import OWN, TWENTY_STEPS
 
 from domain_parallel.data.loading import load_examples
@@ -66,12 +65,12 @@ def test_the_run_folder(one_rank):
     assert imread(folder / "prediction.png").std() > 0.1
     assert len(losses(folder)) == 20 and np.mean(losses(folder)[-4:]) < np.mean(losses(folder)[:4])
     assert sorted(os.listdir(folder / "checkpoints")) == ["step-00000015", "step-00000020"]
-    assert OmegaConf.load(folder / "config.yaml") == load_config([*overrides, "mesh.domain=1", f"run.dir={folder}"])
+    assert load_config([f"{folder}/config.yaml"]) == load_config([*overrides, "mesh.domain=1", f"run.dir={folder}"])
 
 
 def test_the_exported_weights_give_the_summarys_scores_on_whole_samples(one_rank):
     _, folder, _ = one_rank
-    config = OmegaConf.load(folder / "config.yaml")
+    config = load_config([f"{folder}/config.yaml"])
     _, test = load_examples(config.data, config.task)
     model, statistics = build_model(config, test), json.loads((folder / "statistics.json").read_text())
     model.load_state_dict(torch.load(folder / "weights.pt", weights_only=True))

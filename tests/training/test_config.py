@@ -1,7 +1,6 @@
 """A user's own configuration files, and sweeps."""
 
 import json
-from functools import partial
 
 import pytest
 from jobs import train
@@ -9,8 +8,8 @@ from omegaconf import OmegaConf
 
 from domain_parallel import cli
 from domain_parallel.errors import UserError
-from domain_parallel.runtime import job
-from domain_parallel.training.config.compose import load_config
+from domain_parallel.runtime import launcher
+from domain_parallel.training.config.compose import as_yaml, load_config
 
 TEXT = """\
 model: dit
@@ -28,6 +27,10 @@ WORDS = [
     "optimizer.lr=0.001",
     "run.dir=2019",
 ]
+
+
+def configured(*words):
+    return load_config(cli.arguments_of(cli.parse(["train", *words])))
 
 
 def write(folder, files):
@@ -48,9 +51,9 @@ def test_a_file_equals_the_command_line_however_it_is_saved(tmp_path):
 )
 def test_a_runs_own_config_gives_the_same_run(tmp_path, words):
     config = load_config(words)
-    write(tmp_path, {"config.yaml": OmegaConf.to_yaml(config)})
+    write(tmp_path, {"config.yaml": as_yaml(config)})
     assert load_config([str(tmp_path / "config.yaml")]) == config
-    changed = load_config(["--config-path", str(tmp_path), "model=unet", "seed=3"])
+    changed = configured("--config-path", str(tmp_path), "model=unet", "seed=3")
     assert (changed.model.name, changed.model.depth, changed.seed, changed.task) == ("unet", 3, 3, config.task)
 
 
@@ -70,8 +73,8 @@ def test_a_folder_brings_its_own_options_and_may_be_incomplete(tmp_path):
     }
     write(tmp_path, files)
     words = ["model=dit", "model.width=128", "data.path=sea.nc", "seed=5"]
-    assert load_config([f"--config-dir={tmp_path}"]) == load_config(words)
-    config = load_config(["-cd", str(tmp_path), "-cn", "long", "+experiment=short", "seed=7"])
+    assert configured(f"--config-dir={tmp_path}") == load_config(words)
+    config = configured("-cd", str(tmp_path), "-cn", "long", "+experiment=short", "seed=7")
     assert (config.run.dir, config.model.name, config.train.epochs) == ("runs/forecast-7", "unet", 2)
 
 
@@ -115,7 +118,7 @@ def test_a_wrong_file_is_explained(tmp_path, text, message):
     ],
 )
 def test_wrong_words_start_no_run(capsys, monkeypatch, words, message):
-    monkeypatch.setattr(job, "launch", lambda *args: pytest.fail("a run was started"))
+    monkeypatch.setattr(launcher, "launch", lambda *args: pytest.fail("a run was started"))
     assert cli.main(["train", *words]) == 1
     assert message in capsys.readouterr().err
 
@@ -123,24 +126,24 @@ def test_wrong_words_start_no_run(capsys, monkeypatch, words, message):
 def test_a_sweep_gives_each_run_its_mesh_and_folder_and_outlives_a_failure(capsys, monkeypatch):
     runs = []
 
-    def launch(ranks, function, words):
-        runs.append((ranks, *words[:2], words[-1]))
+    def launch(ranks, function, config, title):
+        runs.append((ranks, config.mesh.domain, config.data.path, config.run.dir))
         return int(len(runs) == 2)
 
-    monkeypatch.setattr(job, "launch", launch)
+    monkeypatch.setattr(launcher, "launch", launch)
     assert cli.main(["train", "-m", "mesh.domain=3,[2,2]", "data.path=é 1.nc,b.nc", "run.dir=a,b"]) == 1
     assert runs == [
-        (3, "mesh.domain=3", "data.path=é 1.nc", "run.dir=a,b/0"),
-        (3, "mesh.domain=3", "data.path=b.nc", "run.dir=a,b/1"),
-        (4, "mesh.domain=[2,2]", "data.path=é 1.nc", "run.dir=a,b/2"),
-        (4, "mesh.domain=[2,2]", "data.path=b.nc", "run.dir=a,b/3"),
+        (3, 3, "é 1.nc", "a,b/0"),
+        (3, 3, "b.nc", "a,b/1"),
+        (4, (2, 2), "é 1.nc", "a,b/2"),
+        (4, (2, 2), "b.nc", "a,b/3"),
     ]
     assert capsys.readouterr().err == "error: these runs failed:\na,b/1 (2 of 4) mesh.domain=3 data.path=b.nc\n"
 
 
 def test_a_sweep_within_one_job_trains_each_run(ranks, tmp_path):
     small = ["data.pde.grid=[6,5]", "data.pde.samples=3", "model.width=4", "model.depth=1", "train.steps=1"]
-    ranks.run(partial(train, command=cli.train_each), *small, "-m", "mesh.domain=4,[2,2]", f"run.dir={tmp_path}")
+    ranks.run(train, *small, "-m", "mesh.domain=4,[2,2]", f"run.dir={tmp_path}")
     assert [OmegaConf.load(tmp_path / name / "config.yaml").mesh.domain for name in "01"] == [4, [2, 2]]
     first, second = (json.loads((tmp_path / name / "summary.json").read_text())["test_rmse"] for name in "01")
     assert first == pytest.approx(second, rel=1e-4)

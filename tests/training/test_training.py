@@ -11,7 +11,7 @@ from jobs import TINY, completed, train
 
 from domain_parallel import cli
 from domain_parallel.data.slabs import Slabs
-from domain_parallel.runtime import job, watchdog
+from domain_parallel.runtime import job, launcher, watchdog
 from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.report import pictures
 from domain_parallel.training.schedule import Schedule, batches
@@ -95,7 +95,7 @@ def test_own_ranks_fail_with_one_message(tmp_path):
     ],
 )
 def test_a_wrong_key_or_value_is_explained(capsys, monkeypatch, override, message):
-    monkeypatch.setattr(job, "launch", lambda *args: pytest.fail("the run was started"))
+    monkeypatch.setattr(launcher, "launch", lambda *args: pytest.fail("the run was started"))
     assert cli.main(["train", override]) == 1
     assert message in capsys.readouterr().err
 
@@ -177,7 +177,7 @@ def test_a_target_that_does_not_fit_is_explained(ranks, tmp_path, overrides, wor
 
 def _threads_left_by_a_roll_call():
     before = set(threading.enumerate())
-    watchdog.RollCall().finish(watchdog.FINISHED)
+    watchdog.Heartbeat().finish(watchdog.FINISHED)
     return [thread.name for thread in set(threading.enumerate()) - before]
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from omegaconf import DictConfig, OmegaConf
 
 from ...data.statistics import Scaler, Statistics
 from ...errors import UserError
 from ...runtime import job
+from ..config.compose import literal
+from ..config.schema import Config
 from . import store
 from .store import Checkpoint, Damaged
 
@@ -41,9 +42,9 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
-def describe(config: DictConfig, sizes: dict[str, Any]) -> dict[str, Any]:
+def describe(config: Config, sizes: dict[str, Any]) -> dict[str, Any]:
     """What makes a run this run, as a checkpoint records it."""
-    return as_json({"config": OmegaConf.to_container(config), "data": sizes})
+    return as_json({"config": literal(config.as_dict()), "data": sizes})
 
 
 def stored_statistics(statistics: Statistics) -> dict[str, Any]:

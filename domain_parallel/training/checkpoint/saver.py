@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.planner import WriteItemType
 
 from ...errors import UserError
 from ...runtime import job
+from ...runtime.signals import Stopped
 from .. import disk
 from . import store
 from .store import State
@@ -87,7 +88,7 @@ class Saver:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._pending and kind is not job.Stopped:
+        if self._pending and kind is not Stopped:
             with contextlib.suppress(TimeoutError):
                 self._pending.exception(PATIENCE)
 
@@ -122,8 +123,8 @@ class Saver:
         pieces = (piece for index, piece in snapshot.pieces.items() if index.fqn in finite)
         if not all(job.collect(all(piece.isfinite().all() for piece in pieces), self._group)):
             raise UserError(f"the weights are not finite after step {step}. Try a lower optimizer.lr.")
-        writer, problem = Writer(partial, what), job.Problem()
-        with problem.held(), disk.writing(what):
+        writer, failure = Writer(partial, what), job.HeldError()
+        with failure.held(), disk.writing(what):
             try:
                 dcp.save({}, storage_writer=writer, planner=snapshot, process_group=self._group)
             except dcp.CheckpointException as error:  # on all ranks
@@ -131,11 +132,11 @@ class Saver:
         snapshot.pieces.clear()
         sums = {name: digest for own in job.collect(writer.sums, self._group) for name, digest in own.items()}
         if job.rank() == 0:
-            with problem.held(), disk.writing(what):
-                if not problem.error:
+            with failure.held(), disk.writing(what):
+                if not failure.error:
                     self._commit(step, partial, path, sums)
             shutil.rmtree(partial, ignore_errors=True)
-        if message := job.collect(problem.error and str(problem.error), self._group)[0]:
+        if message := job.collect(failure.error and str(failure.error), self._group)[0]:
             raise UserError(f"{message} Earlier checkpoints are intact, and the same command resumes.")
 
     def _commit(self, step: int, partial: Path, path: Path, sums: dict[str, str]) -> None:

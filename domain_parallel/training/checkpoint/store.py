@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
 from ...errors import UserError
-from ...runtime import job
+from ...runtime.signals import Stopped
 
 FORMAT_VERSION = 1
 RECORD, SUMS, INDEX = "checkpoint.json", "SHA256SUMS", ".metadata"
@@ -141,7 +141,7 @@ class Checkpoint:
                 dcp.load(state, storage_reader=_Reader(self.path, self._index), planner=planner, no_dist=True)
         except dcp.CheckpointException as error:
             cause, _ = next(iter(error.failures.values()))
-            if isinstance(cause, job.Stopped):
+            if isinstance(cause, Stopped):
                 raise cause from None
             reason = "it holds more than plain values" if isinstance(cause, pickle.UnpicklingError) else cause
             raise UserError(f"cannot load the checkpoint {self.path}: {reason}") from error

@@ -1,13 +1,14 @@
 """The keys of `predict`, and the configuration that they make together with a trained run's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from ...errors import UserError
-from .compose import as_path, literal, load_config
+from .arguments import Arguments, value_of
+from .compose import defaults_for, load_config, merged
+from .schema import AUTO, Config, PredictConfig, validated
 
 # Keys of `train` that say where and how to compute. Those of `predict` never come from the run,
 FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
@@ -16,18 +17,16 @@ KEPT = (
     *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32"),
     *("data.positions", "data.axes", "data.join", "data.limit_gb"),
 )
-OWN = ("output", "steps", "start", "coarse")
+OWN = tuple(PredictConfig.model_fields)
 USAGE = "For example: domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc"
 
 
-@dataclass(frozen=True)
-class Request:
+class PredictRequest(NamedTuple):
     given: dict[str, str]  # the keys of `train`, as typed
-    own: DictConfig  # has the right values for the FRESH keys
-    wanted: dict[str, Any]  # the OWN keys
+    own: Config  # has the right values for the FRESH and the OWN keys
 
 
-def read_request(words: Sequence[str]) -> Request:
+def read_request(words: Sequence[str]) -> PredictRequest:
     given = {}
     for key, equals, value in (word.partition("=") for word in words):
         if not equals:
@@ -36,24 +35,17 @@ def read_request(words: Sequence[str]) -> Request:
             raise UserError(f"predict has no key '{key}'. Its keys are: {', '.join((*OWN, *FRESH, *KEPT))}.")
         given[key] = value
     for key in ("run.dir", "output"):
-        if key not in given or as_path(key, given[key]) is None:
+        if given.get(key, "null") == "null":
             raise UserError(f"predict needs {key}. {USAGE}")
-    output, steps = as_path("output", given.pop("output")), given.pop("steps", "1")
-    start, coarse = given.pop("start", "all"), given.pop("coarse", "null").lower()
-    if not (steps.isdecimal() and len(steps) < 7 and int(steps)):
-        raise UserError(f"steps must be a whole number from 1 to 999999, but is {steps!r}.")
-    if start not in ("all", "last"):
-        raise UserError(f"start must be all or last, but is {start!r}.")
-    if coarse not in (switch := {"true": True, "false": False, "null": None}):
-        raise UserError(f"coarse must be true or false, but is {coarse!r}.")
-    own = load_config([f"{key}={value}" for key, value in given.items() if key in FRESH])
-    if own.mesh.domain == "auto":
+    wanted = {key: value_of(key, given.pop(key)) for key in OWN if key in given}
+    own = load_config(Arguments({key: value for key, value in given.items() if key in FRESH}))
+    if own.mesh.domain == AUTO:
         raise UserError("mesh.domain=auto is for train and explain. Give predict a number of pieces, such as 4.")
-    return Request(given, own, {"output": output, "steps": int(steps), "start": start, "coarse": switch[coarse]})
+    return PredictRequest(given, validated(own.as_dict() | {"predict": wanted}))
 
 
-def config_for(request: Request, run: DictConfig) -> DictConfig:
-    """With a section `predict` for the command's own keys."""
+def config_for(request: PredictRequest, run: DictConfig) -> Config:
+    """Combine the request with the configuration that a run stored, whose interpolations are never worked out."""
     stored, given = cast(dict[str, Any], OmegaConf.to_container(run)), request.given
     if stored["data"]["path"] and not request.own.data.path:
         raise UserError(f"predict needs data.path. {USAGE}")
@@ -62,24 +54,24 @@ def config_for(request: Request, run: DictConfig) -> DictConfig:
         raise untrusted("_target_", model.get("_target_"))
     for key in (key for key in given if key.startswith("task.") and key[5:] not in stored["task"]):
         raise UserError(f"{key} is not for this run, which has task={stored['task']['name']}.")
-    words = [f"model={model['name']}", f"task={stored['task']['name']}", *map("=".join, given.items())]
-    checked = load_config(words)
-    ours = cast(dict[str, Any], OmegaConf.to_container(checked.model))
+    checked = load_config(Arguments({"model": model["name"], "task": stored["task"]["name"], **given})).as_dict()
+    ours = checked["model"]
     for key, value in model.items():
         if "_target_" in f"{key}{value}" and ours.get(key) != value:
             raise untrusted(key, value)
     for key in ours.keys() & {key.split(".")[1] for key in given if key.startswith("model.")}:
         if ours[key] != model.get(key):
             raise UserError(f"the run was trained with model.{key}={model.get(key)}, which predict cannot change.")
-
-    config = OmegaConf.create(literal(stored | {"predict": request.wanted}))
-    for key in (*FRESH, *(key for key in KEPT if key in given)):
-        OmegaConf.update(config, key, literal(OmegaConf.select(checked, key)), merge=False, force_add=True)
-    if request.wanted["coarse"] is not None and config.data.coarsen == 1:
+    if request.own.predict.coarse is not None and stored["data"]["coarsen"] == 1:
         raise UserError("coarse is for a run that downscales, and this one has no data.coarsen.")
+
+    for key in (*FRESH, *(key for key in KEPT if key in given)):
+        section, _, name = key.rpartition(".")
+        stored.get(section, stored)[name] = checked.get(section, checked)[name]
     if "train.batch_size" in given:
-        config.train.accumulate = 1
-    return config
+        stored["train"]["accumulate"] = 1
+    # The defaults give an older run the keys that have been added since.
+    return validated(merged(defaults_for(stored), stored) | {"predict": request.own.predict})
 
 
 def untrusted(key: str, value: object) -> UserError:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from html import escape
 
-from omegaconf import DictConfig, OmegaConf
-
+from ..config.compose import as_yaml
+from ..config.schema import Config
 from ..tasks.base import Results, Row, Section
 from .pictures import draw_losses
 
@@ -44,7 +44,7 @@ def png(section: Section) -> bytes:
     return content.getvalue()
 
 
-def page(config: DictConfig, facts: Sequence[Row], results: Results, losses: Mapping[int, float]) -> bytes:
+def page(config: Config, facts: Sequence[Row], results: Results, losses: Mapping[int, float]) -> bytes:
     title = f"{config.model.name} {config.task.name}: {config.run.dir}"
     curve = Section("Training loss", f"{len(losses):,} steps.", partial(draw_losses, losses) if losses else None)
     rows = "".join(element("dt", label) + element("dd", text) for label, text in [*facts, *results.rows])
@@ -55,7 +55,7 @@ def page(config: DictConfig, facts: Sequence[Row], results: Results, losses: Map
         f"{element('title', title)}<style>{STYLE}</style></head><body>",
         f"{element('h1', title)}<dl>{rows}</dl>",
         *map(section_of, [curve, *results.sections]),
-        f"<h2>Configuration</h2>{element('pre', OmegaConf.to_yaml(config))}</body></html>\n",
+        f"<h2>Configuration</h2>{element('pre', as_yaml(config))}</body></html>\n",
     ]
     return "\n".join(parts).encode(errors="replace")  # a file's name need not be UTF-8
 

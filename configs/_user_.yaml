@@ -1,0 +1,1 @@
+# Stands in for the user's own configuration file, where there is none.
