@@ -129,6 +129,24 @@ def test_a_fill_value_of_nan_spares_packed_zeros_and_bytes_may_be_unsigned(tmp_p
     assert_array_equal([block.input[0, 0], block.target[0, 0]], [[7, 6, 7.5], [0, 255, np.nan]])
 
 
+def test_several_fill_values_and_a_scale_in_float32_lose_no_digit(tmp_path):
+    stored = np.array([[30001, -1, -2]] * 2, "i2")
+    with h5py.File(write_hdf5(tmp_path / "a.h5", {"x": stored, "y": stored}), "a") as file:
+        scale, offset = np.float32([1e-4, 300])
+        file["x"].attrs.update(_FillValue=-1, missing_value=[-2, -3], scale_factor=scale, add_offset=offset)
+        file["y"].attrs.update(_Unsigned="true", missing_value=-2)
+    block = whole(load(tmp_path / "a.h5"))
+    assert_array_equal(block.input[0, 0], [30001 * float(scale) + 300, np.nan, np.nan])
+    assert_array_equal(block.target[0, 0], [30001, 65535, np.nan])
+
+
+def test_a_grid_in_an_uncompressed_npz_file_is_not_read_whole(tmp_path):
+    x = numbers(10, 100, 100)
+    np.savez(tmp_path / "a.npz", x=x, y=np.asfortranarray(-x))
+    block = load(tmp_path / "a.npz", limit_gb=0.0005).read([7], REGION[:2])
+    assert_array_equal([block.input[0, 0], -block.target[0, 0]], [x[7, *REGION[:2]]] * 2)
+
+
 @pytest.mark.parametrize("coordinates", [True, False])
 def test_pdebench(tmp_path, coordinates):
     def write(name, arrays, **sizes):

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from ...errors import UserError
 
 Region = tuple[slice, ...]
+Attributes = Mapping[str, object]
+Arrays = dict[str, "LazyArray"]  # by name
 
 UNNAMED = "array"  # the name of a file's only array, where the format has no names
 REAL = "biuf"  # numpy's kinds of type
@@ -25,7 +27,7 @@ class AxisValues:
     """The values along one axis."""
 
     values: np.ndarray
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Attributes = field(default_factory=dict)
 
     @property
     def units(self) -> str:
@@ -42,17 +44,18 @@ class AxisValues:
 
 @dataclass(frozen=True, eq=False)
 class LazyArray:
-    """`read` takes a slice for each axis and returns that block, in any real type, with NaN for missing values."""
+    """An array on disk. `read` takes a slice for each axis and returns that block, with NaN for missing values."""
 
     shape: tuple[int, ...]
     read: Callable[[Region], np.ndarray]
     dims: tuple[str, ...] | None = None  # the axes' names, where the file has them
-    axes: str | None = None  # their meaning, where the file tells it: see fields.py
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    axes: str | None = None  # their meaning, where the file tells it: see grid/fields.py
+    attrs: Attributes = field(default_factory=dict)
     coordinates: Mapping[str, AxisValues] = field(default_factory=dict)  # by the name of the axis
     companions: Mapping[str, "LazyArray"] = field(default_factory=dict)  # other coordinates, to be written beside it
     latitude: str | None = None  # the name of that axis
     continues: str | None = None  # the axis letter along which the next file goes on, where the layout settles it
+    inflated_bytes: int = 0  # its size, if reading a block means inflating all that lies ahead of it
     # How the file differs from what `read` returns, so that predictions can be stored the file's way.
     swapped: tuple[str, ...] = ()
     flipped: str | None = None
@@ -89,15 +92,16 @@ class Limit:
             )
 
     def keep(self, size: int, what: str) -> None:
-        """Counts an array that stays in memory, because its format cannot be read in part."""
-        what += ", with the arrays read before it" * bool(self.kept)
+        """Count an array that stays in memory, because its format cannot be read in part."""
+        if self.kept:
+            what += ", with the arrays read before it"
         self.check(self.kept + size, f"{what}, which can only be read whole,", ", or save it as HDF5, NetCDF or .npy")
         self.kept += size
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Names the file in whatever a library raises for a damaged one, which follows no common type."""
+    """Name the file in whatever a library raises for a damaged one, which follows no common type."""
     try:
         with FILE_LOCK:
             yield
@@ -116,7 +120,8 @@ def check_length(path: Path, needed: int) -> None:
         raise UserError(f"cannot read {path}: it is truncated, with {found:,} of {needed:,} bytes. Copy it again.")
 
 
-def library(module: str, extra: str, path: Path) -> Any:
+def library(module: str, extra: str, path: Path) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,17 +1,30 @@
 """Arrays made of other arrays. Reading a block of one reads only what that block needs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from .arrays import LazyArray, Region
+from .arrays import LazyArray, Limit, Region
 
 
 def put(items: Sequence, axis: int, *new: object) -> tuple:
-    """`items` with the one at `axis` replaced, or taken out."""
+    """Return `items` with the one at `axis` replaced, or taken out."""
     return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def kept_whole(array: LazyArray, size: int, what: str, limit: Limit) -> LazyArray:
+    """Load all `size` bytes when the array is first used, and keep them."""
+    Limit(limit.gigabytes).keep(size, what)
+
+    @functools.cache
+    def values() -> np.ndarray:
+        limit.keep(size, what)
+        return array.read((slice(None),) * len(array.shape))
+
+    return replace(array, read=lambda region: values()[region])
 
 
 def transposed(array: LazyArray, order: Sequence[int]) -> LazyArray:
@@ -41,7 +54,7 @@ def flipped(array: LazyArray, dim: str) -> LazyArray:
 
 
 def with_axis(array: LazyArray, axis: int, letter: str, dim: str) -> LazyArray:
-    """With a new axis of size one."""
+    """Insert an axis of size one."""
     return replace(
         array,
         shape=(*array.shape[:axis], 1, *array.shape[axis:]),
@@ -52,7 +65,7 @@ def with_axis(array: LazyArray, axis: int, letter: str, dim: str) -> LazyArray:
 
 
 def broadcast(array: LazyArray, shape: tuple[int, ...]) -> LazyArray:
-    """Repeated along its axes of size one."""
+    """Repeat the array along its axes of size one."""
 
     def read(region: Region) -> np.ndarray:
         block = array.read(tuple(part if n > 1 else slice(0, 1) for part, n in zip(region, array.shape)))
@@ -77,7 +90,7 @@ def concatenated(arrays: Sequence[LazyArray], axis: int) -> LazyArray:
 
 
 def block_means(array: LazyArray, axes: Sequence[int], size: int) -> LazyArray:
-    """Each point holds the mean of the known values in its block of `size` points along each of `axes`."""
+    """Give each point the mean of the known values in its block of `size` points along each of `axes`."""
 
     def read(region: Region) -> np.ndarray:
         wanted = {axis: np.arange(*region[axis].indices(array.shape[axis])) // size for axis in axes}
@@ -98,7 +111,7 @@ def block_means(array: LazyArray, axes: Sequence[int], size: int) -> LazyArray:
 
 
 def repeated(array: LazyArray, sizes: Mapping[int, int], factor: int) -> LazyArray:
-    """Each point becomes a block of `factor` along these axes, which end at these sizes: see `block_means`."""
+    """Turn each point into a block of `factor` along the axes in `sizes`, and interpolate their coordinates."""
 
     def read(region: Region) -> np.ndarray:
         wanted = {axis: np.arange(*region[axis].indices(size)) // factor for axis, size in sizes.items()}

@@ -11,7 +11,8 @@ from omegaconf import DictConfig
 
 from ...errors import UserError
 from ..io.arrays import Limit
-from ..io.readers.meshes import MESHES, open_points, point_files
+from ..io.readers import open_arrays, point_files
+from ..io.readers.meshes import MESHES
 from ..loading import load_examples, load_unlabelled
 from ..outline import outline_of
 from .cloud_source import POSITIONS, PointSource, groups_in
@@ -34,7 +35,7 @@ def holds_points(data: DictConfig) -> bool:
         file = point_files(Path(data.path).expanduser())[0]
         if file.suffix.lower() in (*MESHES, ".vtp"):
             return True
-        _, arrays = next(groups_in(open_points(file, Limit(data.limit_gb)), []))
+        _, arrays = next(groups_in(open_arrays(file, Limit(data.limit_gb), points=True), []))
     except UserError:
         return False
     return any(len(array.shape) in (2, 3) and array.shape[-1] <= 3 for n, array in arrays.items() if n in POSITIONS)
@@ -47,7 +48,9 @@ def open_sources(name: str | None, data: DictConfig, positions: Sequence[str]) -
     path, limit = Path(name).expanduser(), Limit(data.limit_gb)
     files = point_files(path)
     return path, [
-        PointSource(file, *group) for file in files for group in groups_in(open_points(file, limit), positions)
+        PointSource(file, *group)
+        for file in files
+        for group in groups_in(open_arrays(file, limit, points=True), positions)
     ]
 
 

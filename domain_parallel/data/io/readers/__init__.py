@@ -7,28 +7,31 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from ....errors import UserError
-from ..arrays import LazyArray, Limit, Region, reading
+from ..arrays import Arrays, LazyArray, Limit, reading
+from ..transforms import kept_whole
 from .hdf5 import open_hdf5
 from .matlab import open_matlab
+from .meshes import MESHES, open_mesh
 from .netcdf import open_netcdf
 from .plain import open_folder, open_npy, open_npz, open_pt
 from .zarr import is_store, open_zarr
 
-OPENERS = {
+READERS = {
     **dict.fromkeys([".nc", ".nc3", ".nc4", ".cdf"], open_netcdf),
     **dict.fromkeys([".h5", ".hdf5"], open_hdf5),
     **dict.fromkeys([".pt", ".pth"], open_pt),
     ".mat": open_matlab,
     ".npy": open_npy,
     ".npz": open_npz,
+    **dict.fromkeys(MESHES, open_mesh),
 }
+GRID_FORMATS = [suffix for suffix in READERS if suffix not in MESHES]
+POINT_FORMATS = [".npz", ".pt", ".pth", ".h5", ".hdf5", *MESHES]  # the files of a folder that are samples
 
 
 def find_files(path: Path) -> list[Path]:
-    """The path itself if it exists, and otherwise what it matches as a glob, with run2 ahead of run10."""
+    """Return the path itself if it exists, and otherwise what it matches as a glob, with run2 ahead of run10."""
     # macOS stores accents as characters of their own, which look the same as those that are typed.
     for spelling in (str(path), *(unicodedata.normalize(form, str(path)) for form in ("NFC", "NFD"))):
         if os.path.exists(spelling):
@@ -46,26 +49,42 @@ def find_files(path: Path) -> list[Path]:
     return [root / name for name in sorted(sorted(names), key=natural)]
 
 
-def open_arrays(path: Path, limit: Limit) -> dict[str, LazyArray]:
-    """The real-valued arrays of a file that may be fields."""
+def point_files(path: Path) -> list[Path]:
+    """Return the files of a folder of samples, of a glob, or the one that is named."""
+    files = find_files(path)
+    if len(files) == 1 and files[0].is_dir() and not is_store(files[0]):
+        with reading(files[0]):
+            inside = find_files(files[0] / "[!.]*") if any(files[0].glob("[!.]*")) else []
+        return [file for file in inside if file.suffix.lower() in POINT_FORMATS] or files
+    return files
+
+
+def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
+    """Open the real-valued arrays of a file. Beside `points`, scalars count too, such as an angle of attack."""
+    suffix = path.suffix.lower()
     with reading(path):
-        opener = (open_zarr if is_store(path) else open_folder) if path.is_dir() else OPENERS.get(path.suffix.lower())
-        if opener is None or not (path.is_dir() or path.is_file()):
-            raise UserError(
-                f"cannot read {path}: the known formats are {', '.join(OPENERS)}, zarr and a folder of .npy files."
-            )
-        arrays = {name: array for name, array in opener(path, limit).items() if array.shape and all(array.shape)}
-    if not arrays:
-        hint = f" For the files in this folder, give a glob such as '{path}/*.nc'." if opener is open_folder else ""
-        raise UserError(f"{path} holds no array of real numbers at its top level.{hint}")
+        if path.is_dir():
+            arrays = open_zarr(path, limit) if is_store(path) else open_folder(path, limit)
+        elif path.is_file() and suffix in (READERS if points else GRID_FORMATS):
+            arrays = READERS[suffix](path, limit)
+        elif points:
+            hint = " Save a surface as an unstructured grid, .vtu." if suffix == ".vtp" else ""
+            raise UserError(f"cannot read {path}: the known formats for points are {', '.join(POINT_FORMATS)}.{hint}")
+        else:
+            formats = f"{', '.join(GRID_FORMATS)}, zarr and a folder of .npy files"
+            raise UserError(f"cannot read {path}: the known formats are {formats}.")
+    if points and not path.is_dir():
+        return arrays
 
-    def guarded(array: LazyArray) -> LazyArray:
-        def read(region: Region) -> np.ndarray:
-            with reading(path):
-                return array.read(region)
-
-        return replace(array, read=read)
-
-    for name, array in arrays.items():
+    def as_field(name: str, array: LazyArray) -> LazyArray:
         limit.check(8 * max(array.shape), f"the longest axis of {name} {array} in {path}")
-    return {name: guarded(array) for name, array in arrays.items()}
+        if array.inflated_bytes:  # or each example would inflate all those ahead of it
+            array = kept_whole(array, array.inflated_bytes, f"{name} in {path}", limit)
+        return replace(array, read=reading(path)(array.read))
+
+    fields = {name: as_field(name, array) for name, array in arrays.items() if array.shape and all(array.shape)}
+    if not fields:
+        is_folder = path.is_dir() and not is_store(path)
+        hint = f" For the files in this folder, give a glob such as '{path}/*.nc'." if is_folder else ""
+        raise UserError(f"{path} holds no array of real numbers at its top level.{hint}")
+    return fields

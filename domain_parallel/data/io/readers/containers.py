@@ -2,22 +2,25 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ....errors import UserError
 from ..arrays import Limit, check_length, library
 
+if TYPE_CHECKING:
+    from h5py import File, HLObject
+
 CLASSIC_TYPE_SIZES = dict(enumerate([1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8], 1))
 
 
-def checked_hdf5(path: Path, limit: Limit) -> Any:
-    """The open file, unless it would have other files read or a huge chunk inflated."""
+def checked_hdf5(path: Path, limit: Limit) -> "File":
+    """Open an HDF5 file, unless it would have other files read or a huge chunk inflated."""
     h5py = library("h5py", "hdf5", path)
 
     def refuse(name: str) -> None:
         raise UserError(f"{name} in {path} refers to another file, which is never followed. Store the values in it.")
 
-    def check(name: str, item: Any) -> None:
+    def check(name: str, item: "HLObject") -> None:
         if isinstance(item, h5py.Dataset):
             if item.external or item.is_virtual:
                 refuse(name)
@@ -35,7 +38,7 @@ def checked_hdf5(path: Path, limit: Limit) -> Any:
 
 
 def classic_length(path: Path) -> int:
-    """The bytes that a NetCDF 3 file must have, by its header."""
+    """Return the bytes that a NetCDF 3 file must have, by its header."""
     with open(path, "rb") as file:
         version = file.read(4)[-1]
         wide = 8 if version == 5 else 4
@@ -72,7 +75,7 @@ def classic_length(path: Path) -> int:
             number()  # the size again, which overflows for large variables
             (growing if 0 in shape else fixed).append((number(4 if version == 1 else 8), size))
 
-    record = sum(size + -size % 4 * (len(growing) > 1) for _, size in growing)
+    record = sum(size + -size % 4 if len(growing) > 1 else size for _, size in growing)  # a lone one is not padded
     if 0 < records < 256**wide - 1:  # the largest number stands for "unknown"
         fixed += [(start + (records - 1) * record, size) for start, size in growing]
     return max((start + size for start, size in fixed), default=0)

@@ -9,7 +9,7 @@ from ..arrays import REAL, AxisValues, LazyArray, Region
 from ..transforms import flipped, transposed
 
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-NEVER_WRITTEN = 9.969209968386869e36  # NetCDF's own fill value for floats
+NEVER_WRITTEN = np.float64(9.969209968386869e36)  # NetCDF's own fill value for floats, which xarray takes for a number
 
 # A kind is an axis letter, or one of those below whose letter depends on the other axes.
 KIND_BY_NAME = {
@@ -38,31 +38,35 @@ KIND_BY_ATTRIBUTE = [
 ]
 
 
-def unpacked(array: LazyArray) -> LazyArray:
-    """With scale and offset applied, and NaN for fill values."""
-    attrs = array.attrs
-    scale, offset = (np.ravel(attrs.get(key, value))[0] for key, value in (("scale_factor", 1), ("add_offset", 0)))
+def decoded(array: LazyArray) -> LazyArray:
+    """Have xarray apply the packing attributes to each block.
+
+    It gets one at a time, and only fill values that occur: otherwise it would make two copies in float64.
+    """
+    attrs, dims = array.attrs, [f"axis_{axis}" for axis in range(len(array.shape))]
+    scaling = {key: float(np.ravel(attrs[key])[0]) for key in ("scale_factor", "add_offset") if key in attrs}
     fills = [fill for key in ("_FillValue", "missing_value") for fill in np.ravel(attrs.get(key, []))]
-    fills = [fill for fill in [*fills, np.float64(NEVER_WRITTEN)] if np.asarray(fill).dtype.kind in REAL]
+    fills = [fill for fill in [*fills, NEVER_WRITTEN] if np.asarray(fill).dtype.kind in REAL]
+
+    def decode(values: np.ndarray, **packing: object) -> np.ndarray:
+        import xarray  # a second of start-up that plain arrays need not pay
+
+        return xarray.conventions.decode_cf_variable("", xarray.Variable(dims, values, packing)).values
 
     def read(region: Region) -> np.ndarray:
-        raw = array.read(region)
-        if raw.dtype.kind not in REAL:
-            return raw
-        missing = np.zeros(raw.shape, bool)
+        values = array.read(region)
+        stored = values.dtype
+        if stored.kind not in REAL:
+            return values
+        if unsigned := stored.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
+            values = decode(values, _Unsigned="true")
         for fill in fills:
-            # An attribute may be wider than the values. As an integer, though, NaN would turn into a valid zero.
-            with np.errstate(over="ignore"):
-                missing |= raw == (raw.dtype.type(fill) if raw.dtype.kind == "f" else fill)
-        if raw.dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
-            raw = raw.view(raw.dtype.str.replace("i", "u"))
-        if (scale, offset) == (1, 0):
-            return np.where(missing, np.nan, raw) if missing.any() else raw
-        values = raw.astype(np.float64)
-        values *= scale
-        values += offset
-        values[missing] = np.nan
-        return values
+            with np.errstate(over="ignore"):  # an attribute may be wider than the values
+                fill = stored.type(fill) if stored.kind == "f" else fill
+            fill = int(fill) + 256**stored.itemsize if unsigned and fill < 0 else fill
+            if (values == fill).any():
+                values = decode(values, missing_value=fill)
+        return decode(values, **scaling) if scaling else values  # Python's floats make it compute in float64
 
     return replace(array, read=read, attrs={key: value for key, value in attrs.items() if key not in PACKING})
 
@@ -75,13 +79,13 @@ def kind_of(dim: str, coordinate: AxisValues | None) -> str | None:
 
 
 def understood(array: LazyArray) -> LazyArray:
-    """With the meaning of its named axes, if that is clear; and with north first, ahead of the longitude."""
+    """Give the named axes their meaning, if that is clear, and put north first, ahead of the longitude."""
     dims = array.dims or ()
     kinds = [kind_of(dim, array.coordinates.get(dim)) for dim in dims]
     on_globe = "latitude" in kinds and "longitude" in kinds
     letters = {"latitude": "x", "longitude": "x", "vertical": "c" if on_globe else "x"}
     axes = [letters.get(kind or "", kind) for kind in kinds]
-    has_grid = sum(kind in ("x", "latitude", "longitude") for kind in kinds) > 0
+    has_grid = any(kind in ("x", "latitude", "longitude") for kind in kinds)
     last_leading = max((i for i, axis in enumerate(axes) if axis in ("n", "t")), default=-1)
     for i, axis in enumerate(axes):
         # Beside a known grid, or ahead of the time, an unknown axis could be anything, unless it has no extent.

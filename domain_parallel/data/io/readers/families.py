@@ -6,11 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..arrays import AxisValues, LazyArray, Limit
+from ..arrays import Arrays, AxisValues, LazyArray, Limit
 from ..transforms import broadcast, concatenated, with_axis
 from .conventions import understood
-
-Arrays = dict[str, LazyArray]
 
 NAMES = {"n": "sample", "t": "time", "c": "channel"}
 
@@ -24,11 +22,11 @@ def coordinate_of(vector: LazyArray, limit: Limit) -> AxisValues:
 def named(
     array: LazyArray, letters: str, vectors: Mapping[str, LazyArray | None], limit: Limit, **names: str
 ) -> LazyArray:
-    """With the axes that `letters` spells, and as their coordinates those `vectors`, by letter, that fit."""
+    """Name the axes that `letters` spells. Those `vectors`, by letter, that fit become their coordinates."""
     if len(letters) != len(array.shape):
         return array
     names = {**NAMES, **names}
-    dims = [names.get(letter, letter) + "_2" * (letter in letters[:i]) for i, letter in enumerate(letters)]
+    dims = [names.get(letter, letter) + ("_2" if letter in letters[:i] else "") for i, letter in enumerate(letters)]
     coordinates = {}
     for dim, letter, n in zip(dims, letters, array.shape):
         # PDEBench lists one time more than it has frames.
@@ -40,7 +38,7 @@ def named(
 
 
 def recognised(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
-    """The arrays of an HDF5 file, named by its family if it has one. `grid` is from The Well's attributes."""
+    """Name the axes of an HDF5 file's arrays by its family, if it has one. `grid` is from The Well's attributes."""
     if any(name.startswith(("t0_fields/", "t1_fields/", "t2_fields/")) for name in arrays):
         return the_well(arrays, grid, limit)
     if arrays and all("/" in name and name.split("/")[0].isdecimal() for name in arrays):
@@ -68,7 +66,7 @@ def pdebench(arrays: Arrays, limit: Limit) -> Arrays:
 
 
 def sample_groups(arrays: Arrays, limit: Limit) -> Arrays:
-    """A numbered group for each sample. PDEBench's hold `data` (time, *grid, channel)."""
+    """Stack the numbered groups, of which each is a sample. PDEBench's hold `data` (time, *grid, channel)."""
     groups = sorted({name.split("/")[0] for name in arrays}, key=int)
     first = {name.split("/", 1)[1]: array for name, array in arrays.items() if name.split("/")[0] == groups[0]}
     vectors = {letter: first.get(f"grid/{letter}") for letter in "txyz"}
@@ -132,7 +130,7 @@ def fourcastnet(arrays: Arrays, limit: Limit) -> LazyArray:
 
 
 def fno_paper(arrays: Arrays, limit: Limit) -> Arrays:
-    """Trajectories `u` (sample, *grid, time), beside their initial states `a` or their times `t`."""
+    """Name the axes of trajectories `u` (sample, *grid, time), beside their initial states `a` or their times `t`."""
     u, a, t = arrays.get("u"), arrays.get("a"), arrays.get("t")
     if u is None or not 3 <= len(u.shape) <= 5:
         return arrays

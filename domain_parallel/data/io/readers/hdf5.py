@@ -2,36 +2,39 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..arrays import REAL, LazyArray, Limit, Region, library
+from ..arrays import REAL, Arrays, LazyArray, Limit, Region, library
 from .containers import checked_hdf5
-from .conventions import understood, unpacked
+from .conventions import decoded, understood
 from .families import coordinate_of, recognised
 from .netcdf import open_dataset
 
+if TYPE_CHECKING:
+    from h5py import Dataset, File, HLObject
 
-def open_hdf5(path: Path, limit: Limit) -> dict[str, LazyArray]:
+
+def open_hdf5(path: Path, limit: Limit) -> Arrays:
     with checked_hdf5(path, limit) as file:
         if "_NCProperties" in file.attrs:
             return open_dataset(path, limit, engine="netcdf4")
         arrays = datasets_of(file, path, limit)
-        grid = [text(name) for name in file["dimensions"].attrs.get("spatial_dims", [])] if "dimensions" in file else []
-    return recognised(arrays, grid, limit)
+        grid = file["dimensions"].attrs.get("spatial_dims", []) if "dimensions" in file else []
+    return recognised(arrays, [str(text(name)) for name in grid], limit)
 
 
-def text(value: Any) -> Any:
+def text(value: object) -> object:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, LazyArray]:
-    """The real-valued datasets, by their paths in the file. Dimension scales or labels name their axes."""
+def datasets_of(file: "File", path: Path, limit: Limit) -> Arrays:
+    """Open the real-valued datasets, by their paths in the file. Dimension scales or labels name their axes."""
     h5py = library("h5py", "hdf5", path)
-    arrays: dict[str, LazyArray] = {}
+    arrays: Arrays = {}
 
-    def as_array(dataset: Any) -> LazyArray:
+    def as_array(dataset: "Dataset") -> LazyArray:
         name = dataset.name
 
         def read(region: Region) -> np.ndarray:
@@ -39,9 +42,9 @@ def datasets_of(file: Any, path: Path, limit: Limit) -> dict[str, LazyArray]:
                 return opened[name][region]
 
         attrs = {key: text(dataset.attrs[key]) for key in dataset.attrs if not key.startswith(("DIMENSION_", "REFER"))}
-        return unpacked(LazyArray(dataset.shape, read, attrs=attrs))
+        return decoded(LazyArray(dataset.shape, read, attrs=attrs))
 
-    def visit(name: str, item: Any) -> None:
+    def visit(name: str, item: "HLObject") -> None:
         if not isinstance(item, h5py.Dataset) or item.dtype.kind not in REAL or not item.shape:
             return
         arrays[name] = as_array(item)

@@ -7,14 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..arrays import REAL, AxisValues, LazyArray, Limit, check_length
+from ..arrays import REAL, Arrays, AxisValues, LazyArray, Limit, check_length
 from .containers import checked_hdf5, classic_length
-from .conventions import understood, unpacked
+from .conventions import decoded, understood
 
 
-def open_netcdf(path: Path, limit: Limit) -> dict[str, LazyArray]:
+def open_netcdf(path: Path, limit: Limit) -> Arrays:
     with open(path, "rb") as file:
         classic = file.read(3) == b"CDF"
     if classic:
@@ -24,21 +22,19 @@ def open_netcdf(path: Path, limit: Limit) -> dict[str, LazyArray]:
     return open_dataset(path, limit, engine="netcdf4")
 
 
-def open_dataset(path: Path, limit: Limit, **options: Any) -> dict[str, LazyArray]:
+def open_dataset(path: Path, limit: Limit, **options: Any) -> Arrays:
     import xarray  # a second of start-up that other formats need not pay
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # remarks on metadata, which every rank would repeat
+    with warnings.catch_warnings(action="ignore"):  # remarks on metadata, which every rank would repeat
         # Times stay numbers, so that any calendar will do. No value is read before its size has been checked.
         dataset = xarray.open_dataset(
             path.absolute(), cache=False, decode_cf=False, create_default_indexes=False, **options
         )
 
-    def as_array(variable: Any) -> LazyArray:
-        def read(region: tuple[slice, ...]) -> np.ndarray:
-            return np.asarray(variable[region].values)
-
-        return unpacked(LazyArray(variable.shape, read, tuple(map(str, variable.dims)), attrs=variable.attrs))
+    def as_array(variable: xarray.Variable) -> LazyArray:
+        dims = tuple(map(str, variable.dims))
+        array = LazyArray(variable.shape, lambda region: variable[region].values, dims, attrs=variable.attrs)
+        return decoded(array)
 
     variables = {str(name): variable for name, variable in dataset.variables.items()}
     arrays = {name: as_array(variable) for name, variable in variables.items()}

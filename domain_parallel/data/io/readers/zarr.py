@@ -4,12 +4,15 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ....errors import UserError
-from ..arrays import REAL, UNNAMED, LazyArray, Limit, library
-from .conventions import unpacked
+from ..arrays import REAL, UNNAMED, Arrays, LazyArray, Limit, library
+from .conventions import decoded
 from .netcdf import open_dataset
+
+if TYPE_CHECKING:
+    from zarr import Array
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 # A store names the code that decodes it, and that could be pickle.
@@ -47,7 +50,7 @@ def check_codecs(path: Path) -> None:
                 )
 
 
-def open_zarr(path: Path, limit: Limit) -> dict[str, LazyArray]:
+def open_zarr(path: Path, limit: Limit) -> Arrays:
     zarr = library("zarr", "zarr", path)
     check_codecs(path)
     # Consolidated metadata is a second copy, which was not checked.
@@ -56,14 +59,14 @@ def open_zarr(path: Path, limit: Limit) -> dict[str, LazyArray]:
     for name, array in stored.items():
         limit.check(math.prod(array.chunks) * array.dtype.itemsize, f"a chunk of {name} in {path}")
 
-    def has_names(array: Any) -> bool:
+    def has_names(array: "Array") -> bool:
         names = getattr(array.metadata, "dimension_names", None) or ()
         return not array.ndim or "_ARRAY_DIMENSIONS" in array.attrs or any(names)
 
     if root is not None and all(map(has_names, stored.values())):
         return dict(sorted(open_dataset(path, limit, engine="zarr", consolidated=False).items()))
     return {
-        name: unpacked(LazyArray(array.shape, array.__getitem__, attrs=dict(array.attrs)))
+        name: decoded(LazyArray(array.shape, array.__getitem__, attrs=dict(array.attrs)))
         for name, array in stored.items()
         if array.dtype.kind in REAL
     }
