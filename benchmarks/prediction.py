@@ -17,7 +17,7 @@ from measure import Step, Team, hardware, interleaved, table, write_between_mark
 
 import domain_parallel as dp
 from domain_parallel.comm.transport import Exchange
-from domain_parallel.tools.explanation import size_text, time_text
+from domain_parallel.tools.text import size_text, time_text
 
 PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"
 SLOW = {"bandwidth": 50e6, "latency": 2e-3}

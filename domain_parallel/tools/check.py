@@ -32,9 +32,9 @@ from ..layout.cut import Layout
 from ..runtime import job, launcher
 from ..runtime.rendezvous import default_device_type, join
 from .debug import debug
-from .explanation import cut_text, gathers_text
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
 from .module_trace import Event, Trace
+from .text import cut_text, gathers_text, shape_text
 
 # Against a tensor's largest value. Models often take some steps in float32 whatever their input.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
@@ -231,7 +231,7 @@ def _on_these_ranks(model: nn.Module, name: str, inputs: Inputs, split: Any, tol
             raise LayoutError("check needs inputs on a mesh of all ranks. Give it whole tensors, and domain=.")
         comparison = _Comparison(model, inputs, mesh, split, tolerance)
         found = comparison.run()
-    cuts = "; ".join(f"{'x'.join(map(str, layout.shape))}, {cut_text(layout)}" for layout in comparison.cuts)
+    cuts = "; ".join(f"{shape_text(layout)}, {cut_text(layout)}" for layout in comparison.cuts)
     verdict = Verdict(
         f"{name}, whole and on {world_size()} ranks" + f" ({cuts})" * bool(cuts),
         finding=f"All agree: {comparison.count} tensors, to within {comparison.worst:.1g} of their largest values.",

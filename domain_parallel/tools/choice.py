@@ -17,9 +17,9 @@ from ..layout.cut import Split, bounds_of, even_sizes
 from ..runtime import job
 from .dry_run import Play, Stage, rehearse
 from .explain import Optimizer, adamw, fullest, mean_square, stage_of
-from .explanation import aligned, size_text, time_text
 from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, domain_of, usual_dims
+from .text import size_text, table_text, time_text
 
 COMPACT, REFINED = 3, 3  # for each data axis, so many meshes that cut several dims; so many of all get aligned cuts
 
@@ -74,7 +74,7 @@ class Ranking(list[Option]):
             note = "fails" if option.error else "" if option in self else "does not fit"
             mesh = [str(option.data), " x ".join(map(str, option.pieces)), str(option.align)]
             rows.append([*mesh, *([""] * 3 if option.error else figures), note])
-        return aligned(rows, left=2) + ("" if self else f"\nNone fits in {size_text(self.hardware.memory)}.")
+        return table_text(rows, left=2) + ("" if self else f"\nNone fits in {size_text(self.hardware.memory)}.")
 
 
 def _factors(count: int, limits: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -1,65 +1,33 @@
-"""The result of `explain`, and its table."""
+"""The result of `explain`: its figures, its table and its page."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import Gather
 from ..layout.cut import Layout
+from ..runtime.desync import ranks_text
 from .dry_run import BEFORE, GRADIENTS, LOSS, UPDATE, Play
 from .hardware import Hardware
+from .page import Part, drawings_of, render
+from .text import cut_text, gathers_text, shape_text, size_text, table_text, time_text
 
 HEAD = ("module", "output", "cut", "imbalance", "activations", "sent", "messages")
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.1f} TB"
-
-
-def time_text(seconds: float) -> str:
-    return (
-        f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s" if seconds < 99 else f"{seconds:,.0f} s"
-    )
-
-
-def aligned(rows: Sequence[Sequence[str]], left: int) -> str:
-    """A table whose first `left` columns are flush left."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = ([c.ljust(w) if at < left else c.rjust(w) for at, (c, w) in enumerate(zip(row, widths))] for row in rows)
-    return "\n".join("  ".join(row).rstrip() for row in cells)
-
-
-def _pieces_text(sizes: list[int]) -> str:
-    if len(sizes) <= 4:
-        return "/".join(map(str, sizes))
-    return f"{len(sizes)} of {min(sizes)}" + f"-{max(sizes)}" * (max(sizes) > min(sizes))
-
-
-def cut_text(layout: Layout) -> str:
-    words = ["one holder"] * any(split.dim is None for split in layout.splits)
-    for dim, extent in enumerate(layout.shape):
-        splits = [split for split in layout.splits_on(dim) if split.parts > 1]
-        # A flattened grid reads best as the rows and columns that it was.
-        units = [split.period for split in splits[1:]] + [1]
-        cuts = [_pieces_text([size // unit for size in split.sizes]) for split, unit in zip(splits, units)]
-        if splits:
-            words.append(f"dim {dim}: {' by '.join(cuts)}" + f" every {splits[0].period}" * (splits[0].period < extent))
-    return ", ".join([*words, *[f"{layout.reduction} pending"] * bool(layout.partial)]) or "replicated"
+MOST_DRAWINGS = 6
 
 
 def _lineage(name: str) -> list[str]:
-    """A module's ancestors, and itself."""
+    """List a module's ancestors, and itself."""
     parts = name.split(".")
     return ["", *(".".join(parts[:count]) for count in range(1, len(parts) + 1))] if parts[0] else [name]
 
@@ -85,30 +53,8 @@ class Row(NamedTuple):
         output = "", "" if self.name.startswith(".") else "plain", ""
         if self.layout:
             cut = "takes the cut that it meets" if self.is_deferred else cut_text(self.layout)
-            output = "x".join(map(str, self.layout.shape)), cut, f"{self.imbalance:.2f}"
+            output = shape_text(self.layout), cut, f"{self.imbalance:.2f}"
         return *output, size_text(self.activation_bytes), size_text(self.bytes), f"{self.messages:,}"
-
-
-def _within(name: str, outer: str) -> bool:
-    return name == outer or (not name.startswith(".") and (not outer or name.startswith(outer + ".")))
-
-
-def gather_text(module: str, gather: Gather, count: int = 1) -> str:
-    times, inside = f", {count} times" * (count > 1), f"in {module.lstrip('.')}, " * bool(module)
-    return (
-        f"{gather.op} {gather.reason}: {size_text(gather.nbytes)} ({gather.layout}){times},\n"
-        f"    {inside}at {gather.where.place}: {gather.where.source}"
-    )
-
-
-def gathers_text(gathers: Sequence[tuple[str, Gather]]) -> str:
-    """One entry for each op and line."""
-    counts = Counter((gather.op, gather.where[1:]) for _, gather in gathers)
-    first: dict[object, tuple[str, Gather]] = {}
-    for module, gather in gathers:
-        first.setdefault((gather.op, gather.where[1:]), (module, gather))
-    entries = (f"  {gather_text(*first[key], count)}" for key, count in counts.items())
-    return "\n".join(["Gathered:", *entries]) if gathers else "Nothing is gathered."
 
 
 @dataclass(repr=False)
@@ -159,96 +105,105 @@ class Explanation:
         """Those that ran, each followed by its children. Names that begin with a dot are other parts of the step."""
         plays = self.ranks.values()
         called = list(dict.fromkeys(name for play in plays for name in play.accounts if not name.startswith(".")))
-        first: dict[str, int] = {}
-        for at, name in enumerate(called):
-            for outer in _lineage(name):
-                first.setdefault(outer, at)
-        names = [BEFORE, *sorted(called, key=lambda name: [first[outer] for outer in _lineage(name)])]
-        totals: list[dict[str, list[int]]] = [{} for _ in plays]
-        for play, total in zip(plays, totals, strict=True):
+        order = {name: at for at, name in enumerate(dict.fromkeys(itertools.chain(*map(_lineage, called))))}
+        called.sort(key=lambda name: [order[outer] for outer in _lineage(name)])
+        totals = defaultdict[str, np.ndarray](lambda: np.zeros((len(plays), 3), int))  # a row for each rank
+        for at, play in enumerate(plays):
             for name, own in play.accounts.items():
                 for outer in _lineage(name):
-                    sums = total.get(outer, [0, 0, 0])
-                    total[outer] = [sums[0] + own.kept, sums[1] + own.bytes, sums[2] + own.messages]
+                    totals[outer][at] += own.kept, own.bytes, own.messages
         rows = {}
-        for name in (*names, LOSS, GRADIENTS, UPDATE):
+        for name in (BEFORE, *called, LOSS, GRADIENTS, UPDATE):
             output = next((play.accounts[name].output for play in plays if name in play.accounts), None)
-            kept, sent, messages = map(max, zip(*(total.get(name, [0, 0, 0]) for total in totals), strict=True))
+            kept, sent, messages = totals[name].max(0).tolist()
             if kept or messages or not name.startswith("."):
-                rows[name] = Row(
-                    name, output.layout if output else None, kept, sent, messages, bool(output and output.deferred)
-                )
+                layout, is_deferred = (output.layout, output.deferred) if output else (None, False)
+                rows[name] = Row(name, layout, kept, sent, messages, is_deferred)
         return rows
 
     def label(self, name: str) -> str:
         return f"({name[1:]})" if name.startswith(".") else name or self.name
 
-    def depth(self, name: str) -> int:
-        parts = name.split(".")
-        return 0 if not parts[0] else sum(".".join(parts[:n]) in self.modules for n in range(len(parts)))
+    def _line(self, row: Row, suffix: str = "") -> tuple[str, ...]:
+        depth = sum(outer in self.modules for outer in _lineage(row.name)[:-1])
+        return "  " * depth + self.label(row.name) + suffix, *row.cells
 
     def _lines(self) -> list[tuple[str, ...]]:
-        """Numbered siblings that look alike, with all their children, take the lines of the first."""
-        rows, lines = list(self.modules.values()), []
-        likeness = {
-            row.name: [(other.name[len(row.name) :], other.cells) for other in rows if _within(other.name, row.name)]
-            for row in rows
-            if row.name.rpartition(".")[2].isdigit()
-        }
-        hidden: list[str] = []
-        for row in rows:
-            if any(_within(row.name, name) for name in hidden):
+        """List the table's lines. Numbered siblings that look alike, with their children, take those of the first."""
+        looks = defaultdict(list)
+        for row in self.modules.values():
+            for outer in _lineage(row.name):
+                looks[outer].append((row.name.removeprefix(outer), row.cells))
+        lines, hidden = [], set[str]()
+        for name, row in self.modules.items():
+            if not hidden.isdisjoint(_lineage(name)):
                 continue
-            label = self.label(row.name)
-            if len(likeness.get(row.name, ())) > 1:
-                parent, dot, number = row.name.rpartition(".")
-                last = int(number)
-                while likeness.get(following := f"{parent}{dot}{last + 1}") == likeness[row.name]:
-                    hidden.append(following)
-                    last += 1
-                label += f" to {last}, each" * (last > int(number))
-            lines.append(("  " * self.depth(row.name) + label, *row.cells))
+            (parent, dot, number), suffix = name.rpartition("."), ""
+            if number.isdecimal() and len(looks[name]) > 1:
+                for following in itertools.count(int(number) + 1):
+                    if looks[sibling := f"{parent}{dot}{following}"] != looks[name]:
+                        break
+                    hidden.add(sibling)
+                    suffix = f" to {following}, each"
+            lines.append(self._line(row, suffix))
         return lines
 
     @property
     def title(self) -> str:
         count, axes = math.prod(self.mesh.values()), " x ".join(f"{size} {name}" for name, size in self.mesh.items())
-        return f"One step of {self.name} on {count:,} rank{'s' * (count > 1)}" + f" ({axes})" * (len(self.mesh) > 1)
+        title = f"One step of {self.name} on {count:,} {'ranks' if count > 1 else 'rank'}"
+        return f"{title} ({axes})" if len(self.mesh) > 1 else title
 
     @property
     def summary(self) -> list[str]:
         full, slow, hardware = self.fullest, self.slowest, self.hardware
         waiting = slow.waiting_seconds / slow.seconds if slow.seconds else 0
+        excess = "" if self.fits else f" That does not fit in {size_text(hardware.memory)}."
         lines = [
             f"Memory: {size_text(full.peak_bytes)} at the peak on rank {full.rank}, of which "
-            f"{size_text(full.resting_bytes)} are weights, optimizer state and inputs."
-            + f" That does not fit in {size_text(hardware.memory)}."
-            * (not self.fits),
+            f"{size_text(full.resting_bytes)} are weights, optimizer state and inputs.{excess}",
             f"Sent: up to {self.bytes:,} bytes in {self.messages:,} messages a rank.",
-            f"Predicted: {time_text(slow.seconds)} a step, {waiting:.0%}"
-            f" of it waiting, at {hardware.flops / 1e12:.3g} TFLOP/s with links of {size_text(hardware.bandwidth)}/s "
-            f"and {hardware.latency * 1e6:.4g} us.",
+            f"Predicted: {time_text(slow.seconds)} a step, {waiting:.0%} of it waiting, at {hardware.flops / 1e12:.3g} "
+            f"TFLOP/s with links of {size_text(hardware.bandwidth)}/s and {hardware.latency * 1e6:.4g} us.",
         ]
         if len(self.ranks) < math.prod(self.mesh.values()):
-            lines.append(
-                f"Figures are the largest of rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}."
-            )
+            lines.append(f"Figures are the largest of {ranks_text(list(self.ranks))}.")
         if full.uncounted:
             lines.append(f"Not counted, since what they send depends on the data: {', '.join(full.uncounted)}.")
         if full.guesses:
             lines.append(f"Values were made up for {', '.join(full.guesses)}. Real ones may take another branch.")
         return [*lines, *self.notes]
 
-    def write_page(self, path: str | os.PathLike[str]) -> None:
-        """One HTML file, which needs no other."""
-        from .page import page_of  # which imports this file
+    def _parts(self) -> Iterator[Part]:
+        full, rows = self.fullest, self.modules.values()
+        layouts = [("input", layout) for layout in full.inputs]
+        layouts += [(self.label(r.name), r.layout) for r in rows if r.name and r.layout and not r.is_deferred]
+        drawings = list(itertools.islice(drawings_of(layouts), MOST_DRAWINGS))
+        legend = "A rectangle is the piece of one rank. The darkest are the largest."
+        yield Part("Cuts", legend if drawings else "Nothing is cut.", drawings=drawings)
+        gathers = [
+            (g.op, module.lstrip(".") or self.name, g.where.place, g.where.source, size_text(g.nbytes))
+            for module, g in full.gathers
+        ]
+        if gathers:
+            yield Part("Gathers", table=[("op", "module", "line", "code", "size"), *gathers], left=4, is_warning=True)
+        else:
+            yield Part("Gathers", "Nothing is gathered.")
+        ranks = [(str(p.rank), size_text(p.peak_bytes), f"{p.bytes:,}", f"{p.messages:,}") for p in self.ranks.values()]
+        yield Part("Ranks", table=[("rank", "peak memory", "bytes sent", "messages"), *ranks])
+        if ops := [(op, size_text(nbytes)) for op, nbytes in full.by_op.most_common()]:
+            yield Part(f"What rank {full.rank} sends", table=[("op", "sent"), *ops], left=1)
+        caption = "Each with its children, in both passes, on the rank that has most."
+        yield Part("Modules", caption, [HEAD, *map(self._line, rows)], left=3)
 
+    def write_page(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file, which needs no other."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(page_of(self), encoding="utf-8", errors="replace")
+        Path(path).write_bytes(render(self.title, list(self._parts()), self.summary))
 
     def __str__(self) -> str:
-        inputs = [f"Input {'x'.join(map(str, layout.shape))}, {cut_text(layout)}" for layout in self.fullest.inputs]
-        table = aligned([HEAD, *self._lines()], left=3)
+        inputs = [f"Input {shape_text(layout)}, {cut_text(layout)}" for layout in self.fullest.inputs]
+        table = table_text([HEAD, *self._lines()], left=3)
         return "\n".join([self.title, *inputs, "", table, "", *self.summary, gathers_text(self.fullest.gathers)])
 
     def __repr__(self) -> str:

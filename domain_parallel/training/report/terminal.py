@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from ...layout.cut import sizes_in_words
+from ...tools.text import Cells, table_text
 from ..tasks.base import Row
 
 LONGEST_SILENCE = 30  # seconds between the progress lines of a log
@@ -29,14 +31,13 @@ class Terminal:
             # Paths and names are neither markup nor to be broken across lines.
             self.console.print(Text.assemble((f"{label:<13}", "bold"), text), soft_wrap=True)
 
-    def table(self, cells: Sequence[Sequence[str]]) -> None:
-        widths = [max(map(len, column)) for column in zip(*cells)]
-        self.rows([("", "  ".join(cell.rjust(width) for cell, width in zip(line, widths))) for line in cells])
+    def table(self, cells: Cells) -> None:
+        self.rows([("", line) for line in table_text(cells).splitlines()])
 
     def announce(self, folder: Path, first: int, last: int, scheduled: int) -> None:
         rows = [("run folder", str(folder))]
         if first >= last:
-            more = "; a larger train.steps continues it" * (first < scheduled)
+            more = "; a larger train.steps continues it" if first < scheduled else ""
             rows.append(("finished", f"already, at step {first:,} of {scheduled:,}{more}"))
         elif first:
             rows.append(("resuming", f"after step {first:,}"))
@@ -44,7 +45,7 @@ class Terminal:
 
     @contextmanager
     def progress(self, first: int, steps: int, label: str = "training", unit: str = "step") -> Iterator[Show]:
-        """Yields a function to call with each step and its loss: a bar on a terminal, and plain lines in a log."""
+        """Yield a function to call with each step and its loss: a bar on a terminal, and plain lines in a log."""
         bar = Progress(
             TextColumn(f"[bold]{label:<12}"),
             BarColumn(bar_width=24),
@@ -63,7 +64,8 @@ class Terminal:
 
         def show(step: int, loss: float | None) -> None:
             nonlocal printed, before
-            recent.extend([] if loss is None else [loss])
+            if loss is not None:
+                recent.append(loss)
             description, now = f"loss {np.mean(recent):.3g}" if recent else "", time.monotonic()
             if not bar.disable:
                 bar.update(task, completed=step, description=description)
@@ -78,10 +80,8 @@ class Terminal:
 
 
 def describe_cut(bounds: Sequence[int]) -> str:
-    sizes = np.diff(bounds)
-    if len(sizes) > 8:
-        return f"({len(sizes)} pieces of up to {sizes.max()})"
-    return f"({'+'.join(map(str, sizes))})" if len(sizes) > 1 else str(sizes[0])
+    sizes = sizes_in_words(np.diff(bounds).tolist())
+    return f"({sizes})" if len(bounds) > 2 else sizes
 
 
 def duration(seconds: float) -> timedelta:
