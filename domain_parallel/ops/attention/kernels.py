@@ -128,6 +128,19 @@ def has_fused_kernels(q: Tensor) -> bool:
     return q.dtype != torch.float64
 
 
+def is_fused_in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, grouped: bool) -> bool:
+    """Whether one device is sure to fuse this call. Only then does torch save the operands and the result."""
+    alike = 1 if grouped else 2  # of the dims of batch and heads
+    if any(t.ndim != 4 or t.shape[:alike] != q.shape[:alike] or t.stride(-1) != 1 for t in (q, k, v)):
+        return False
+    if q.device.type == "cpu":
+        takes_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+        return takes_mask and not dropout and q.shape[-1] == v.shape[-1]
+    if grouped and (mask is not None or q.dtype == torch.float32):
+        return False
+    return has_fused_kernels(q) and q.shape[-1] % ALIGNMENT == v.shape[-1] % ALIGNMENT == 0
+
+
 def wants_math() -> bool:
     """Whether `sdpa_kernel` asks for the unfused form, which alone has a second derivative."""
     flags = torch.backends.cuda

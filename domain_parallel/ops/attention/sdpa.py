@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -19,7 +20,17 @@ from ...tensor.base import ShardTensorBase, mesh_of_op, spec, value_of, wrap_pie
 from ...tensor.spec import Spec, TensorMeta, copy_form
 from ..common import accumulating, aten, piece_of, unexpanded
 from ..random_bits import draw_key
-from .kernels import ALIGNMENT, CUDNN, FLASH, ON_CPU, Kernel, has_fused_kernels, kernel_for, wants_math
+from .kernels import (
+    ALIGNMENT,
+    CUDNN,
+    FLASH,
+    ON_CPU,
+    Kernel,
+    has_fused_kernels,
+    is_fused_in_torch,
+    kernel_for,
+    wants_math,
+)
 from .ring import RingAttention
 from .scores import Scores
 
@@ -88,6 +99,12 @@ def _in_four_dims(tensor: Tensor, batch: torch.Size, broadcasts: bool = False) -
     return tensor.expand(*outer, -1 if broadcasts else batch[-1], -1, -1).flatten(0, -4)
 
 
+def _copy_if_small(mask: Tensor, most_elements: int) -> Tensor:
+    """A copy of every mask in every layer would take memory quadratic in the length."""
+    stored = mask if mask.requires_grad else unexpanded(mask)
+    return stored.clone().expand(mask.shape) if stored.numel() <= most_elements else mask
+
+
 @override(F.scaled_dot_product_attention, aten.scaled_dot_product_attention, aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
     query: Tensor,
@@ -123,6 +140,13 @@ def scaled_dot_product_attention(
     if not fusable or wants_math() or (is_causal and mask is not None) or not 0 <= dropout_p <= 1:
         return unfused()
 
+    # A tensor that torch would not save may be written before the backward pass, so the kernel gets a copy of it.
+    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, mask))
+    saves_copies = tracked and not is_fused_in_torch(q, k, v, mask, dropout_p, enable_gqa)
+    if saves_copies:
+        q, k, v = map(functools.cache(torch.clone), (q, k, v))
+    if tracked and mask is not None and (saves_copies or mask.dtype == torch.bool):
+        mask = _copy_if_small(mask, q.numel() + k.numel() + v.numel())
     if enable_gqa:
         k, v = (
             t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v)
@@ -149,6 +173,7 @@ def scaled_dot_product_attention(
     else:
         out = _OnKernel.apply(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
+    out = out.clone(memory_format=torch.contiguous_format) if saves_copies else out
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
 
 
