@@ -11,14 +11,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch.types import Number
 
 from ..devices import block_size
 from ..layout.cut import Coordinate, Layout, along
-from .all_to_all import Parcels, start_all_to_all_v
-from .collectives import all_gather, identity
+from .collectives import ByPeer, all_gather, identity, start_all_to_all_v
 from .mesh import MeshInfo
 from .redistribute import indices as expanded
 
@@ -35,6 +35,7 @@ class Link(NamedTuple):
     length: int  # of the message
 
     def steps(self, data: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The entries and their slots, in blocks that bound the size of a copy of their data."""
         count = max(block_size(data.device, STEP_ON_CPU) * data.shape[dim] // max(data.numel(), 1), 1)
         return zip(self.entries.split(count), self.slots.split(count))
 
@@ -43,7 +44,7 @@ def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:
     return (*tensor.shape[:dim], length, *tensor.shape[dim + 1 :])
 
 
-def _combine(rows: Tensor, dim: int, index: Tensor, data: Tensor, reduction: str, alpha: Any = 1) -> None:
+def _combine(rows: Tensor, dim: int, index: Tensor, data: Tensor, reduction: str, alpha: Number = 1) -> None:
     if reduction == "sum":
         rows.index_add_(dim, index, data, alpha=alpha)
     else:
@@ -74,8 +75,9 @@ def _locate(table: Layout, owners: Sequence[Coordinate], indices: Sequence[Tenso
 
 
 class IndexExchange:
-    """Making one takes two rounds: the counts, then the rows' numbers. Every use takes one, between linked ranks only.
+    """The plan for reading and writing the rows that an index names.
 
+    Making one takes two rounds: the counts, then the rows' numbers. Every use takes one, between linked ranks only.
     `table` and `entries` have no feature dims. `indices` has this rank's piece for each dim of the table, flat.
     Entries that are not `used` name no row. Nor do they on a mesh axis that cuts the table and replicates the
     entries, unless the row is this rank's. `flag` travels with the counts: `self.flag` says if any rank raised it.
@@ -106,7 +108,7 @@ class IndexExchange:
         away = (away & away.new_tensor(linked)[owner] if fixed else away).nonzero()[:, 0]
         self.own = row * own
         self.links: dict[Coordinate, Link] = {}
-        wanted: Parcels = {}
+        wanted: ByPeer = {}
         groups = away[owner[away].argsort(stable=True)].split(owner[away].bincount(minlength=len(owners)).tolist())
         for peer, group in zip(owners, groups):
             if len(group):
@@ -121,10 +123,10 @@ class IndexExchange:
         asking = {peer: counts[entries.part(entries.split_axes, peer)] for peer, yes in zip(owners, linked) if yes}
         self.asked = start_all_to_all_v(mesh, wanted, {peer: n for peer, n in asking.items() if n}, row)()
 
-    def _send_back(self, parcels: Parcels, like: Tensor, dim: int) -> Callable[[], Parcels]:
+    def _send_back(self, parcels: ByPeer, like: Tensor, dim: int) -> Callable[[], ByPeer]:
         return start_all_to_all_v(self.mesh, parcels, {peer: len(rows) for peer, rows in self.asked.items()}, like, dim)
 
-    def fetch(self, rows: Tensor, dim: int) -> Callable[[], Parcels]:
+    def fetch(self, rows: Tensor, dim: int) -> Callable[[], ByPeer]:
         """Begin to get the rows of each link. The function waits for them."""
         parcels = {peer: rows.index_select(dim, index) for peer, index in self.asked.items()}
         return start_all_to_all_v(
@@ -140,7 +142,7 @@ class IndexExchange:
                 data.index_copy_(dim, entries, parcel.index_select(dim, slots))
         return data
 
-    def reduce(self, rows: Tensor, dim: int, data: Tensor, reduction: str, alpha: Any = 1) -> None:
+    def reduce(self, rows: Tensor, dim: int, data: Tensor, reduction: str, alpha: Number = 1) -> None:
         """Combine each entry's data into its row, in place. A rank combines its share of a row before it sends it."""
         parcels = {}
         for peer, link in self.links.items():
@@ -157,15 +159,15 @@ class IndexExchange:
             rows.select(dim, 0).copy_(first)
         self._merge(rows, dim, finish(), reduction, alpha)
 
-    def _merge(self, rows: Tensor, dim: int, parcels: Parcels, reduction: str, alpha: Any = 1) -> None:
+    def _merge(self, rows: Tensor, dim: int, parcels: ByPeer, reduction: str, alpha: Number = 1) -> None:
         for peer, parcel in parcels.items():
             _combine(rows, dim, self.asked[peer], parcel, reduction, alpha)
 
-    def add_back(self, rows: Tensor, parcels: Parcels) -> None:
+    def add_back(self, rows: Tensor, parcels: ByPeer) -> None:
         """The adjoint of `fetch`, along dim 0."""
         self._merge(rows, 0, self._send_back(parcels, rows, 0)(), "sum")
 
-    def fill(self, rows: Tensor, dim: int, value: Any) -> None:
+    def fill(self, rows: Tensor, dim: int, value: Number | Tensor) -> None:
         """Give one value to all rows that any rank names. It sends nothing."""
         if rows.numel():
             rows.index_fill_(dim, self._named, value)
@@ -200,8 +202,12 @@ class IndexExchange:
         return named.nonzero()[:, 0]
 
     @functools.cached_property
-    def _winners(self) -> tuple[Tensor, Tensor, Parcels, Parcels]:
-        """Own rows and their last entries; the last entry for each row sent; the rows received that win. A round."""
+    def _winners(self) -> tuple[Tensor, Tensor, ByPeer, ByPeer]:
+        """Find which entry writes each row last. That takes a round.
+
+        Gives the own rows that own entries name, and the last entry for each. Then, by peer: the last entry for each
+        row that is sent, and which of the rows that are received win.
+        """
 
         def last(length: int, index: Tensor, values: Tensor) -> Tensor:
             return values.new_full((length,), -1).scatter_reduce_(0, index, values, "amax")

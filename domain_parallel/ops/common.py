@@ -10,6 +10,7 @@ import torch
 
 from .._torch import private
 from ..autograd.torch_function import override
+from ..comm.collectives import accumulating
 from ..comm.mesh import MeshInfo
 from ..comm.redistribute import indices
 from ..dispatch.registry import Call
@@ -37,8 +38,9 @@ def broadcast(shape: Shape, to: Shape, names: Sequence[int | None] | None = None
     return tuple(names[skipped + d] if skipped + d >= 0 and n == to[skipped + d] else None for d, n in enumerate(shape))
 
 
-def accumulating(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+def in_float32(args: Iterable[Any]) -> list[Any]:
+    """An op's arguments, with those of half types widened."""
+    return [arg.to(accumulating(arg.dtype)) if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
 def cast(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

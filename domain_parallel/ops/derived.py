@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch.types import Number
 
 from .._torch import private
 from ..dispatch.plans import decomposed, direct
@@ -15,7 +15,7 @@ from .common import aten, is_split
 Tensor = torch.Tensor
 
 
-def _added(bias: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _added(bias: Tensor, product: Tensor, beta: Number = 1, alpha: Number = 1) -> Tensor:
     return product * alpha if beta == 0 else bias * beta + product * alpha
 
 
@@ -29,7 +29,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     return v * (g / norm), norm
 
 
-FORMULAS: dict[private.Op, Callable[..., Any]] = {
+FORMULAS: dict[private.Op, Callable[..., object]] = {
     aten.dist.default: lambda a, b, p=2: torch.linalg.vector_norm(a - b, p),
     aten.trace.default: lambda x: x.tril().triu().sum(),
     aten.addr.default: lambda bias, a, b, **scales: _added(bias, a[:, None] * b, **scales),
@@ -46,7 +46,7 @@ FORMULAS: dict[private.Op, Callable[..., Any]] = {
         torch.empty_like(mean + std).normal_(**options) * std + mean
     ),
 }
-WITHOUT_FORM: dict[private.Op, Callable[..., Any]] = {
+WITHOUT_FORM: dict[private.Op, Callable[..., object]] = {
     aten.allclose.default: lambda a, b, *tolerances: bool(torch.isclose(a, b, *tolerances).all()),
     aten.addmm_.default: lambda x, *args, **scales: x.copy_(torch.addmm(x, *args, **scales)),
     aten.baddbmm_.default: lambda x, *args, **scales: x.copy_(torch.baddbmm(x, *args, **scales)),
@@ -55,7 +55,7 @@ WITHOUT_FORM: dict[private.Op, Callable[..., Any]] = {
 
 
 @rule(*FORMULAS, *WITHOUT_FORM)
-def derived(call: Call, *args: Any, **kwargs: Any) -> OpPlan | None:
+def derived(call: Call, *args: object, **kwargs: object) -> OpPlan | None:
     if not is_split(call) and (torch.Tag.nondeterministic_seeded not in call.op.tags or call.specs[0].loose):
         return None
     return decomposed(call, FORMULAS[call.op]) if call.op in FORMULAS else direct(WITHOUT_FORM[call.op])

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from ..comm.coalesced import all_gather_each
+from ..comm.collectives import all_gather_each
 from ..comm.redistribute import indices
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
@@ -19,7 +18,7 @@ from ..layout.cut import along
 from ..tensor.base import spec, wrap_piece
 from ..tensor.spec import Spec
 from .common import aten, piece_of, wrapped
-from .reduce import in_steps
+from .reduce import Results, in_steps
 from .scan import along_whole_dim
 
 Tensor = torch.Tensor
@@ -28,6 +27,7 @@ Choose = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
 
 
 def _best(x: Tensor, k: int, dim: int, choose: Choose) -> tuple[Tensor, Tensor]:
+    """The `k` best values along a split dim, and their global indices."""
     mesh, layout = spec(x).mesh, spec(x).layout.complete
     crossed, piece = layout.splits_on(dim), piece_of(x, layout, mesh)
     shape = (*layout.shape[:dim], k, *layout.shape[dim + 1 :])
@@ -54,7 +54,7 @@ def extreme(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) 
     name = call.op.overloadpacket.__name__
     choose = torch.max if "max" in name else torch.min
 
-    def steps(x: Tensor, *_: Any) -> Any:
+    def steps(x: Tensor, *_: object) -> Results:
         x, along_dim = (x.reshape(-1), 0) if dim is None else (x, dim % x.ndim)
         best, index = _best(x, 1, along_dim, lambda piece, _, dim: choose(piece, dim, keepdim=True))
         return index if name.startswith("arg") else (best, index)
@@ -63,7 +63,7 @@ def extreme(call: Call, x: Spec, dim: int | None = None, keepdim: bool = False) 
 
 
 def _first_topk(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """Torch takes any of the values that tie for the last place, which would depend on the cut."""
+    """`topk` in which the first of equal values wins. Torch takes any, which would depend on the cut."""
     best, index = x.topk(k, dim, largest)
     last, size = best.narrow(dim, k - 1, 1), x.shape[dim]
     tied, ties = ((values == last) | (values.isnan() & last.isnan()) for values in (best, x))

@@ -1,9 +1,9 @@
-"""Indexing by tensors: a boolean mask, or integers. Where those address a split dim, rows travel: see `rows`."""
+"""Indexing by tensors: a boolean mask, or integers. Where those address a split dim, `Rows` moves the rows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,13 +11,14 @@ from .._torch import private
 from ..comm.collectives import all_gather
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed, direct
-from ..dispatch.registry import Call, OpPlan, rule
+from ..dispatch.registry import Args, Call, Kwargs, OpPlan, rule
 from ..layout.cut import Layout, Split, bounds_of
 from ..layout.indexing import Access
 from ..layout.propagation import Labels, project
 from ..layout.recut import to_intervals
 from ..tensor.base import spec, wrap_piece
 from ..tensor.spec import Spec
+from ..tensor.storage import ShardStorage
 from .common import aten, broadcast, is_split, labels, piece_of, require, sharded
 from .gather_scatter import Rows
 from .select import untouched, writing
@@ -54,8 +55,16 @@ class _Masked:
         self.index = [*[None] * dim, mine] if self.piece.numel() and mine.any() else None
 
 
-def _labels(x: Spec, indices: Sequence[Spec | None]) -> tuple[Labels, list[Labels], Labels, tuple[int, ...]] | None:
-    """Those of the indexed tensor, of the indices and of the selection, and the selection's shape."""
+class _Selection(NamedTuple):
+    """What integer indices select, with the labels of the indexed tensor, of each index and of the selection."""
+
+    source: Labels
+    indices: list[Labels]
+    result: Labels
+    access: Access
+
+
+def _selection(x: Spec, indices: Sequence[Spec | None]) -> _Selection | None:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or len(indices) > x.ndim or any(i.dtype not in (torch.int32, torch.int64) for i in given.values()):
         return None
@@ -65,15 +74,10 @@ def _labels(x: Spec, indices: Sequence[Spec | None]) -> tuple[Labels, list[Label
         return None
     new, kept = range(x.ndim, x.ndim + len(shape)), [dim for dim in range(x.ndim) if dim not in given]
     at = min(given) if max(given) - min(given) + 1 == len(given) else 0  # where torch puts the new dims
-    selection = (*kept[:at], *new, *kept[at:])
-    sizes = tuple((*x.shape, *shape)[name] for name in selection)
-    return labels(x.ndim, given), [broadcast(index.shape, shape, new) for index in given.values()], selection, sizes
-
-
-def _access(x: Spec, names: tuple[Labels, list[Labels], Labels, tuple[int, ...]]) -> Access:
-    rows = tuple(dim for dim, name in enumerate(names[0]) if name is None)
-    entries = tuple(dim for dim, name in enumerate(names[2]) if name is not None and name >= x.ndim)
-    return Access(rows, entries, names[3])
+    result = (*kept[:at], *new, *kept[at:])
+    sizes = tuple((*x.shape, *shape)[name] for name in result)
+    access = Access(tuple(given), tuple(range(at, at + len(shape))), sizes)
+    return _Selection(labels(x.ndim, given), [broadcast(i.shape, shape, new) for i in given.values()], result, access)
 
 
 def _travels(x: Spec, indices: Sequence[Spec | None]) -> bool:
@@ -84,13 +88,15 @@ def _rows(call: Call, access: Access, indices: Sequence[Tensor | None]) -> Rows:
     return Rows(call, access, [index for index in indices if index is not None], wraps=True)
 
 
-def _in_bounds(call: Call, runner: OpPlan) -> OpPlan:
-    def run(args: Any, kwargs: Any, values: Any) -> Any:
+def _in_bounds(call: Call, plan: OpPlan) -> OpPlan:
+    """The plan, after a check of the indices that raises on every rank."""
+
+    def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Tensor:
         for size, index in zip(args[0].shape, args[1], strict=False):
             if index is not None:
                 error = IndexError(f"an index is out of bounds for a dim of size {size}")
                 require((index >= -size) & (index < size), call.mesh, error)
-        return runner(args, kwargs, values)
+        return plan(args, kwargs, values)
 
     return run
 
@@ -106,23 +112,22 @@ def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> OpPlan | None:
             return wrap_piece(piece, part.selected, call.mesh)
 
         return direct(masked)
-    if (names := _labels(x, indices)) is None:
+    if (names := _selection(x, indices)) is None:
         return None
-    if 0 in names[3] or 0 in x.shape:
+    if 0 in names.access.shape or 0 in x.shape:
         return untouched(call) if is_split(call) else None
-    access = _access(x, names)
     if _travels(x, indices):
-        return decomposed(call, lambda x, indices: _rows(call, access, indices).read(x))
-    return _in_bounds(call, einsum_rule(call, [names[0], *names[1]], [names[2]]))
+        return decomposed(call, lambda x, indices: _rows(call, names.access, indices).read(x))
+    return _in_bounds(call, einsum_rule(call, [names.source, *names.indices], [names.result]))
 
 
 @rule(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default, aten._unsafe_index_put.default)
 def index_put(
     call: Call, x: Spec, indices: Sequence[Spec | None], values: Spec, accumulate: bool = False, *unsafe: bool
 ) -> OpPlan | None:
-    in_place, names = bool(private.written_arguments(call.op)), _labels(x, indices)
+    in_place, names = bool(private.written_arguments(call.op)), _selection(x, indices)
     if names is not None and is_split(call):
-        access = _access(x, names)
+        access = names.access
         skipped = max(values.ndim - len(access.shape), 0)  # torch drops leading dims of size 1
         shape = (*[1] * skipped, *access.shape)
         if values.dtype != x.dtype or any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1])):
@@ -158,8 +163,9 @@ def index_put(
             return wrap_piece(piece, part.layout, call.mesh).reshape(x.shape)
 
         return decomposed(call, masked)
-    if names is None or 0 in names[3] or values.ndim > len(names[3]):
+    if names is None or 0 in names.access.shape or values.ndim > len(names.access.shape):
         return None
-    selection = tuple(name if name is not None and name < x.ndim else None for name in names[2])
-    inputs = [names[0], *((None,) * len(index) for index in names[1]), broadcast(values.shape, names[3], selection)]
-    return _in_bounds(call, einsum_rule(call, inputs, [names[0]]))
+    kept = tuple(name if name is not None and name < x.ndim else None for name in names.result)
+    whole = [(None,) * len(index) for index in names.indices]
+    inputs = [names.source, *whole, broadcast(values.shape, names.access.shape, kept)]
+    return _in_bounds(call, einsum_rule(call, inputs, [names.source]))

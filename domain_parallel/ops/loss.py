@@ -1,9 +1,8 @@
-"""Losses."""
+"""Losses: the pointwise ones, and the negative log-likelihood."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from .._torch import private
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.spec import Spec
-from .common import accumulating, aten, is_split, positions, require, sharded, without_cudnn
+from .common import accumulating, aten, in_float32, is_split, positions, require, sharded, without_cudnn
 from .pointwise import pointwise
 
 Tensor = torch.Tensor
@@ -25,22 +24,21 @@ without_cudnn(F.ctc_loss, torch.ctc_loss)  # even asking cuDNN whether it applie
 @rule(
     *(getattr(aten, name + end) for name in LOSSES for end in ("", "_backward")), aten.binary_cross_entropy_with_logits
 )
-def loss(call: Call, *args: Any, **kwargs: Any) -> OpPlan:
-    """A loss is pointwise but for its reduction."""
+def loss(call: Call, *args: object, **kwargs: object) -> OpPlan:
+    """Plan a loss as a pointwise op and a reduction, half types in float32."""
     names = private.argument_names(call.op)
     at = names.index("reduction")
     reduction = args[at] if len(args) > at else MEAN
     if reduction == NO_REDUCTION:
         return pointwise(call)
 
-    def unreduced(*args: Any) -> torch.Tensor:
-        args = tuple(arg.to(accumulating(arg.dtype)) if isinstance(arg, Tensor) else arg for arg in args)
-        return call.op(*args[:at], *[None] * (at - len(args)), NO_REDUCTION, *args[at + 1 :])
+    def unreduced(*args: object) -> torch.Tensor:
+        return call.op(*in_float32(args[:at]), *[None] * (at - len(args)), NO_REDUCTION, *args[at + 1 :])
 
-    def forward(*args: Any) -> torch.Tensor:
+    def forward(*args: object) -> torch.Tensor:
         return unreduced(*args).mean() if reduction == MEAN else unreduced(*args).sum()
 
-    def backward(grad: torch.Tensor, *args: Any) -> torch.Tensor:
+    def backward(grad: torch.Tensor, *args: object) -> torch.Tensor:
         shape, grad = call.result.shape, grad.to(accumulating(grad.dtype))
         return unreduced((grad / math.prod(shape) if reduction == MEAN else grad).expand(shape), *args)
 
@@ -60,7 +58,7 @@ def _chosen(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, ignore
 
 
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def nll(call: Call, x: Spec, *args: Any) -> OpPlan | None:
+def nll(call: Call, x: Spec, *args: object) -> OpPlan | None:
     def steps(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
         dim, mask, weights = _chosen(call, x, target, weight, ignored)
         known = (target == ignored) | ((target >= 0) & (target < x.shape[dim]))
@@ -75,8 +73,10 @@ def nll(call: Call, x: Spec, *args: Any) -> OpPlan | None:
 
 
 @rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def nll_backward(call: Call, *args: Any) -> OpPlan | None:
-    def steps(grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor) -> Any:
+def nll_backward(call: Call, *args: object) -> OpPlan | None:
+    def steps(
+        grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+    ) -> Tensor:
         dim, mask, weights = _chosen(call, x, target, weight, ignored)
         grad = grad / total if reduction == MEAN else grad.unsqueeze(dim) if grad.ndim else grad
         return torch.where(mask, -weights * grad, 0)

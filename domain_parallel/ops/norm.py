@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,46 +12,31 @@ import torch.nn.functional as F
 from ..autograd.torch_function import override
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
-from ..dispatch.registry import Call, OpPlan, rule, substitute
-from ..layout.cut import Layout
-from ..tensor.base import ShardTensorBase, spec, wrap_piece
+from ..dispatch.registry import Call, OpPlan, rule
+from ..layout.cut import Layout, Shape
+from ..layout.propagation import Labels
+from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
-from .common import accumulating, aten, cast, labels, piece_of, relaid
-from .reduce import moments
-from .standardise import Standardiser, centre_gradient, is_cut_by_points
+from .common import accumulating, aten, cast, in_float32, labels, piece_of
+from .moments import Moments, centre_gradient, cut_like, gain_of, is_cut_by_points, moments, normalised, sums
 
 Tensor = torch.Tensor
+Results = Sequence[Tensor | None]
+Steps = Callable[..., Results]
 
 
-def _widened(call: Call) -> Any:
-    """The op on half types in float32: devices differ in the dtype of the statistics that they save."""
-
-    def kernel(*args: Any) -> Any:
-        wide = (arg.to(accumulating(arg.dtype)) for arg in args if isinstance(arg, Tensor))
-        return call.op(*substitute(args, {}, wide)[0])
-
-    return (
-        kernel
-        if any(accumulating(s.dtype) != s.dtype for s in call.specs) and call.specs[0].form.device.type == "cpu"
-        else None
-    )
-
-
-def sums(first: Tensor, second: Tensor, dims: tuple[int, ...]) -> Sequence[Tensor]:
-    """Two sums that stay pending together, so that one message completes both."""
-    return torch.stack([first.sum(dims, keepdim=True), second.sum(dims, keepdim=True)]).unbind()
-
-
-def cut_like(grad: Tensor, x: Tensor) -> Tensor:
-    both = isinstance(grad, ShardTensorBase) and isinstance(x, ShardTensorBase) and spec(x).layout.splits
-    return (relaid(grad, spec(x).layout.complete) if both else grad).to(accumulating(grad.dtype))
+def _kernel(call: Call) -> Steps | None:
+    """On the CPU, the op on half types in float32: devices differ in the dtype of the statistics that they save."""
+    if call.specs[0].form.device.type != "cpu" or all(accumulating(s.dtype) == s.dtype for s in call.specs):
+        return None
+    return lambda *args: call.op(*in_float32(args))
 
 
 @rule(aten.native_layer_norm)
-def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> OpPlan:
+def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: object) -> OpPlan:
     dims = tuple(range(x.ndim - len(shape), x.ndim))
 
-    def steps(x: Tensor, _: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> Sequence[Tensor]:
+    def steps(x: Tensor, _: Shape, weight: Tensor | None, bias: Tensor | None, eps: float) -> Results:
         mean, variance = moments(x, dims, call.mesh)
         rstd = (variance + eps).rsqrt()
         out = (x - mean).mul_(rstd)
@@ -60,14 +45,15 @@ def layer_norm(call: Call, x: Spec, shape: Sequence[int], *affine: Any) -> OpPla
 
     names = labels(x.ndim, dims)
     inputs = [names, *[(None,) * len(shape)] * (len(call.specs) - 1)]
-    return einsum_rule(call, inputs, [names] * 3, kernel=_widened(call), otherwise=steps)
+    return einsum_rule(call, inputs, [names] * 3, kernel=_kernel(call), otherwise=steps)
 
 
 @rule(aten.native_layer_norm_backward)
 def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *saved: Any) -> OpPlan:
-    dims, count = tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
+    dims, count, wanted = tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape), saved[-1]
 
-    def steps(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any) -> Any:
+    def steps(grad: Tensor, x: Tensor, _: Shape, *saved: Tensor) -> Results:
+        mean, rstd, weight = saved[:3]
         grad, normal = cut_like(grad, x), (x - mean) * rstd
         grad_x = None
         if wanted[0]:
@@ -79,7 +65,7 @@ def layer_norm_backward(call: Call, grad: Spec, x: Spec, shape: Sequence[int], *
 
     names, affine = labels(x.ndim, dims), (None,) * len(shape)
     inputs = [*[names] * 4, *[affine] * (len(call.specs) - 4)]
-    return einsum_rule(call, inputs, [names, affine, affine], kernel=_widened(call), otherwise=steps)
+    return einsum_rule(call, inputs, [names, affine, affine], kernel=_kernel(call), otherwise=steps)
 
 
 def _grouped(tensor: Tensor, groups: int) -> Tensor:
@@ -87,16 +73,13 @@ def _grouped(tensor: Tensor, groups: int) -> Tensor:
     return tensor.reshape(tensor.shape[0], groups, tensor.shape[1] // groups, math.prod(tensor.shape[2:]))
 
 
-def _by_batch(call: Call, inputs: Any, outputs: Any, batch_at: int, steps: Any) -> OpPlan:
-    """Group norm's kernel is told the size of the batch, which is that of the piece here."""
-    run = _widened(call) or call.op
+def _by_batch(call: Call, inputs: list[Labels], outputs: list[Labels], at: int, steps: Steps) -> OpPlan:
+    """Plan group norm on whole samples. Argument `at` is the size of the batch, which becomes that of the piece."""
+    run = _kernel(call) or call.op
 
-    def kernel(*args: Any) -> Any:
-        return run(
-            *(a.contiguous() if isinstance(a, Tensor) else a for a in args[:batch_at]),
-            len(args[0]),
-            *args[batch_at + 1 :],
-        )
+    def kernel(*args: Tensor) -> Results:
+        tensors = [None if tensor is None else tensor.contiguous() for tensor in args[:at]]
+        return run(*tensors, len(args[0]), *args[at + 1 :])
 
     return einsum_rule(call, inputs, outputs, kernel=kernel, otherwise=steps)
 
@@ -111,33 +94,30 @@ def _by_sample(x: Spec, groups: int) -> Layout:
 
 @rule(aten.native_group_norm)
 def group_norm(call: Call, x: Spec, *args: Any) -> OpPlan:
-    def steps(
-        x: Tensor, weight: Any, bias: Any, batch: int, channels: int, points: int, groups: int, eps: float
-    ) -> Any:
+    *_, batch, channels, _, groups, eps = args
+
+    def steps(x: Tensor, weight: Tensor | None, bias: Tensor | None, *scalars: float) -> Results:
         grouped = _grouped(x, groups)
         mean, variance = moments(grouped, (2, 3), call.mesh)
-        rstd = (variance + eps).rsqrt()
-        out = (grouped - mean).mul_(rstd if weight is None else rstd * weight.view(groups, -1, 1))
-        out = out if bias is None else out.add_(bias.view(groups, -1, 1))
+        rstd = (variance + scalars[-1]).rsqrt()
+        out = normalised(grouped, mean, rstd, weight, bias, (groups, -1, 1))
         return out.reshape(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
 
-    def by_kernel(
-        x: Tensor, weight: Any, bias: Any, batch: int, channels: int, points: int, groups: int, eps: float
-    ) -> Any:
+    def by_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, *scalars: float) -> Results:
         out = norm.piece(x).contiguous()
         weight, bias = (t if t is None else t.view(groups, -1, 1) for t in map(norm.whole, (weight, bias)))
         batch, points = out.shape[0], math.prod(out.shape[2:])
         if norm.idle:
             out, mean, rstd = out.clone(), out.new_zeros(batch, groups), out.new_ones(batch, groups)
         else:
-            out, mean, rstd = call.op(out, None, None, batch, channels, points, groups, eps)
+            out, mean, rstd = call.op(out, None, None, batch, channels, points, groups, scalars[-1])
         mean, rstd = (statistic.view(batch, groups, 1, 1) for statistic in (mean, rstd))
-        mean, _, rstd = norm.forward(_grouped(out, groups), mean, rstd, weight, bias)
+        mean, _, rstd = norm.correct(_grouped(out, groups), mean, rstd, weight, bias)
         saved = (wrap_piece(t.view(batch, groups), by_sample, call.mesh) for t in (mean, rstd))
         return wrap_piece(out, norm.layout, call.mesh), *saved
 
-    if _crosses_points(x) and args[-1] > 0:  # without an epsilon, a constant piece would have no standard form
-        norm, by_sample = Standardiser(x, range(2, x.ndim)), _by_sample(x, args[-2])
+    if _crosses_points(x) and eps > 0:  # without an epsilon, a constant piece would have no standard form
+        norm, by_sample = Moments(x, range(2, x.ndim)), _by_sample(x, groups)
         return decomposed(call, by_kernel)
     names = labels(x.ndim, range(1, x.ndim))
     return _by_batch(call, [names, *[(None,)] * (len(call.specs) - 1)], [names, (0, None), (0, None)], 3, steps)
@@ -147,22 +127,22 @@ def group_norm(call: Call, x: Spec, *args: Any) -> OpPlan:
 def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
     *_, batch, channels, points, groups, wanted = args
 
-    def steps(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
+    def steps(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: object) -> Results:
         mean, rstd = mean.view(batch, groups, 1, 1), rstd.view(batch, groups, 1, 1)
         grad, centred = _grouped(cut_like(grad, x), groups), _grouped(x, groups) - mean
         level, slope = sums(grad, grad * centred, (3,))
         slope, grad_x = slope * rstd, None
         if wanted[0]:
-            scale = rstd if weight is None else rstd * weight.view(groups, -1, 1)
+            scale = gain_of(rstd, weight, (groups, -1, 1))
             share = scale * (-groups / (channels * points))
             grad_x = centred * ((share * slope).sum(2, keepdim=True) * rstd)
             grad_x = grad_x.add_((share * level).sum(2, keepdim=True)).addcmul_(grad, scale).reshape(x.shape)
         return grad_x, slope.sum(0).reshape(-1) if wanted[1] else None, level.sum(0).reshape(-1) if wanted[2] else None
 
-    def by_kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: Any) -> Any:
+    def by_kernel(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *_: object) -> Results:
         grad, x = (norm.piece(tensor).contiguous() for tensor in (grad, x))
         mean, rstd = (cast(piece_of(tensor, by_sample, mesh), norm.dtype) for tensor in (mean, rstd))
-        gain, batch, grad_x = norm.whole(weight), x.shape[0], None
+        weight, batch, grad_x = norm.whole(weight), x.shape[0], None
         if norm.idle:
             sums = x.new_zeros(2, batch, groups, channels // groups, 1)
         else:  # as one sample, so that the kernel's sums keep the samples apart
@@ -172,17 +152,16 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
             sums = torch.stack(found[1:]).view(2, batch, groups, -1, 1)
         if wanted[0]:
             mean, rstd = (tensor.view(batch, groups, 1, 1) for tensor in (mean, rstd))
-            gain = rstd if gain is None else rstd * gain.view(groups, -1, 1)
-            totals = norm.start_sum((sums * gain).sum(3, keepdim=True).mul_(groups / (channels * points)))
+            gain = gain_of(rstd, weight, (groups, -1, 1))
+            totals = norm.start_sum((sums * gain).sum(3, keepdim=True))
             grad_x = _grouped(grad, groups) * gain
-            slope, level = totals().unbind()
-            centre_gradient(grad_x, _grouped(x, groups), mean, rstd, level, slope)
+            centre_gradient(grad_x, _grouped(x, groups), mean, rstd, totals(), channels * points // groups)
             grad_x = wrap_piece(grad_x.view(x.shape), norm.layout, mesh)
         shares = zip(sums.sum(1).view(2, channels).unbind(), wanted[1:], strict=True)
         return grad_x, *(wrap_piece(share, pending, mesh) if needed else None for share, needed in shares)
 
     if _crosses_points(x):
-        mesh, norm, by_sample = call.mesh, Standardiser(x, range(2, x.ndim)), _by_sample(x, groups)
+        mesh, norm, by_sample = call.mesh, Moments(x, range(2, x.ndim)), _by_sample(x, groups)
         pending = mesh.whole((channels,)).with_partial(x.layout.split_axes)
         return decomposed(call, by_kernel)
     names = labels(x.ndim, range(1, x.ndim))
@@ -191,8 +170,8 @@ def group_norm_backward(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
 
 
 @override(F.rms_norm, torch.rms_norm)
-def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
-    """In steps on every device: the fused CUDA op and its backward know nothing of a split dim."""
+def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Run in steps on every device: the fused CUDA op and its backward know nothing of a split dim."""
     shape = tuple(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape or (weight is not None and weight.shape != shape):
         return torch.rms_norm(input, shape, weight, eps)  # raises torch's error

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from .._torch import private
 from ..comm.redistribute import indices
 from ..devices import block_size
 from ..dispatch.plans import decomposed, direct
@@ -21,6 +21,7 @@ from .random_bits import as_unit, draw_key, random_bits, with_chance
 
 BLOCK_ON_CPU = 1 << 16  # elements hashed at once, to stay in cache
 
+Generator = torch.Generator | None
 Shaper = Callable[[torch.Tensor], torch.Tensor]  # from random bits to values
 
 
@@ -42,7 +43,8 @@ def _counters(of: Spec) -> tuple[torch.Tensor, torch.Tensor]:
     return rows[:, None] * width, indices(last, of.form.device)
 
 
-def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: Shaper) -> torch.Tensor:
+def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Generator, shaper: Shaper) -> torch.Tensor:
+    """A tensor that is cut as `like` is, whose values `shaper` makes of random bits."""
     of = spec(like)
     key, device = draw_key(of.form.device, generator), of.form.device
     if of.idle:
@@ -59,45 +61,58 @@ def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: S
     return wrap_piece(piece.view(of.local_shape), of.layout.complete, of.mesh)
 
 
-def _draw(like: torch.Tensor, dtype: torch.dtype, generator: Any, shaper: Shaper) -> torch.Tensor:
-    """`shaper` takes uniform numbers."""
+def _draw(like: torch.Tensor, dtype: torch.dtype, generator: Generator, shaper: Shaper) -> torch.Tensor:
+    """Like `_draw_bits`, but `shaper` takes uniform numbers."""
     return _draw_bits(like, dtype, generator, lambda bits: shaper(as_unit(bits)))
 
 
-def _chance(like: torch.Tensor, p: float, generator: Any = None) -> torch.Tensor:
+def _chance(like: torch.Tensor, p: float, generator: Generator = None) -> torch.Tensor:
     if not 0 <= p <= 1:
         raise RuntimeError(f"bernoulli_ expects p in [0, 1], but got {p}")
     return _draw_bits(like, torch.bool, generator, lambda bits: with_chance(bits, p))
 
 
-def _uniform(x: torch.Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> torch.Tensor:
+def _uniform(x: torch.Tensor, low: float = 0, high: float = 1, *, generator: Generator = None) -> torch.Tensor:
     if not low <= high:
         raise RuntimeError(f"uniform_ expects from <= to, but got from={low}, to={high}")
     steps = 2 / torch.finfo(x.dtype).eps  # no finer than the dtype, so that rounding never gives 1
     return x.copy_(_draw(x, x.dtype, generator, lambda u: (u * steps).floor_().mul_((high - low) / steps).add_(low)))
 
 
-def _normal(x: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> torch.Tensor:
+def _normal(x: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Generator = None) -> torch.Tensor:
     if not std >= 0:
         raise RuntimeError(f"normal_ expects std >= 0, but got {std}")
     return x.copy_(_draw(x, x.dtype, generator, lambda u: torch.special.ndtri(u).mul_(std).add_(mean)))
 
 
-def _bernoulli(x: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> torch.Tensor:
+def _bernoulli(x: torch.Tensor, p: float | torch.Tensor = 0.5, *, generator: Generator = None) -> torch.Tensor:
     if isinstance(p, torch.Tensor):
         return x.copy_(_draw(x, torch.float64, generator, lambda u: u) < p)
     return x.copy_(_chance(x, p, generator))
 
 
-@rule(aten.uniform_, aten.normal_, aten.bernoulli_)
-def fill(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
-    fills: dict[Any, Any] = {aten.uniform_: _uniform, aten.normal_: _normal, aten.bernoulli_: _bernoulli}
+def _exponential(x: torch.Tensor, rate: float = 1, *, generator: Generator = None) -> torch.Tensor:
+    if not rate > 0:
+        raise RuntimeError(f"exponential_ expects lambda > 0, but got {rate}")
+    return x.copy_(_draw(x, x.dtype, generator, lambda u: u.log_().div_(-rate)))
+
+
+FILLS: dict[private.OpPacket, Callable[..., torch.Tensor]] = {
+    aten.uniform_: _uniform,
+    aten.normal_: _normal,
+    aten.bernoulli_: _bernoulli,
+    aten.exponential_: _exponential,
+}
+
+
+@rule(*FILLS)
+def fill(call: Call, x: Spec, *args: object, **kwargs: object) -> OpPlan | None:
     real = x.dtype.is_floating_point or call.op.overloadpacket is aten.bernoulli_
-    return direct(fills[call.op.overloadpacket]) if real and not all(s.loose for s in call.specs) else None
+    return direct(FILLS[call.op.overloadpacket]) if real and not all(s.loose for s in call.specs) else None
 
 
 @rule(aten.randint_like.default, aten.randint_like.low_dtype)
-def integers_like(call: Call, x: Spec, *bounds: int, **options: Any) -> OpPlan | None:
+def integers_like(call: Call, x: Spec, *bounds: int, **options: object) -> OpPlan | None:
     low, high = (0, *bounds)[-2:]
     if x.loose or not 0 < high - low <= 1 << 32:  # beyond that, 52 bits would not be uniform enough
         return None
@@ -106,36 +121,25 @@ def integers_like(call: Call, x: Spec, *bounds: int, **options: Any) -> OpPlan |
     )
 
 
-@rule(aten.exponential_)
-def exponential(call: Call, x: Spec, *rate: float, **options: Any) -> OpPlan | None:
-    def run(x: torch.Tensor, rate: float = 1, generator: Any = None) -> torch.Tensor:
-        if not rate > 0:
-            raise RuntimeError(f"exponential_ expects lambda > 0, but got {rate}")
-        return x.copy_(_draw(x, x.dtype, generator, lambda u: u.log_().div_(-rate)))
-
-    return direct(run) if x.dtype.is_floating_point and not x.loose else None
-
-
 @rule(aten.rand_like, aten.randn_like)
-def like(call: Call, x: Spec, **options: Any) -> OpPlan | None:
-    normal = call.op.overloadpacket is aten.randn_like
+def like(call: Call, x: Spec, **options: object) -> OpPlan | None:
+    if x.loose or not (call.result.dtype.is_floating_point or call.result.dtype.is_complex):
+        return None
 
-    def run(x: torch.Tensor, generator: Any = None, **options: Any) -> torch.Tensor:
+    def run(x: torch.Tensor, generator: Generator = None, **options: object) -> torch.Tensor:
         result = aten.empty_like(x, **options)
         parts = torch.view_as_real(result) if result.is_complex() else result
-        if normal:
+        if call.op.overloadpacket is aten.randn_like:
             _normal(parts, std=math.sqrt(0.5) if result.is_complex() else 1, generator=generator)
         else:
             _uniform(parts, generator=generator)
         return result
 
-    return (
-        direct(run) if not x.loose and (call.result.dtype.is_floating_point or call.result.dtype.is_complex) else None
-    )
+    return direct(run)
 
 
 @rule(aten.bernoulli.default)
-def bernoulli(call: Call, p: Spec, **options: Any) -> OpPlan | None:
+def bernoulli(call: Call, p: Spec, **options: object) -> OpPlan | None:
     return None if p.loose else direct(lambda p, **options: _bernoulli(torch.empty_like(p), p, **options))
 
 

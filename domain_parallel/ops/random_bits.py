@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import torch
 
@@ -26,7 +25,7 @@ template <typename T> T splitmix(T start, T counter) {{
 
 
 def _signed(word: int) -> int:
-    return word - (1 << 64) * (word >> 63)
+    return word - (1 << 64) if word >> 63 else word
 
 
 def _shifted(words: Tensor, bits: int) -> Tensor:
@@ -55,7 +54,7 @@ def with_chance(bits: Tensor, p: float) -> Tensor:
 
 
 def _default_generator(device: torch.device) -> torch.Generator:
-    """The device's own, which `torch.cuda.manual_seed` seeds, or else the CPU's."""
+    """The device's own generator, which `torch.cuda.manual_seed` seeds, or else the CPU's."""
     generators = getattr(torch.get_device_module(device), "default_generators", ())
     return generators[device.index] if generators else torch.default_generator
 
@@ -77,7 +76,7 @@ def _mixed(word: int) -> int:
 
 
 @functools.cache
-def _traced_draw() -> Any:
+def _traced_draw() -> private.Op:
     """An op that draws a key when a compiled graph runs."""
     name = "domain_parallel::draw_key"
     torch.library.define(name, "(Device on) -> Tensor", tags=torch.Tag.nondeterministic_seeded)

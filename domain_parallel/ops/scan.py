@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +17,18 @@ from ..layout.recut import to_intervals
 from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, piece_of, wrapped
+from .reduce import along_dim
 
 Tensor = torch.Tensor
-SCANS: dict[Any, Any] = {aten.cumsum: torch.add, aten.cumprod: torch.mul, aten.logcumsumexp: torch.logaddexp}
+SCANS: dict[private.OpPacket, Callable[[Tensor, Tensor], Tensor]] = {
+    aten.cumsum: torch.add,
+    aten.cumprod: torch.mul,
+    aten.logcumsumexp: torch.logaddexp,
+}
 
 
-def _scanned(packet: Any, x: Tensor, dim: int, dtype: torch.dtype, backwards: bool = False) -> Tensor:
-    """Each rank scans its piece, and then takes in the totals of the ranks before it."""
+def _scanned(packet: private.OpPacket, x: Tensor, dim: int, dtype: torch.dtype, backwards: bool = False) -> Tensor:
+    """Scan along a split dim. Each rank scans its piece, and then takes in the totals of the ranks before it."""
     mesh, layout = spec(x).mesh, to_intervals(spec(x).layout.complete, [dim])
     piece = piece_of(x, layout, mesh).to(dtype).to(accumulating(dtype))
     piece = packet(piece.flip(dim), dim).flip(dim) if backwards else packet(piece, dim)
@@ -39,17 +45,15 @@ def _scanned(packet: Any, x: Tensor, dim: int, dtype: torch.dtype, backwards: bo
 
 
 @rule(*SCANS)
-def scan(call: Call, x: Spec, dim: int, **dtype: Any) -> OpPlan:
-    names = labels(x.ndim, wrapped(dim, x.ndim))
-
-    def steps(x: Tensor, *_: Any, **__: Any) -> Tensor:
+def scan(call: Call, x: Spec, dim: int, **dtype: torch.dtype) -> OpPlan:
+    def steps(x: Tensor, *_: object, **__: object) -> Tensor:
         return _scanned(call.op.overloadpacket, x, dim % x.ndim, call.result.dtype)
 
-    return einsum_rule(call, [names], [names], otherwise=steps)
+    return along_dim(call, dim, steps)
 
 
 class _Cumsum(torch.autograd.Function):
-    """Torch's derivative flips the gradient twice, which would send all of it."""
+    """A cumsum whose derivative runs from the other end. Torch's flips the gradient twice, which sends all of it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, backwards: bool) -> Tensor:
@@ -60,7 +64,7 @@ class _Cumsum(torch.autograd.Function):
             return _scanned(aten.cumsum, x, dim, x.dtype, backwards)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         return _Cumsum.apply(grad, ctx.dim, not ctx.backwards), None, None
 
 
@@ -78,7 +82,7 @@ def cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @rule(aten.sort.default, aten.sort.stable, aten.cummax.default, aten.cummin.default, aten.kthvalue.default)
 @rule(aten.median.dim, aten.nanmedian.dim, aten.mode.default)
 def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan:
-    """The cut moves to another dim."""
+    """Plan an op that needs all of one dim, whose cut therefore moves to another."""
     names = labels(x.ndim, wrapped(private.bind(call.op, call.args, kwargs)["dim"], x.ndim))
     result = names if len(call.result.shape) == x.ndim else tuple(name for name in names if name is not None)
     return einsum_rule(call, [names], [result] * 2)

@@ -7,8 +7,6 @@ so the module is right on one global batch, and also on replicas that have sampl
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..comm.mesh import world_size
@@ -17,8 +15,8 @@ from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.spec import Spec
 from .batch_norm import geometry
 from .common import accumulating, aten, whole_of
-from .norm import cut_like, sums
-from .reduce import moments
+from .moments import cut_like, gain_of, moments, normalised, sums
+from .norm import Results
 
 Tensor = torch.Tensor
 
@@ -37,8 +35,8 @@ def statistics(call: Call, x: Spec, eps: float) -> OpPlan:
 
 
 @rule(aten.batch_norm_gather_stats_with_counts.default)
-def combine(call: Call, x: Spec, *args: Any) -> OpPlan:
-    def run(_: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def combine(call: Call, x: Spec, *args: object) -> OpPlan:
+    def run(_: Tensor, *args: Tensor) -> tuple[Tensor, Tensor]:
         *operands, counts = (whole_of(arg, call.mesh) if isinstance(arg, Tensor) else arg for arg in args)
         if len(counts) == world_size():  # each rank of the mesh has counted the same points
             counts = counts / len(call.mesh.ranks)
@@ -50,21 +48,20 @@ def combine(call: Call, x: Spec, *args: Any) -> OpPlan:
 
 
 @rule(aten.batch_norm_elemt.default)
-def normalise(call: Call, x: Spec, *args: Any) -> OpPlan:
+def normalise(call: Call, x: Spec, *args: object) -> OpPlan:
     shape = geometry(x)[1]
 
     def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, rstd: Tensor, _: float) -> Tensor:
-        out = (x - mean.view(shape)).mul_((rstd if weight is None else rstd * weight).view(shape))
-        return (out if bias is None else out.add_(bias.view(shape))).to(x.dtype)
+        return normalised(x, mean.view(shape), rstd.view(shape), weight, bias, shape).to(x.dtype)
 
     return direct(run)
 
 
 @rule(aten.batch_norm_backward_reduce.default)
-def backward_sums(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
+def backward_sums(call: Call, grad: Spec, x: Spec, *args: object) -> OpPlan:
     dims, shape, _ = geometry(x)
 
-    def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *wanted: bool) -> tuple[Any, ...]:
+    def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *wanted: bool) -> Results:
         grad, dtype = cut_like(grad, x), accumulating(x.dtype) if weight is None else weight.dtype
         level, slope = (_plain(call, total) for total in sums(grad, grad * (x - mean.view(shape)), dims))
         found = level, slope, (slope * rstd).to(dtype), level.to(dtype, copy=True)
@@ -74,13 +71,13 @@ def backward_sums(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
 
 
 @rule(aten.batch_norm_backward_elemt.default)
-def backward(call: Call, grad: Spec, x: Spec, *args: Any) -> OpPlan:
+def backward(call: Call, grad: Spec, x: Spec, *args: object) -> OpPlan:
     shape = geometry(x)[1]
 
-    def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *totals: Tensor) -> Tensor:
+    def run(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *totals: Tensor) -> Tensor:
         level, slope, counts = totals
         level, slope = (total.view(shape) / counts.sum() for total in (level, slope * rstd.square()))
         inner = cut_like(grad, x) - torch.addcmul(level, x - mean.view(shape), slope)
-        return inner.mul_((rstd if weight is None else rstd * weight).view(shape)).to(x.dtype)
+        return inner.mul_(gain_of(rstd.view(shape), weight, shape)).to(x.dtype)
 
     return direct(run)

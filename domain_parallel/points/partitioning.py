@@ -9,8 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
 from ..autograd.functions import redistributed
-from ..comm.all_to_all import all_to_all_v
-from ..comm.collectives import all_gather
+from ..comm.collectives import all_gather, all_to_all_v
 from ..comm.mesh import MeshInfo, mesh_info
 from ..errors import LayoutError
 from ..layout.cut import Layout, Split, bounds_of

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ..comm.all_to_all import all_to_all_v
-from ..comm.collectives import all_gather
+from ..comm.collectives import all_gather, all_to_all_v
 from ..comm.mesh import MeshInfo
 from ..layout.cut import Axes
 from .tree import BUDGET, NOBODY, SLACK, Array, Tree, best, spatial_order

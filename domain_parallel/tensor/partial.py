@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from ..comm.coalesced import Share, all_gather_coalesced
-from ..comm.collectives import DIRECT_BYTES, fold
+from ..comm.collectives import DIRECT_BYTES, Share, all_gather_coalesced, fold
 from .storage import ShardStorage
 
 

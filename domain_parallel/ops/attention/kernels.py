@@ -15,6 +15,7 @@ from ...layout.ring_schedule import HEADS, TOKENS
 from ..common import aten
 
 Tensor = torch.Tensor
+Attended = tuple[Tensor, Tensor]  # the result and the log-sum-exp
 
 ALIGNMENT = 8  # elements; a GPU's kernels load rows 16 bytes at a time
 BIAS_ALIGNMENT, LSE_ALIGNMENT = 16, 32
@@ -44,10 +45,8 @@ def _aligned_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
 class Kernel:
     """The CPU's flash attention. Subclasses are the GPU's."""
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        """The result and the log-sum-exp. With `causal`, there are as many queries as keys."""
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Attended:
+        """Attend to one block of keys. With `causal`, there are as many queries as keys."""
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
 
     def backward(self, grad: Tensor, *saved: Tensor, bias: Tensor | None, causal: bool, scale: float) -> list[Tensor]:
@@ -59,9 +58,7 @@ class Kernel:
 class Efficient(Kernel):
     """The memory-efficient kernel, which takes float32 and any bias."""
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Attended:
         operands = *map(_aligned, (q, k, v)), _aligned_bias(bias, q, k)
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(*operands, True, 0.0, causal, scale=scale)
         return out, lse[..., : q.shape[TOKENS]]
@@ -78,9 +75,7 @@ class Efficient(Kernel):
 
 
 class Flash(Kernel):
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Attended:
         out, lse, *_ = aten._scaled_dot_product_flash_attention(*map(_aligned, (q, k, v)), 0.0, causal, scale=scale)
         return out, lse
 
@@ -93,11 +88,9 @@ class Flash(Kernel):
 
 
 class Cudnn(Efficient):
-    """cuDNN takes no sequence of one token, which a thin piece may be. The memory-efficient kernel serves those."""
+    """cuDNN's kernel. It takes no sequence of one token, as a thin piece may be: the memory-efficient one does."""
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Attended:
         if 1 in (q.shape[TOKENS], k.shape[TOKENS]):
             return super().forward(q, k, v, bias, causal, scale)
         operands = *map(_aligned, (q, k, v)), _aligned_bias(bias, q, k)

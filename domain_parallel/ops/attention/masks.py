@@ -15,8 +15,9 @@ from ..common import accumulating
 Tensor = torch.Tensor
 
 
-def _part(tensor: Tensor, rows: slice, columns: slice = slice(None)) -> Tensor:
-    return tensor[:, :, rows if tensor.shape[2] > 1 else slice(None), columns if tensor.shape[3] > 1 else slice(None)]
+def part_of(tensor: Tensor, rows: slice, columns: slice = slice(None)) -> Tensor:
+    """A view of some rows and columns of a tensor that broadcasts against the scores."""
+    return tensor[..., rows if tensor.shape[-2] > 1 else slice(None), columns if tensor.shape[-1] > 1 else slice(None)]
 
 
 class Mask:
@@ -49,16 +50,11 @@ class Mask:
         return lse + self._lift[..., 0].to(lse.dtype)
 
     def bias(self, tile: Tile) -> Tensor:
-        part = _part(self.piece, tile.queries, tile.global_keys)
+        part = part_of(self.piece, tile.queries, tile.global_keys)
         if part.dtype == torch.bool:
             return torch.full(part.shape, -math.inf, dtype=self.dtype, device=part.device).masked_fill_(part, 0)
-        return (part if self.swallowed is None else part - _part(self._lift, tile.queries)).to(self.dtype)
+        return (part if self.swallowed is None else part - part_of(self._lift, tile.queries)).to(self.dtype)
 
     def blind(self, bias: Tensor) -> Tensor:
         """The rows of a tile that attend to none of its keys. Kernels give them a log-sum-exp of 0, or a NaN."""
         return bias.amax(-1).to(accumulating(self.dtype)) < -2 * self._huge
-
-    @staticmethod
-    def tile_of(gradient: Tensor, tile: Tile) -> Tensor:
-        """The part of the mask's gradient that a tile adds to."""
-        return _part(gradient[(None,) * (4 - gradient.ndim)], tile.queries, tile.global_keys)

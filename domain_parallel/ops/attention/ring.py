@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -20,8 +19,8 @@ from ...layout.ring_schedule import HEADS, TOKENS, WIDTH, Ring, Tile
 from ...tensor.base import wrap_piece
 from ...tensor.spec import Spec
 from ..common import accumulating, broadcast, piece_of
-from .kernels import ON_CPU, Kernel, by_token
-from .masks import Mask
+from .kernels import ON_CPU, Attended, Kernel, by_token
+from .masks import Mask, part_of
 from .scores import Scores
 
 Tensor = torch.Tensor
@@ -30,6 +29,7 @@ NO_WEIGHT = 1e30  # as a log-sum-exp, it takes its row out of a backward pass
 
 
 def _share(new: Tensor, old: Tensor) -> Tensor:
+    """The weight of a new block among all so far, from the log-sum-exp of each."""
     return (new - old).sigmoid_().nan_to_num_(0)[..., None]
 
 
@@ -40,7 +40,7 @@ def _empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class _Sum:
-    """Of results for some tokens each. It takes no memory before the first, and may keep that one."""
+    """A sum of results for some tokens each. It takes no memory before the first, and may keep that one."""
 
     def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
         self.shape, self.like = like.shape, like.new_empty(0, dtype=dtype)
@@ -62,12 +62,12 @@ class _Sum:
 def _planned(
     mesh: MeshInfo, q: Layout, k: Layout, causal: bool, ordered: bool, masked: bool
 ) -> tuple[Ring, dict[Layout, RedistributePlan]]:
-    """The ring, and the routes that fold its tokens."""
+    """The ring, and the moves that fold its tokens."""
     ring = Ring(q, k, mesh.me, causal, ordered, masked)
-    folded = (ring.q, ring.k, ring.rows) if ring.folded else ()
-    return ring, {
-        layout: RedistributePlan(mesh, layout, functools.partial(ring.folded_box, layout)) for layout in folded
-    }
+    if not ring.folded:
+        return ring, {}
+    layouts = ring.q, ring.k, ring.rows
+    return ring, {of: RedistributePlan(mesh, of, functools.partial(ring.folded_box, of)) for of in layouts}
 
 
 class RingAttention:
@@ -125,18 +125,18 @@ class RingAttention:
         if not isinstance(self.kernel, Scores):
             return self.kernel
         counters = self._counters(tile, device) if self.kernel.dropout else None
-        grad_bias = None if grad_mask is None else Mask.tile_of(grad_mask, tile)
+        grad_bias = None if grad_mask is None else part_of(grad_mask, tile.queries, tile.global_keys)
         return dataclasses.replace(self.kernel, counters=counters, grad_bias=grad_bias)
 
     def _counters(self, tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Their sum is the global index of each of a tile's scores."""
+        """A column and a row, whose sum is the global index of each of a tile's scores."""
         q, keys = self.ring.q, self.ring.k.shape[TOKENS]
         runs = q.runs(0, self.mesh.me), q.runs(HEADS, self.mesh.me), self.ring.tokens(q, self.mesh.me)
         batch, heads, queries = (indices(along_dim, device) for along_dim in runs)
         rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
         return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
 
-    def forward(self, *tensors: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
+    def forward(self, *tensors: Tensor, attn_mask: Tensor | None = None, scale: float | None = None) -> Attended:
         ring = self.ring
         q, k, v = self._read(tensors, ring.q, ring.k, ring.k)
         mask, out, scale = self._read_mask(attn_mask, q), None, self.default_scale if scale is None else scale
@@ -163,7 +163,7 @@ class RingAttention:
         lse.masked_fill_(lse == -math.inf, 0)
         return self._result(out, ring.q, ring.q_home), self._result(lse, ring.rows, ring.rows)
 
-    def backward(self, *tensors: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
+    def backward(self, *tensors: Tensor, attn_mask: Tensor | None = None, scale: float | None = None) -> list[Tensor]:
         ring, dtype = self.ring, tensors[1].dtype
         sums, grad_mask = self._gradients(tensors, attn_mask, scale)
         homes = (ring.q, ring.q_home), (ring.k, ring.k_home), (ring.k, ring.k_home)
@@ -173,7 +173,7 @@ class RingAttention:
         return grads
 
     def _gradients(
-        self, tensors: Sequence[Any], attn_mask: Tensor | None, scale: float | None
+        self, tensors: Sequence[Tensor], attn_mask: Tensor | None, scale: float | None
     ) -> tuple[list[_Sum], Tensor | None]:
         ring = self.ring
         grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)

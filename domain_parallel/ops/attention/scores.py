@@ -12,7 +12,8 @@ import torch
 from ...devices import block_size
 from ..common import accumulating
 from ..random_bits import Key, random_bits, with_chance
-from .kernels import Kernel
+from .kernels import Attended, Kernel
+from .masks import part_of
 
 Tensor = torch.Tensor
 
@@ -37,7 +38,7 @@ class Scores(Kernel):
             rows = slice(start, start + height)
             scores = (q[:, :, rows] * scale) @ k.mT
             if bias is not None:
-                scores += _rows_of(bias, rows)
+                scores += part_of(bias, rows)
             if causal:
                 scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu_(start + 1), -math.inf)
             kept: Tensor | float = 1.0 if self.dropout < 1 else 0.0
@@ -47,9 +48,7 @@ class Scores(Kernel):
                 del bits
             yield rows, scores, kept
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Attended:
         q, k, v = (tensor.to(accumulating(q.dtype)) for tensor in (q, k, v))
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
         for rows, scores, kept in self._strips(q, k, bias, causal, scale):
@@ -67,10 +66,6 @@ class Scores(Kernel):
             grad_q[:, :, rows] = grad_scores @ k * scale
             grad_k += grad_scores.mT @ q[:, :, rows] * scale
             if self.grad_bias is not None:
-                part = _rows_of(self.grad_bias, rows)
+                part = part_of(self.grad_bias, rows)
                 part += grad_scores.sum_to_size(part.shape)
         return [grad_q, grad_k, grad_v]
-
-
-def _rows_of(bias: Tensor, rows: slice) -> Tensor:
-    return bias[:, :, rows] if bias.shape[2] > 1 else bias

@@ -56,10 +56,10 @@ class _OnKernel(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, kernel: Kernel
-    ) -> Any:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, kernel: Kernel
+    ) -> Tensor:
         with private.below_autograd():
-            ctx.mesh = mesh = mesh_of_op([q, k, v, mask])
+            ctx.mesh = mesh = mesh_of_op([q, k, v] if mask is None else [q, k, v, mask])
             queries, keys = (value_of(tensor, mesh).spec for tensor in (q, k))
             masks = None if mask is None else value_of(mask, mesh).spec
             ctx.ring, ctx.scale = RingAttention(mesh, queries, keys, masks, causal, kernel), scale
@@ -70,7 +70,7 @@ class _OnKernel(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *saved, mask = ctx.saved_tensors
         with torch.no_grad(), private.below_autograd():
             grads = ctx.ring.backward(grad, *saved, attn_mask=mask, scale=ctx.scale)
@@ -79,7 +79,7 @@ class _OnKernel(torch.autograd.Function):
 
 
 def _result_form(q: TensorMeta, kernel: Kernel) -> TensorMeta:
-    """With the strides that torch's kernel gives, on which a model's next `view` may rely."""
+    """The result's metadata, with the strides that torch's kernel gives, on which a model's next `view` may rely."""
     if kernel in (FLASH, CUDNN):
         return copy_form(q)
     if q.device.type == "cpu" or q.dtype == torch.float64:  # torch takes the unfused form
@@ -89,7 +89,7 @@ def _result_form(q: TensorMeta, kernel: Kernel) -> TensorMeta:
 
 
 def _in_four_dims(tensor: Tensor, batch: torch.Size, broadcasts: bool = False) -> Tensor:
-    """(batch, heads, rows, columns). A tensor that `broadcasts` keeps size one where it can."""
+    """Reshape to (batch, heads, rows, columns). A tensor that `broadcasts` keeps size one where it can."""
     tensor = tensor[(None,) * (len(batch) + 2 - tensor.ndim)] if tensor.ndim < len(batch) + 2 else tensor
     if len(batch) == 2 and (broadcasts or tensor.shape[:2] == batch):
         return tensor
@@ -100,7 +100,7 @@ def _in_four_dims(tensor: Tensor, batch: torch.Size, broadcasts: bool = False) -
 
 
 def _copy_if_small(mask: Tensor, most_elements: int) -> Tensor:
-    """A copy of every mask in every layer would take memory quadratic in the length."""
+    """Copy a mask, unless it is large: a copy for every layer would take memory quadratic in the length."""
     stored = mask if mask.requires_grad else unexpanded(mask)
     return stored.clone().expand(mask.shape) if stored.numel() <= most_elements else mask
 
@@ -190,8 +190,6 @@ def attention(
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, *args: Any, **options: Any) -> OpPlan | None:
     p, causal = args[-2:]
-    return (
-        None
-        if p or k.shape[HEADS] != q.shape[HEADS]
-        else decomposed(call, RingAttention(call.mesh, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
-    )
+    if p or k.shape[HEADS] != q.shape[HEADS]:
+        return None
+    return decomposed(call, RingAttention(call.mesh, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
