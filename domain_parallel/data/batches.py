@@ -1,7 +1,8 @@
 """Reads this rank's slab of a batch: when asked, or while the step before it runs."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from ..runtime import job
 from .grid.examples import Block, Examples
-from .prefetch import Upload
+from .points.samples import Dataset
+from .prefetch import read_ahead
 from .slabs import Slabs
 from .statistics import Statistics
 
@@ -23,72 +25,79 @@ class Batch(NamedTuple):
     present: Tensor | None = None  # with further steps: 0 where the latest frame is missing, and otherwise 1
 
 
-# A step's slab, and its input, target and weight. A first step that others follow also has `present`.
-Piece = tuple[Block, tuple[Upload, ...]]
+class CloudGroup(NamedTuple):
+    """Those of a replica's samples of a batch that have one number of points."""
+
+    batch: Batch  # with tensors (sample, channel, point) on the mesh of the replica
+    indices: Sequence[int]
+    weight: float  # of its mean loss, given that gradients are averaged; 0 if it only keeps the replica in step
 
 
-def read_batch(examples: Examples, indices: Sequence[int], slabs: Slabs, statistics: Statistics) -> Batch:
-    return assemble(reader(examples, indices, slabs, statistics), len(indices), examples, slabs)
+def read_batch(examples: Dataset, indices: Sequence[int], slabs: Slabs, statistics: Statistics) -> Batch:
+    with job.together():
+        finish = start_batch(examples, indices, slabs, statistics)
+    return finish()
 
 
 def prefetch(
-    examples: Examples, batches: Iterable[Sequence[int]], slabs: Slabs, statistics: Statistics
+    examples: Dataset, batches: Iterable[Sequence[int]], slabs: Slabs, statistics: Statistics
 ) -> Generator[Batch, None, None]:
-    """What `read_batch` gives for each list of indices, read one batch ahead. Closing it ends its thread."""
-    thread = ThreadPoolExecutor(1, "prefetch")
-    reads = ((thread.submit(reader(examples, own, slabs, statistics)).result, len(own)) for own in batches)
-    try:
-        waiting = next(reads, None)
-        while waiting:
-            ready = [assemble(*waiting, examples, slabs)]
-            waiting = next(reads, None)
-            yield ready.pop()  # no name here keeps a batch alive
-    finally:
-        thread.shutdown(cancel_futures=True)
+    """Yield what `read_batch` gives for each list of indices, read one batch ahead. Closing it ends its thread."""
+    return read_ahead(lambda indices: start_batch(examples, indices, slabs, statistics), batches)
 
 
-def reader(
-    examples: Examples, indices: Sequence[int], slabs: Slabs, statistics: Statistics
-) -> Callable[[], list[Piece]]:
-    """A function that touches no process group, so that any thread may call it."""
-    own, region = indices[slabs.rows(len(indices))], slabs.region(examples.grid)
-    area = examples.weights(region)
+def start_batch(examples: Dataset, indices: Sequence[int], slabs: Slabs, statistics: Statistics) -> Callable[[], Batch]:
+    """Read and begin to upload this rank's slab, in any thread. The main thread then calls what this returns."""
+    first = examples.example(indices[0])
+    region = slabs.region(first.grid)
+    area = first.weights(region)
 
-    def read() -> list[Piece]:
-        pieces: list[Piece] = []
-        start = slabs.uploader.start
-        for block in examples.read_steps(own, region):
-            if pieces and block is pieces[-1][0]:
-                pieces.append(pieces[-1])
-                continue
-            same_input = pieces and block.input is pieces[-1][0].input
-            given = pieces[-1][1][0] if same_input else start(statistics.input.for_model(block.input))
-            weight = np.multiply(np.isfinite(block.target), 1 if area is None else area, dtype=np.float32)
-            pieces.append((block, (given, start(statistics.target.for_model(block.target)), start(weight))))
-        if len(pieces) > 1:
-            first, uploads = pieces[0]
-            pieces[0] = first, (*uploads, start(np.isfinite(first.offset)))
-        return pieces
+    def start(slab: np.ndarray) -> Callable[[], Tensor]:
+        return slabs.start(slab, len(indices), first.grid)
 
-    return read
+    steps, before = [], None
+    for block in examples.read_steps(indices[slabs.rows(len(indices))], region):
+        if before is None or block.input is not before.input:  # steps share what does not change
+            given = start(statistics.input.for_model(block.input))
+        if block is not before:
+            target = start(statistics.target.for_model(block.target))
+            weight = start(np.multiply(np.isfinite(block.target), 1 if area is None else area, dtype=np.float32))
+        steps.append((given, target, weight, before := block))
+    present = start(np.isfinite(block.offset)) if len(steps) > 1 else None
 
+    def finish() -> Batch:
+        batch, *later = (Batch(given(), target(), weight(), block) for given, target, weight, block in steps)
+        return batch._replace(later=tuple(later), present=present() if present else None)
 
-def assemble(read: Callable[[], list[Piece]], size: int, examples: Examples, slabs: Slabs) -> Batch:
-    with job.together():
-        pieces = read()
-    distinct = dict.fromkeys(upload for _, uploads in pieces for upload in uploads)  # steps share what does not change
-    local = {upload: upload() for upload in distinct}
-    tensors = {upload: slabs.wrap(piece, (size, piece.shape[1], *examples.grid)) for upload, piece in local.items()}
-    steps = []
-    for block, uploads in pieces:
-        given, target, weight, *present = (tensors[upload] for upload in uploads)
-        steps.append(Batch(given, target, weight, block, present=present[0] if present else None))
-    return steps[0]._replace(later=tuple(steps[1:]))
+    return finish
 
 
-def blank_batch(examples: Examples, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> Batch:
-    """A batch of tensors that `tensor` makes from their shapes, and without a slab."""
-    given, wanted = ((size, n, *examples.grid) for n in (examples.in_channels, examples.out_channels))
+def start_groups(
+    clouds: Dataset, indices: Sequence[int], slabs: Slabs, replica: Slabs, statistics: Statistics
+) -> Callable[[], list[CloudGroup]]:
+    """Start this replica's groups, which `replica` cuts. All get equally many, since a forward pass may send."""
+    shares, groups = slabs.cut(0, len(indices)), []
+    points = {index: math.prod(clouds.example(index).grid) for index in indices}
+    for start, stop in pairwise(shares):
+        by_size: dict[int, list[int]] = {}
+        for index in indices[start:stop]:
+            by_size.setdefault(points[index], []).append(index)
+        groups.append([(group, len(group) * (len(shares) - 1) / len(indices)) for group in by_size.values()])
+    own, smallest = groups[slabs.place(0)], min(indices, key=points.__getitem__)
+    own = own + [([smallest], 0.0)] * (max(map(len, groups)) - len(own))
+    started = [start_batch(clouds, group, replica, statistics) for group, _ in own]
+
+    def as_points(batch: Batch) -> Batch:
+        return Batch(batch.input.flatten(2), batch.target.flatten(2), batch.weight.flatten(2), batch.slab)
+
+    return lambda: [CloudGroup(as_points(finish()), *group) for finish, group in zip(started, own)]
+
+
+def blank_batch(
+    examples: Examples, size: int, grid: Sequence[int], tensor: Callable[[tuple[int, ...]], Tensor]
+) -> Batch:
+    """Make a batch without a slab, of tensors that `tensor` makes from their shapes."""
+    given, wanted = ((size, n, *grid) for n in (examples.in_channels, examples.out_channels))
     first = Batch(tensor(given), tensor(wanted), tensor(wanted), Block(np.empty(0), np.empty(0), 0.0))
     later = tuple(first._replace(target=tensor(wanted), weight=tensor(wanted)) for _ in range(1, examples.steps))
     return first._replace(later=later, present=tensor(wanted) if later else None)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-from omegaconf import DictConfig
+from typing import Literal, Protocol
 
 from ..errors import UserError
 from .grid.examples import Examples
@@ -13,7 +12,7 @@ from .grid.fields import Field, difference, grids_are_crossed, units_differ
 from .grid.geometry import area_weights, periodic_axes
 from .grid.pde import pde_arrays
 from .grid.source import Source, split_static
-from .io.arrays import UNNAMED, LazyArray, Limit
+from .io.arrays import UNNAMED, Arrays, Limit
 from .io.readers import find_files, open_arrays
 from .io.transforms import block_means, repeated
 from .outline import Outline, on_grid_of, outlined_field
@@ -21,55 +20,83 @@ from .outline import Outline, on_grid_of, outlined_field
 USUAL_HISTORY = 4
 
 
-def load_examples(data: DictConfig, task: DictConfig) -> tuple[Examples, Examples]:
-    """The training and the test examples."""
+class PdeKeys(Protocol):
+    grid: tuple[int, ...]
+    channels: int | tuple[int, int] | None
+    samples: int
+    points: int
+
+
+class DataKeys(Protocol):
+    """The `data` section of a configuration, which the trainer declares and checks."""
+
+    path: str | None
+    test_path: str | None
+    inputs: tuple[str, ...]
+    targets: tuple[str, ...]
+    positions: str | tuple[str, ...] | None
+    axes: str | dict[str, str] | None
+    join: Literal["time", "samples"] | None
+    coarsen: int
+    periodic: tuple[int | str, ...]
+    latitude_weights: bool
+    limit_gb: float
+
+    @property
+    def pde(self) -> PdeKeys: ...
+
+
+class TaskKeys(Protocol):
+    history: int | None
+
+
+def load_examples(data: DataKeys, task: TaskKeys) -> tuple[Examples, Examples]:
+    """Open the training and the test examples."""
     limit = Limit(data.limit_gb)
     return examples_in(open_source(data.path, data, limit), data, task, limit)
 
 
-def open_source(name: str | None, data: DictConfig, limit: Limit) -> Source:
+def open_source(name: str | None, data: DataKeys, limit: Limit) -> Source:
     if not name:
-        embedded = pde_arrays(data.pde.samples, data.pde.grid, getattr(data.pde, "channels", None))
+        embedded = pde_arrays(data.pde.samples, data.pde.grid, data.pde.channels)
         return Source(Path("the embedded data set"), embedded, data.axes)
     path = Path(name).expanduser()
     files = {file: open_arrays(file, limit) for file in find_files(path)}
-    arrays: dict[str, LazyArray] = {}
+    arrays: Arrays = {}
     for content in files.values():
         arrays |= {key: array for key, array in content.items() if key not in arrays}
     return Source(path, arrays, data.axes, files, data.join)
 
 
-def examples_in(source: Source, data: DictConfig, task: DictConfig, limit: Limit) -> tuple[Examples, Examples]:
+def examples_in(source: Source, data: DataKeys, task: TaskKeys, limit: Limit) -> tuple[Examples, Examples]:
     history = getattr(task, "history", 0)
     if history is None:  # a diffusion model forecasts where nothing else is there to be predicted
         history = 0 if data.coarsen > 1 or data.targets or source.has_pair(data.inputs) else USUAL_HISTORY
     if history:
-        given, targets = split_static(source.forecast_fields(list(data.inputs)))
+        given, targets = split_static(source.forecast_fields(data.inputs))
     elif data.coarsen > 1:
-        given, targets = source.downscaling_fields(list(data.inputs), list(data.targets))
+        given, targets = source.downscaling_fields(data.inputs, data.targets)
     else:
-        given, targets = source.regression_fields(list(data.inputs), list(data.targets))
-    train = Examples.of(inputs_of(given, targets, data, history), targets, history)
-    train = configured(train, data, limit)
+        given, targets = source.regression_fields(data.inputs, data.targets)
+
+    def examples(given: Sequence[Field], targets: Sequence[Field]) -> Examples:
+        return configured(Examples.of(inputs_of(given, targets, data, history), targets, history), data, limit)
+
+    train, direct = examples(given, targets), not history and data.coarsen == 1
     if not data.test_path:
         return train.split()
-
-    source = open_source(data.test_path, data, limit)
-    fields = fields_like([*given, *targets], source, len(given), direct=not history and data.coarsen == 1)
-    given, targets = fields[: len(given)], fields[len(given) :]
-    test = Examples.of(inputs_of(given, targets, data, history), targets, history)
-    return train, configured(test, data, limit)
+    return train, examples(*fields_like(given, targets, open_source(data.test_path, data, limit), direct))
 
 
 def load_unlabelled(
-    data: DictConfig,
-    task: DictConfig,
+    data: DataKeys,
+    task: TaskKeys,
     outline: Outline,
     steps: int = 1,
     every_window: bool = False,
     coarse: bool | None = None,
 ) -> Examples:
-    """Examples without targets from `data.path`, for a run that trained on fields with this outline.
+    """Open examples without targets from `data.path`, for a run that trained on fields with this outline.
 
     A forecast starts from the last frames, or from every run of `task.history` frames. A file to downscale may be
     `coarse` already.
@@ -78,12 +105,10 @@ def load_unlabelled(
     source = open_source(data.path, data, limit)
     given, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
     if history or data.coarsen > 1:  # the first inputs are made of the targets' own arrays
-        given = given[len(targets) :]
         adapt = None if history else partial(on_fine_grid, factor=data.coarsen, coarse=coarse)
-        fields = fields_like([*given, *targets], source, len(given), direct=False, adapt=adapt)
-        given, targets = fields[: len(given)], fields[len(given) :]
+        given, targets = fields_like(given[len(targets) :], targets, source, adapt=adapt)
     else:
-        given = fields_like(given, source, len(given), direct=False)
+        given, _ = fields_like(given, [], source)
         model = max(given, key=lambda field: len(set(field.axes) & set("nt")))
         targets = [on_grid_of(model, target) for target in targets]
 
@@ -98,7 +123,7 @@ def load_unlabelled(
 
 
 def on_fine_grid(old: Field, new: Field, factor: int, coarse: bool | None) -> Field:
-    """A field to downscale. One that is coarse already is repeated, so that its block means are its own values."""
+    """Repeat a field to downscale that is coarse already, so that its block means are its own values."""
     usual = tuple(-(-n // factor) for n in old.grid)
     if coarse is None and new.grid not in (old.grid, usual):
         raise UserError(
@@ -111,7 +136,7 @@ def on_fine_grid(old: Field, new: Field, factor: int, coarse: bool | None) -> Fi
     return replace(new, array=repeated(new.array, dict(zip(new.where("x"), grid)), factor))
 
 
-def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DictConfig, history: int) -> list[Field]:
+def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DataKeys, history: int) -> list[Field]:
     def coarse(field: Field) -> Field:
         array = block_means(field.array, field.where("x"), data.coarsen)
         return replace(field, name=f"{field.name} in blocks of {data.coarsen}", array=array)
@@ -119,7 +144,7 @@ def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DictConfig
     return [*(targets if history else map(coarse, targets) if data.coarsen > 1 else ()), *given]
 
 
-def configured(examples: Examples, data: DictConfig, limit: Limit) -> Examples:
+def configured(examples: Examples, data: DataKeys, limit: Limit) -> Examples:
     first = examples.targets[0]
     limit.check(40 * first.size("n") * first.size("t"), f"a list of the examples of {first} in {first.path}")
     if data.coarsen > max(first.grid):
@@ -130,17 +155,17 @@ def configured(examples: Examples, data: DictConfig, limit: Limit) -> Examples:
 
 
 def fields_like(
-    seen: Sequence[Field],
+    given: Sequence[Field],
+    targets: Sequence[Field],
     source: Source,
-    inputs: int,
-    direct: bool,
+    direct: bool = False,
     adapt: Callable[[Field, Field], Field] | None = None,
-) -> list[Field]:
-    """Reads another file as the training file was read, even where its other sizes would suggest another reading.
+) -> tuple[list[Field], list[Field]]:
+    """Find the training file's fields in another, even where its other sizes would suggest another reading.
 
-    The first `inputs` fields are inputs, and the others are targets, which with `direct` are mapped from those alone.
-    `adapt` gets each target as it was seen and as it is found.
+    With `direct`, the targets are mapped from `given` alone. `adapt` gets each target as it was and as it is found.
     """
+    seen, inputs = [*given, *targets], len(given)
     names = [field.name for field in seen]
     if len(names) == 1 and list(source.arrays) == [UNNAMED]:
         files = {path: {names[0]: arrays[UNNAMED]} for path, arrays in source.files.items()}
@@ -170,4 +195,4 @@ def fields_like(
             raise misfit(old, new, f"the units, {new.array.units} and {old.array.units}")
         if problem := difference(old, new, "c"):
             raise misfit(old, new, problem)
-    return fields
+    return fields[:inputs], fields[inputs:]

@@ -1,6 +1,5 @@
 """What a run remembers of its fields, so that it can read a new file alike and name its predictions."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,15 @@ import numpy as np
 
 from .grid.examples import Examples
 from .grid.fields import Field
-from .io.arrays import REAL, AxisValues, LazyArray
+from .io.arrays import REAL, Attributes, AxisValues, missing
 
-Outline = dict[str, Any]
+Outline = dict[str, Any]  # JSON
 
 
 def outline_of(examples: Examples) -> Outline:
-    """Names, axes, attributes and levels, in JSON's types."""
+    """Record the names, axes, attributes and levels, in JSON's types."""
 
-    def entry(field: Field) -> dict[str, Any]:
+    def entry(field: Field) -> Outline:
         levels = {field.dims[axis]: found for axis in field.where("c") if (found := field.array.coordinate(axis))}
         return {
             "name": field.name,
@@ -33,15 +32,15 @@ def outline_of(examples: Examples) -> Outline:
     return {"inputs": inputs, "targets": targets, "history": examples.history}
 
 
-def outlined_field(entry: Mapping[str, Any]) -> Field:
-    """A field of which all values are missing."""
+def outlined_field(entry: Outline) -> Field:
+    """Make the field that was recorded, of which all values are missing."""
     levels = {dim: AxisValues(np.array(values), attrs) for dim, (values, attrs) in entry["levels"].items()}
     array = replace(missing(tuple(entry["shape"])), dims=tuple(entry["dims"]) or None, attrs=entry["attrs"])
     return Field(entry["name"], replace(array, coordinates=levels), entry["axes"], Path(), entry["stacked"])
 
 
 def on_grid_of(model: Field, target: Field) -> Field:
-    """A field without values that has the name and channels of `target`, and the samples, time and grid of `model`."""
+    """Make a field without values with the name and channels of `target`, and the other axes of `model`."""
     axes = [axis for axis in zip(model.axes, model.dims, model.array.shape) if axis[0] != "c"]
     coordinates = {dim: model.array.coordinates[dim] for _, dim, _ in axes if dim in model.array.coordinates}
     for axis in target.where("c"):
@@ -52,19 +51,15 @@ def on_grid_of(model: Field, target: Field) -> Field:
     return Field(target.name, replace(array, attrs=target.array.attrs), "".join(letters), model.path)
 
 
-def missing(shape: tuple[int, ...]) -> LazyArray:
-    return LazyArray(shape, np.broadcast_to(np.nan, shape).__getitem__)
-
-
 def plain_values(values: np.ndarray) -> np.ndarray:
-    """Numbers in this machine's byte order, or text."""
+    """Convert to numbers in this machine's byte order, or text."""
     if values.dtype.kind in REAL:
         return values.astype("i1" if values.dtype.kind == "b" else values.dtype.newbyteorder("="))
     return np.array([item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in values])
 
 
-def plain_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are text or finite numbers."""
+def plain_attrs(attrs: Attributes) -> dict[str, object]:
+    """Return the attributes that are text or finite numbers."""
 
     def is_plain(value: Any) -> bool:
         numbers = isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype.kind in "iuf"

@@ -15,10 +15,10 @@ from .statistics import Statistics
 def roll_out(
     predict: Callable[[Tensor], Tensor], batch: Batch, history: int, statistics: Statistics
 ) -> Iterator[tuple[Batch, Tensor]]:
-    """Each step's batch, and the prediction of its `target`, cut as that is. Gradients flow through all steps.
+    """Yield each step's batch, and the prediction of its `target`, cut as that is.
 
-    Every step's target is the change since the last observed frame, so in the data's units a prediction is
-    `statistics.target.restore(prediction) + step.slab.offset`, and persistence is the offset alone.
+    Gradients flow through all steps. Every step's target is the change since the last observed frame, so in the data's
+    units a prediction is `statistics.target.restore(prediction) + step.slab.offset`.
     """
     state = batch.input
     output = total = shard_alike(batch.target, predict(state))[1]
@@ -43,7 +43,7 @@ def roll_out(
     present = torch.cat([batch.present] * history, 1)
 
     for step in batch.later:
-        moved = [output, *[state[:, 2 * width : past]] * (history > 2), *[output] * (history > 1)]
+        moved = [output, state[:, 2 * width : past], output] if history > 2 else [output] * history
         frames = (torch.cat(moved, 1) * scale + shift) * present
         parts = [state[:, :width] + frames[:, :width], frames[:, width:], step.input[:, past:]]
         state = shard_alike(batch.input, torch.cat([part for part in parts if part.shape[1]], 1))[1]

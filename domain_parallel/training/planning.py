@@ -29,7 +29,6 @@ from .schedule import Schedule
 from .state import TrainState
 from .tasks.base import Task
 from .tasks.build import open_task
-from .tasks.grid import slabs_of
 from .tasks.points import is_local
 
 SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points along one that `check` takes
@@ -101,7 +100,7 @@ class Planner:
 
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
             with _privately():
-                task, slabs = open_task(config, mesh), slabs_of(config, mesh)
+                task = open_task(config, mesh)
                 model = hollow_copy(self._model, mesh)
                 if config.train.activation_checkpointing:
                     recompute_blocks(model)
@@ -109,7 +108,7 @@ class Planner:
             take_first_step(learner.optimizer)
 
             def tensor(shape: tuple[int, ...]) -> Tensor:
-                return slabs.wrap(stand_in(torch.empty(slabs.local_shape(shape), device="meta")), shape)
+                return task.slabs.wrap(stand_in(torch.empty(task.slabs.local_shape(shape), device="meta")), shape)
 
             parts = micro_batches(list(range(self._shape[0])), config.train.accumulate)
             batches = {size: task.blank(size, tensor) for size in set(map(len, parts))}

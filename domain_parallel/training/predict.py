@@ -18,7 +18,7 @@ from .trained import load_run
 def run(words: Sequence[str]) -> None:
     with job.together():
         request = read_request(words)
-        trained = load_run(request.own.run.dir)
+        trained = load_run(str(request.own.run.dir))
         config = config_for(request, trained.config)
     job.set_timeout(config.run.timeout)
     mesh = build_mesh(config)
@@ -37,6 +37,6 @@ def run(words: Sequence[str]) -> None:
     terminal, start = Terminal(silent=job.rank() > 0), time.monotonic()
     terminal.rows([*task.describe(), ("model", f"{config.model.name}, from step {trained.step:,} of {config.run.dir}")])
     progress = terminal.progress(0, len(task), "predicting", "example")
-    with torch.no_grad(), tf32(getattr(config.train, "tf32", None)), progress as show:
+    with torch.no_grad(), tf32(config.train.tf32), progress as show:
         task.predict(model, config.predict.output, lambda done: show(done, None))
     terminal.rows([("output", f"{config.predict.output}, in {duration(time.monotonic() - start)}")])

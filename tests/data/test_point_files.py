@@ -1,6 +1,7 @@
 """Reading and writing files of points."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -44,7 +45,11 @@ def load(path, *keys, split=True):
 
 def everything(path, *keys):
     train, test = load(path, *keys, split=False)
-    return [*train.samples, *test.samples]
+    return replace(train, samples=[*train.samples, *test.samples])
+
+
+def read(clouds, index, *region):
+    return next(clouds.read_steps([index], region or (slice(0, clouds.samples[index].points),)))
 
 
 @pytest.mark.parametrize("suffix", [".npz", "odd.npz", ".pt", ".h5", ".vtu", ".vtk"])
@@ -55,9 +60,9 @@ def test_any_rows_of_any_format(tmp_path, suffix):
     (tmp_path / "é [1]" / "notes.txt").write_text("no sample")
     for path in (tmp_path / "é [1]", tmp_path / "é [1]" / "car*"):
         clouds = everything(path)
-        assert [cloud.points for cloud in clouds] == [20, 9, 30]
-        for cloud, rows in zip(clouds, [slice(0, 20), slice(4, 4), slice(11, 23)]):
-            arrays, block = sample(cloud.points), cloud.read(rows)
+        assert [cloud.points for cloud in clouds.samples] == [20, 9, 30]
+        for index, rows in enumerate([slice(0, 20), slice(4, 4), slice(11, 23)]):
+            arrays, block = sample(clouds.samples[index].points), read(clouds, index, rows)
             assert_array_equal(block.input[0, :2].T, arrays["x"][rows])
             assert_array_equal(block.input[0, -3:].T, arrays["points"][rows])
             assert_array_equal(block.target[0, 0], arrays["y"][rows])
@@ -66,9 +71,9 @@ def test_any_rows_of_any_format(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", [".npz", "odd.npz", ".pt", ".h5"])
 def test_a_rank_holds_only_its_rows(tmp_path, suffix):
     save(tmp_path / f"a{suffix}", {"points": np.ones((400_000, 3)), "y": np.ones(400_000)})
-    (cloud,) = everything(tmp_path)
+    clouds = everything(tmp_path)
     tracemalloc.start()
-    cloud.read(slice(390_000, 395_000))
+    read(clouds, 0, slice(390_000, 395_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 400_000 * 4 * 8 / 8
@@ -81,7 +86,7 @@ def test_one_file_with_an_axis_of_samples(tmp_path, suffix, shared):
     points = arrays["points"][0] if shared else arrays["points"]
     save(tmp_path / f"all{suffix}", arrays | {"points": points, "speed": np.arange(4.0)})
     clouds = everything(tmp_path / f"all{suffix}", "data.inputs=[speed,x]")
-    block = clouds[2].read(slice(5, 9))
+    block = read(clouds, 2, slice(5, 9))
     expected = np.c_[[2] * 4, arrays["x"][2, 5:9], arrays["points"][0 if shared else 2, 5:9]]
     assert len(clouds) == 4
     assert_array_equal(block.input[0].T, expected)
@@ -89,8 +94,7 @@ def test_one_file_with_an_axis_of_samples(tmp_path, suffix, shared):
 
 def test_coordinates_by_themselves_and_scalars(tmp_path):
     save(tmp_path / "a.npz", {"x": np.arange(5), "y": np.ones(5), "angle": np.array(7.0), "p": np.ones((5, 2, 2))})
-    (cloud,) = everything(tmp_path, "data.positions=[x,y]", "data.inputs=angle")
-    block = cloud.read(slice(1, 3))
+    block = read(everything(tmp_path, "data.positions=[x,y]", "data.inputs=angle"), 0, slice(1, 3))
     assert block.input.tolist() == [[[7, 7], [1, 2], [1, 1]]] and block.target.shape == (1, 4, 2)
 
 
@@ -120,7 +124,7 @@ def test_faults_are_named(tmp_path, second, keys, message):
     save(tmp_path / "a.npz", sample(20))
     save(tmp_path / "b.npz", sample(20) | second)
     with pytest.raises(UserError, match=message):
-        everything(tmp_path, *keys)[1].read(slice(10, 20))
+        read(everything(tmp_path, *keys), 1, slice(10, 20))
 
 
 def test_points_of_another_name_are_not_taken_for_a_grid(tmp_path):
@@ -142,10 +146,9 @@ def test_a_grid_as_points(tmp_path):
     values = torch.rand(5, 6, 4)
     torch.save({"x": values, "y": -values}, tmp_path / "grid.pt")
     for keys in ([], ["data.positions=grid"]):
-        cloud = everything(tmp_path / "grid.pt", *keys)[1]
-        assert cloud.cut(4) == [0, 8, 16, 20, 24]
+        block = read(everything(tmp_path / "grid.pt", *keys), 1, slice(4, 5), slice(0, 4))
         expected = [values[1, 4].tolist(), [4 / 6] * 4, [0, 0.25, 0.5, 0.75]]
-        assert cloud.read(slice(16, 20)).input[0].tolist() == expected
+        assert block.input[0, :, 0].tolist() == expected
     with pytest.raises(UserError, match="as a grid: .*typo.pt does not exist"):
         load(tmp_path / "grid.pt", f"data.test_path={tmp_path / 'typo.pt'}")
 
@@ -161,8 +164,9 @@ def test_inspect_finds_points(tmp_path, capsys):
 
 def written(output, clouds):
     with PointWriter(output, clouds) as writer:
-        for index, cloud in enumerate(clouds.samples):
-            writer.write(index, cloud.read(slice(0, cloud.points)).target[0])
+        for index in range(len(clouds)):
+            block = read(clouds, index)
+            writer.write(index, block.input[0, -3:], block.target[0])
 
 
 @pytest.mark.parametrize("output", ["out", "o/*.npz", "o/*.h5", "o/*.vtu", "o/*.vtk", "o.npz", "o.pt", "o.h5", "o.nc"])
@@ -180,9 +184,9 @@ def test_what_is_written_reads_back(tmp_path, output):
             assert_allclose(file.y[20:], sample(30)["y"], rtol=1e-6)
     else:
         found = everything(tmp_path / output)
-        assert [cloud.name for cloud in found] == ["run0_wing", "run1_wing"]
-        assert_array_equal(found[1].positions(slice(0, 30)).T, sample(30)["points"])
-        assert_allclose(found[1].read(slice(0, 30)).target[0, 0], sample(30)["y"], rtol=1e-6)
+        assert [cloud.name for cloud in found.samples] == ["run0_wing", "run1_wing"]
+        assert_array_equal(read(found, 1).input[0, -3:].T, sample(30)["points"])
+        assert_allclose(read(found, 1).target[0, 0], sample(30)["y"], rtol=1e-6)
     with pytest.raises(UserError, match="already exists"):
         written(tmp_path / output, clouds)
     assert not list(tmp_path.rglob("*.partial"))
@@ -193,7 +197,7 @@ def test_values_of_cells_and_names_that_are_markup(tmp_path):
     points, cells = sample(5)["points"], [("triangle", [[0, 1, 2], [1, 2, 3]]), ("quad", [[0, 1, 3, 4]])]
     meshio.Mesh(points, cells, cell_data={"&lt;p&amp;": [[1.0, 2], [3.0]]}).write(tmp_path / "a.vtu")
     clouds, _ = load(tmp_path, "data.positions=cell_centers", "data.targets='<p&'", split=False)
-    assert_allclose(clouds.samples[0].positions(slice(2, 3))[:, 0], points[[0, 1, 3, 4]].mean(0))
+    assert_allclose(read(clouds, 0).input[0, :, 2], points[[0, 1, 3, 4]].mean(0))
     written(tmp_path / "out.vtu", clouds)
     mesh = meshio.read(tmp_path / "out.vtu")
     assert [block.tolist() for block in mesh.cell_data["<p&"]] == [[1, 2], [3]]

@@ -128,7 +128,7 @@ def _failures(folder):
     writer = PredictionWriter(folder / "a.nc", examples, slabs)
     with pytest.raises(UserError, match="cannot write .*a.nc"), writer:
         if job.rank() == 0:
-            writer._store.close()
+            writer.opened.close()
         writer.write([0], slab)
     with pytest.raises(KeyboardInterrupt), PredictionWriter(folder / "a.zarr", examples, slabs) as writer:
         writer.write([0], slab)

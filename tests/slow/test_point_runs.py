@@ -106,10 +106,19 @@ def test_a_grid_as_points_is_predicted_on_its_grid(three, ranks, tmp_path):
     assert np.sqrt(np.mean(error**2)) == pytest.approx(summary(tmp_path / "run")["test_rmse"], rel=1e-4)
 
 
+def test_a_grid_as_points_is_downscaled_to_whole_values(three, tmp_path):
+    torch.save({"y": (values := 100 + torch.rand(5, 4, 4))}, tmp_path / "grid.pt")
+    keys = [f"data.path={tmp_path / 'grid.pt'}", f"run.dir={tmp_path / 'run'}"]
+    run(three, train, *SMALL["transolver"], *keys, "data.positions=grid", "data.coarsen=2", "train.steps=1")
+    run(three, predict, *keys, f"output={tmp_path / 'out.npz'}")
+    error = np.load(tmp_path / "out.npz")["sample_4/y"] - values[4].flatten().numpy()
+    assert np.sqrt(np.mean(error**2)) == pytest.approx(summary(tmp_path / "run")["test_rmse"], rel=1e-3)
+
+
 def test_the_embedded_clouds_and_their_report(three, tmp_path):
     keys = ["data.pde.points=40", "data.pde.samples=3", "train.steps=1", f"run.dir={tmp_path / 'drawn'}"]
     run(three, train, *SMALL["gno"], *keys)
-    page = (tmp_path / "drawn" / "report.html").read_text()
+    page = (tmp_path / "drawn" / "report.html").read_text().replace("\n", "")
     assert page.count("<img") == 3 and "<td>0</td><td>17</td></tr><tr><td>1</td><td>16</td>" in page
 
 

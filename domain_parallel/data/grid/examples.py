@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,10 @@ class Block(NamedTuple):
     input: np.ndarray
     target: np.ndarray
     offset: np.ndarray | float
+
+    def example(self, row: int) -> "Block":
+        offset = self.offset[row : row + 1] if isinstance(self.offset, np.ndarray) else self.offset
+        return Block(self.input[row : row + 1], self.target[row : row + 1], offset)
 
 
 @dataclass(frozen=True)
@@ -65,13 +70,21 @@ class Examples:
             return starts
         intervals = np.diff(time.values.astype(np.float64))
         if not (intervals > 0).all():
-            raise UserError(f"the times of {self.targets[0]} in {self.targets[0].path} do not increase. Sort them.")
+            raise UserError(f"the times of {self.targets[0]} in {self.path} do not increase. Sort them.")
         gaps = np.cumsum([0, *(intervals > GAP * np.sort(intervals)[(len(intervals) - 1) // 2])])
         last = later if self.labelled else -1
         return [start for start in starts if gaps[start - self.history] == gaps[start + last]] if gaps[-1] else starts
 
     def __len__(self) -> int:
         return len(self.samples) * len(self.starts)
+
+    def example(self, index: int) -> "Examples":
+        """Return the examples that tell the fields and the grid of this one. Unlike clouds, all are alike."""
+        return self
+
+    @property
+    def path(self) -> Path:
+        return self.inputs[0].path
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -91,11 +104,11 @@ class Examples:
         return self.inputs[len(self.targets) :] if self.history else self.inputs
 
     def weights(self, region: Region) -> np.ndarray | None:
-        """The weight of each point of `region`, or None if all count alike."""
+        """Return the weight of each point of `region`, or None if all count alike."""
         return None if self.area is None else np.broadcast_to(self.area, self.grid)[region]
 
     def split(self) -> tuple["Examples", "Examples"]:
-        """Holds out the last fifth: of the samples where there are several, and of the time otherwise."""
+        """Hold out the last fifth: of the samples where there are several, and of the time otherwise."""
         if len(self.samples) > 1:
             cut = len(self.samples) * 4 // 5
             return replace(self, samples=self.samples[:cut]), replace(self, samples=self.samples[cut:])
@@ -103,13 +116,13 @@ class Examples:
         parts = replace(self, times=range(self.times.start, cut)), replace(self, times=range(cut, self.times.stop))
         if not all(map(len, parts)):
             raise UserError(
-                f"{self.targets[0]} in {self.targets[0].path} is too short to hold out a fifth and train on the rest. "
+                f"{self.targets[0]} in {self.path} is too short to hold out a fifth and train on the rest. "
                 f"Give data.test_path{' or lower task.history' if self.history > 1 else ''}."
             )
         return parts
 
     def ahead(self, steps: int) -> "Examples":
-        """The examples that have `steps` frames to predict, all within this split."""
+        """Return the examples that have `steps` frames to predict, all within this split."""
         first, examples = self.targets[0], replace(self, steps=steps)
         if steps > 1 and not self.history:
             raise UserError(f"only a forecast can look {steps} steps ahead, and this task has no task.history.")
@@ -124,21 +137,22 @@ class Examples:
         return examples
 
     def place(self, index: int) -> tuple[int, int]:
-        """An example's sample and time."""
+        """Return an example's sample and time."""
         return self.samples[index // len(self.starts)], self.starts[index % len(self.starts)]
 
     def read(self, indices: Sequence[int], region: Region) -> Block:
-        """The block of the first step, with NaN wherever a value is missing or infinite."""
+        """Read the block of the first step, with NaN wherever a value is missing or infinite."""
         return next(self.read_steps(indices, region))
 
     def read_steps(self, indices: Sequence[int], region: Region) -> Iterator[Block]:
-        """A block for each step. Every target is the change since the latest frame of the history, the `offset`.
+        """Yield a block for each step. Every target is the change since the latest frame of the history, the `offset`.
 
         Later blocks share the first one's input, unless given fields have moved on in time.
         """
         places, shape = [self.place(index) for index in indices], [part.stop - part.start for part in region]
         size = 8 * (self.in_channels + self.out_channels * (self.steps if self.labelled else 1)) * math.prod(shape)
-        self.limit.check(size, f"one rank's slab of one example of {self.targets[0]}", ", or raise mesh.domain")
+        what = f"one rank's slab of one example of {self.targets[0]} in {self.path}"
+        self.limit.check(size, what, ", or raise mesh.domain")
         width, past = self.out_channels, self.history * self.out_channels
 
         def fill(out: np.ndarray, fields: Sequence[Field], shift: int) -> np.ndarray:
@@ -176,7 +190,7 @@ class Examples:
 
 
 def store_changes(frames: np.ndarray, slots: Sequence[np.ndarray]) -> None:
-    """Fills the first slot with the history's latest frame, and the others with the changes between the frames."""
+    """Fill the first slot with the history's latest frame, and the others with the changes between the frames."""
     slots[0][...] = frames[len(slots) - 2]
     with np.errstate(invalid="ignore"):
         for slot, before, after in zip(slots[1:], frames, frames[1:]):

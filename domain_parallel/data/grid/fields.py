@@ -44,11 +44,11 @@ class Field:
         if self.array.dims:
             return self.array.dims
         places = [(letter, self.axes[:axis].count(letter)) for axis, letter in enumerate(self.axes)]
-        return tuple(f"grid_{'xyz'[i]}" if own == "x" else WORDS[own] + f"_{i + 1}" * (i > 0) for own, i in places)
+        return tuple(f"grid_{'xyz'[i]}" if own == "x" else WORDS[own] + (f"_{i + 1}" if i else "") for own, i in places)
 
     @property
     def grid_names(self) -> tuple[str, ...]:
-        """Empty if the file has none."""
+        """The file's names for the grid's axes, if it has any."""
         return tuple(self.dims[axis] for axis in self.where("x")) if self.array.dims else ()
 
     @property
@@ -57,7 +57,7 @@ class Field:
         return found if found and found.is_numeric else None
 
     def read(self, sample: int, times: range, region: Region) -> np.ndarray:
-        """A block (time, channel, *region) in the stored type. An axis that the field lacks is one of equal values."""
+        """Read a block (time, channel, *region) in the stored type. It is constant along an axis that it lacks."""
         parts = iter(region)
         fixed = {"n": slice(sample, sample + 1), "t": slice(times.start, times.stop), "c": slice(None)}
         with reading(self.path):
@@ -71,7 +71,7 @@ class Field:
 
 
 def difference(one: Field, other: Field, letters: str) -> str | None:
-    """In what two fields differ along the axes of these letters, if they do."""
+    """Say in what two fields differ along the axes of these letters, if they do."""
     for letter in letters:
         mine, theirs = one.where(letter), other.where(letter)
         if one.size(letter) != other.size(letter) or (letter == "x" and one.grid != other.grid):
@@ -111,7 +111,7 @@ def calendar(coordinate: AxisValues) -> str:
 
 
 def in_units_of(model: AxisValues, coordinate: AxisValues) -> np.ndarray:
-    """Files of one series often count their times from different dates."""
+    """Convert dates to the units of `model`. Files of one series often count their times from different dates."""
     if model.units == coordinate.units or not (model.is_dated and coordinate.is_dated):
         return coordinate.values
     import cftime

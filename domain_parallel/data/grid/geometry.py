@@ -10,7 +10,7 @@ from .fields import Field
 
 
 def periodic_axes(field: Field, wanted: Sequence[str | int]) -> tuple[bool, ...]:
-    """`wanted` holds names, or numbers from 0. Nameless axes answer to x, y and z."""
+    """Mark the grid axes that `wanted` gives by name or by number from 0. Nameless axes answer to x, y and z."""
     names = [field.dims[axis] for axis in field.where("x")]
 
     def plain(name: str) -> str:
@@ -29,7 +29,7 @@ def periodic_axes(field: Field, wanted: Sequence[str | int]) -> tuple[bool, ...]
 
 
 def area_weights(field: Field) -> np.ndarray:
-    """The area of the band that reaches halfway to each latitude's neighbours. Unlike a cosine, it spares the poles."""
+    """Return the area of the band halfway to each latitude's neighbours. Unlike a cosine, it spares the poles."""
     name = field.array.latitude or ""
     latitudes = field.array.coordinates.get(name)
     if not (latitudes and name in field.grid_names and latitudes.is_numeric and (abs(latitudes.values) < 90.01).all()):

@@ -18,7 +18,7 @@ LETTER_OF_JOIN = {"samples": "n", "time": "t"}
 
 
 def join_files(fields: Sequence[Field], files: Files, stated: str | None) -> list[Field]:
-    """Continues each field, which is from the first file that has it, through the others."""
+    """Continue each field, which is from the first file that has it, through the others."""
     if len(files) < 2 and not stated:
         return list(fields)
     pieces = [pieces_of(field, files) for field in fields]

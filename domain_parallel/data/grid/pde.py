@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..io.arrays import LazyArray, Region
+from ..io.arrays import Arrays, LazyArray, Region
 
 VELOCITY = (0.2, 0.3, -0.1)
 VISCOSITY = 0.004
@@ -19,7 +19,7 @@ TIMES = np.linspace(0, 1, 8)
 
 
 def solve(sample: int, time: float, points: Sequence[np.ndarray]) -> np.ndarray:
-    """The solution on the grid spanned by `points`, which holds the coordinates along each axis."""
+    """Return the solution on the grid spanned by `points`, which holds the coordinates along each axis."""
     squared = sum(k**2 for k in np.meshgrid(*[WAVENUMBERS] * len(points), indexing="ij"))
     amplitude = 1 / (1 + np.asarray(squared) / 4)
     real, imaginary = np.random.default_rng(sample).standard_normal((2, *amplitude.shape))
@@ -30,43 +30,26 @@ def solve(sample: int, time: float, points: Sequence[np.ndarray]) -> np.ndarray:
     return u.real
 
 
-def _with_channels(flat: LazyArray, samples: int, count: int) -> LazyArray:
-    def read(region: Region) -> np.ndarray:
-        own = range(samples)[region[0]]
-        starts = (channel * samples for channel in range(count)[region[-1]])
-        return np.stack(
-            [flat.read((slice(at + own.start, at + own.stop, own.step), *region[1:-1])) for at in starts], -1
-        )
-
-    return LazyArray((samples, *flat.shape[1:], count), read, (*(flat.dims or ()), "channel"), f"{flat.axes}c")
-
-
-def pde_arrays(samples: int, grid: Sequence[int], channels: int | Sequence[int] | None = None) -> dict[str, LazyArray]:
-    """The trajectories `u`, their first frames `x` and their last frames `y`.
+def pde_arrays(samples: int, grid: Sequence[int], channels: int | Sequence[int] | None = None) -> Arrays:
+    """Return the trajectories `u`, their first frames `x` and their last frames `y`.
 
     `channels` gives each a last axis of that many independent solutions. A pair is for `x` and for the other two.
     """
-    if channels is not None:
-        counts = [channels] if isinstance(channels, int) else list(channels)
-        flat = pde_arrays(samples * max(counts), grid)
-        return {name: _with_channels(a, samples, counts[0 if name == "x" else -1]) for name, a in flat.items()}
+    counts = channels if isinstance(channels, Sequence) else [channels]
+    space = {f"grid_{axis}": n for axis, n in zip("xyz", grid)}
 
-    def frames(times: np.ndarray, region: Region) -> np.ndarray:
-        points = [np.arange(*part.indices(n)) / n for part, n in zip(region[1:], grid)]
-        return np.array([[solve(sample, time, points) for time in times] for sample in range(samples)[region[0]]])
+    def array(times: np.ndarray, count: int | None) -> LazyArray:
+        sizes = {"sample": samples, "time": len(times) if len(times) > 1 else None, **space, "channel": count}
+        shape = {dim: n for dim, n in sizes.items() if n}
 
-    names, space = tuple(f"grid_{axis}" for axis in "xyz"[: len(grid)]), "x" * len(grid)
-    return {
-        "x": LazyArray(
-            (samples, *grid), lambda region: frames(TIMES[:1], region)[:, 0], ("sample", *names), "n" + space
-        ),
-        "y": LazyArray(
-            (samples, *grid), lambda region: frames(TIMES[-1:], region)[:, 0], ("sample", *names), "n" + space
-        ),
-        "u": LazyArray(
-            (samples, len(TIMES), *grid),
-            lambda region: frames(TIMES[region[1]], region[:1] + region[2:]),
-            ("sample", "time", *names),
-            "nt" + space,
-        ),
-    }
+        def read(region: Region) -> np.ndarray:
+            own = {dim: np.arange(*part.indices(n)) for (dim, n), part in zip(shape.items(), region)}
+            points = [own[dim] / n for dim, n in space.items()]
+            seeds = np.add.outer(own["sample"], samples * np.array(own.get("channel", [0])))
+            values = [[[solve(seed, times[t], points) for seed in row] for t in own.get("time", [0])] for row in seeds]
+            return np.moveaxis(np.array(values), 2, -1).reshape([len(indices) for indices in own.values()])
+
+        letters = "".join({"sample": "n", "time": "t", "channel": "c"}.get(dim, "x") for dim in shape)
+        return LazyArray(tuple(shape.values()), read, tuple(shape), letters)
+
+    return {"x": array(TIMES[:1], counts[0]), "y": array(TIMES[-1:], counts[-1]), "u": array(TIMES, counts[-1])}

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import UserError
-from ..io.arrays import LazyArray
+from ..io.arrays import LazyArray, content_error
 from .fields import Field, difference
 from .joining import Files, join_files
 
 MOST_GUESSED_CHANNELS = 4
-MOST_LISTED = 40
 LETTERS = "a letter for each axis (n: sample, t: time, c: channel, x, y, z: grid)"
 USUAL_PAIRS = [("x", "y"), ("nu", "tensor")]  # the second is PDEBench's
 MATLAB_PAIRS = [("coeff", "sol"), ("a", "u")]  # the FNO paper's
@@ -32,18 +31,19 @@ class Source:
     def _is_matlab(self) -> bool:
         return self.path.suffix.lower() == ".mat"
 
+    @property
+    def _usual_pairs(self) -> list[tuple[str, str]]:
+        return USUAL_PAIRS + MATLAB_PAIRS if self._is_matlab else USUAL_PAIRS
+
     def error(self, problem: str) -> UserError:
-        content = [f"{name} {array}" for name, array in self.arrays.items()]
-        more = f" and {len(content) - MOST_LISTED} more" * (len(content) > MOST_LISTED)
-        return UserError(f"{problem}\n{self.path} holds: {', '.join(content[:MOST_LISTED])}{more}")
+        return content_error(problem, self.path, self.arrays)
 
     def has_pair(self, inputs: Sequence[str]) -> bool:
         """Whether a target is there under a usual name, and inputs for it."""
-        pairs = USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab
-        return any(y in self.arrays and y not in inputs and (inputs or x in self.arrays) for x, y in pairs)
+        return any(y in self.arrays and y not in inputs and (inputs or x in self.arrays) for x, y in self._usual_pairs)
 
     def regression_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
-        for x, y in USUAL_PAIRS + MATLAB_PAIRS * self._is_matlab:
+        for x, y in self._usual_pairs:
             if (inputs or x in self.arrays) and (targets or y in self.arrays):
                 inputs, targets = inputs or [x], targets or [y]
         if not (inputs and targets):
@@ -55,14 +55,14 @@ class Source:
         return self.paired(fields[: len(inputs)], fields[len(inputs) :])
 
     def paired(self, inputs: list[Field], targets: list[Field]) -> tuple[list[Field], list[Field]]:
-        """From inputs without time, such as initial states, a whole trajectory is predicted at once."""
+        """Check that the fields fit. If the inputs have no time, the targets' frames become channels."""
         if any("n" in field.axes for field in inputs) and not any("t" in field.axes for field in inputs):
             targets = [replace(field, axes=field.axes.replace("t", "c")) for field in targets]
         self.check_alike(inputs, targets)
         return inputs, targets
 
     def downscaling_fields(self, inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[Field], list[Field]]:
-        """The further inputs, and the targets, whose block means are the first inputs."""
+        """Return the further inputs, and the targets, whose block means are the first inputs."""
         targets = targets or (["y"] if "y" in self.arrays else self._largest("data.targets"))
         for name in set(inputs) & set(targets):
             raise self.error(
@@ -103,7 +103,7 @@ class Source:
         return join_files(fields, self.files or {self.path: self.arrays}, self.join)
 
     def check_alike(self, inputs: Sequence[Field], targets: Sequence[Field]) -> None:
-        """Inputs may lack the samples or the time of the targets, but not differ in them."""
+        """Check that all fields share their grid, samples and time. Inputs may lack the last two."""
         first = max([*targets, *inputs], key=lambda field: len(set(field.axes) & set("nt")))
         if not set(first.axes) & set("nt"):
             raise self._unclear(f"{first} has neither samples nor time")
@@ -116,7 +116,7 @@ class Source:
                 )
 
     def _largest(self, key: str) -> list[str]:
-        """The arrays that vary on the full grid where the file tells its axes, or the one with the most axes."""
+        """Name the arrays that vary on the full grid where the file tells its axes, or the one with the most axes."""
         most = max(len(array.shape) for array in self.arrays.values())
         names = [name for name, array in self.arrays.items() if len(array.shape) == most]
         if not any(self.arrays[name].dims for name in names):
@@ -132,7 +132,7 @@ class Source:
         return sorted(name for name, axes in told.items() if name in full or (not axes and name in names)) or names
 
     def _sample_axes(self, names: Sequence[str]) -> list[str | None]:
-        """The grid is made of the last axes that all arrays have in common; what lies before it are channels."""
+        """Guess a regression's axes. The last ones that all arrays share are the grid; ahead of it are channels."""
         shapes = [self.array(name).shape for name in names]
         longest = max(shapes, key=len)
         static = [shape for shape in shapes if len(shape) < len(longest) and shape == longest[-len(shape) :]]
@@ -163,7 +163,7 @@ class Source:
         return self.axes.get(name) if isinstance(self.axes, Mapping) else self.axes
 
     def _field(self, name: str, convention: str | None) -> Field:
-        """Stated axes come first, then those that the file tells; only arrays with nameless axes go by convention."""
+        """Give an array the axes that the user states, or else that the file tells, or else `convention`."""
         array, stated = self.array(name), self._stated(name)
         axes = re.sub("[yz]", "x", stated or (array.axes if array.dims else convention) or "")
         if (
@@ -185,7 +185,7 @@ class Source:
 
 
 def split_static(fields: Sequence[Field]) -> tuple[list[Field], list[Field]]:
-    """The fields that a forecast is only given, since they lack the time or the samples, and those that it predicts."""
+    """Return the fields that a forecast is only given, as they lack time or samples, and those that it predicts."""
 
     def has_samples(field: Field) -> bool:
         return "n" in field.axes[field.stacked :]

@@ -1,16 +1,16 @@
 """What a file of predictions holds: a variable for each target, laid out as the input file has it."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..io.arrays import AxisValues, LazyArray
+from ..io.arrays import Arrays, AxisValues, Region
+from ..io.transforms import mirror
+from ..io.writers import CHUNK_VALUES, unused
 from .examples import Examples
 from .fields import Field, agree
-
-CHUNK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Variable:
 
     @property
     def chunks(self) -> list[int]:
-        """No more than one example, and small enough to be rewritten cheaply for each slab that reaches into it."""
+        """The size of a chunk: at most one example, and small enough to rewrite for each slab in it."""
         chunks = [axis.size if axis.letter in "cx" else 1 for axis in self.axes]
         for i in self.order:
             while chunks[i] > 1 and math.prod(chunks) > CHUNK_VALUES:
@@ -44,8 +44,8 @@ class Variable:
         return chunks
 
     @property
-    def companions(self) -> dict[str, LazyArray]:
-        """Those on the grid, such as two-dimensional latitudes, and scalars such as the projection."""
+    def companions(self) -> Arrays:
+        """The coordinates to copy: those on the grid, such as 2-D latitudes, and scalars such as the projection."""
         grid = {axis.name for axis in self.axes if axis.letter == "x"}
         return {
             name: array
@@ -55,6 +55,18 @@ class Variable:
             and " since " not in array.units
             and array.attrs.get("standard_name", name) != "forecast_period"
         }
+
+    def as_stored(self, values: np.ndarray, place: Mapping[str, int], region: Region) -> tuple[Region, np.ndarray]:
+        """Return where one example's `values` (channel, *region) lie in the file, and those in the file's order."""
+        parts = []
+        for axis in self.axes:
+            if axis.letter == "x":
+                parts.append(mirror(region[axis.number], axis.size) if axis.flipped else region[axis.number])
+            else:
+                start = place.get(axis.letter, 0)
+                parts.append(slice(start, axis.size if axis.letter == "c" else start + 1))
+        block = values.reshape([parts[i].stop - parts[i].start for i in self.order]).transpose(np.argsort(self.order))
+        return tuple(parts), np.flip(block, tuple(i for i, axis in enumerate(self.axes) if axis.flipped))
 
 
 def variables_of(examples: Examples, members: int | None, lead_time: bool) -> list[Variable]:
@@ -84,10 +96,6 @@ def variables_of(examples: Examples, members: int | None, lead_time: bool) -> li
     return variables
 
 
-def unused(name: str, taken: Collection[str]) -> str:
-    return unused(name + "_", taken) if name in taken else name
-
-
 def axes_of(field: Field, examples: Examples, lead_time: bool) -> list[Axis]:
     axes = []
     for i, (letter, dim, size) in enumerate(zip(field.axes, field.dims, field.array.shape)):
@@ -106,14 +114,14 @@ def axes_of(field: Field, examples: Examples, lead_time: bool) -> list[Axis]:
 
 
 def interval(time: AxisValues | None) -> float | None:
-    """The usual step between frames."""
+    """Return the usual step between frames."""
     if time is None or not time.is_numeric or len(time.values) < 2:
         return None
     return np.sort(np.diff(time.values))[(len(time.values) - 2) // 2].item()
 
 
 def at(coordinate: AxisValues | None, places: np.ndarray) -> AxisValues:
-    """The values at these places, which may lie past the last; or the places themselves, where none can be told."""
+    """Return the values at these places, which may lie past the last; or else the places themselves."""
     if coordinate is None:
         return AxisValues(places)
     beyond = np.maximum(places - len(coordinate.values) + 1, 0)

@@ -1,23 +1,25 @@
 """An array on disk, of any format, and the care that reading one takes."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from ...errors import UserError
 
 Region = tuple[slice, ...]
-Attributes = Mapping[str, object]
+Attributes = Mapping[str, Any]  # of any type that a file declares
 Arrays = dict[str, "LazyArray"]  # by name
 
 UNNAMED = "array"  # the name of a file's only array, where the format has no names
 REAL = "biuf"  # numpy's kinds of type
+MOST_LISTED = 40
 
 FILE_LOCK = threading.RLock()  # the HDF5 and NetCDF libraries are not thread-safe, even across files
 
@@ -111,8 +113,24 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"cannot read {path}, which may be damaged or of another format: {reason(error)}") from error
 
 
+def listed(texts: Sequence[str]) -> list[str]:
+    """Shorten a long list to its first entries and the number of the others."""
+    return [*texts[:MOST_LISTED], f"and {len(texts) - MOST_LISTED} more"] if len(texts) > MOST_LISTED else [*texts]
+
+
+def content_error(problem: str, where: object, arrays: Mapping[str, LazyArray]) -> UserError:
+    """Make an error that goes on to list what the file holds."""
+    content = ", ".join(listed([f"{name} {array}" for name, array in arrays.items()]))
+    return UserError(f"{problem}\n{where} holds: {content or 'no array of numbers'}")
+
+
 def reason(error: Exception) -> str:
     return str(error).strip().split("\n")[0] or type(error).__name__
+
+
+def missing(shape: tuple[int, ...]) -> LazyArray:
+    """Make an array of which all values are missing."""
+    return LazyArray(shape, np.broadcast_to(np.nan, shape).__getitem__)
 
 
 def check_length(path: Path, needed: int) -> None:

@@ -1,62 +1,146 @@
-"""New NetCDF files and zarr stores, behind one interface."""
+"""New files of each format, behind one interface: a context manager that gives a function to create arrays with."""
 
-from collections.abc import Mapping, Sequence
+import re
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from xml.sax.saxutils import escape
 
 import numpy as np
+import torch
 
-from .arrays import library
+from .arrays import Attributes, Region, library
+from .readers.meshes import MESHES, load_mesh, one_mesh
+
+CHUNK_VALUES = 1 << 18
 
 
-class NetcdfStore:
-    def __init__(self, path: Path) -> None:
-        import netCDF4
+class NewArray(NamedTuple):
+    """An array to create. Only NetCDF and zarr take the names of its axes, its attributes and its chunks."""
 
-        self.file = netCDF4.Dataset(path.absolute(), "w", clobber=False)
+    name: str
+    sizes: Mapping[str, int]
+    dtype: np.dtype
+    attrs: Attributes = {}
+    chunks: Sequence[int] | None = None  # with these, it is NaN wherever nothing is put
 
-    def create(
-        self, name: str, sizes: Mapping[str, int], dtype: np.dtype, attrs: dict[str, Any], chunks: Sequence[int] | None
-    ) -> Any:
-        """A variable to assign blocks to. One with `chunks` is NaN wherever nothing is assigned."""
-        for dim in sizes.keys() - self.file.dimensions.keys():
-            self.file.createDimension(dim, sizes[dim])
-        kind: Any = str if dtype.kind == "U" else dtype
-        fill = np.nan if chunks else None
-        variable = self.file.createVariable(name, kind, tuple(sizes), chunksizes=chunks, fill_value=fill)
-        variable.setncatts(attrs)
-        if chunks:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+
+Put = Callable[[Region, np.ndarray], object]  # writes a block of an array
+Create = Callable[[NewArray], Put]
+
+
+@contextmanager
+def new_netcdf(path: Path) -> Iterator[Create]:
+    import netCDF4
+
+    def create(new: NewArray) -> Put:
+        for dim in new.sizes.keys() - file.dimensions.keys():
+            file.createDimension(dim, new.sizes[dim])
+        kind, fill = str if new.dtype.kind == "U" else new.dtype, np.nan if new.chunks else None
+        variable = file.createVariable(new.name, kind, tuple(new.sizes), chunksizes=new.chunks, fill_value=fill)
+        variable.setncatts(new.attrs)
+        if new.chunks:
             variable.set_var_chunk_cache(size=1 << 22)  # the default would keep tens of megabytes for each variable
-        return variable
+        return variable.__setitem__
 
-    def close(self) -> None:
-        if self.file.isopen():
-            self.file.close()
+    with netCDF4.Dataset(path.absolute(), "w", clobber=False) as file:
+        yield create
 
 
-class ZarrStore:
-    """In format 2, which old and new readers open."""
-
-    def __init__(self, path: Path) -> None:
-        self.zarr = library("zarr", "zarr", Path("an output named .zarr"))
-        self.group = self.zarr.open_group(path.absolute(), mode="w-", zarr_format=2)
-
-    def create(
-        self, name: str, sizes: Mapping[str, int], dtype: np.dtype, attrs: dict[str, Any], chunks: Sequence[int] | None
-    ) -> Any:
-        return self.group.create_array(
-            name,
-            shape=tuple(sizes.values()),
-            dtype=dtype,
-            chunks=tuple(chunks) if chunks else "auto",
-            fill_value=np.nan if chunks else None,
-            attributes={**attrs, "_ARRAY_DIMENSIONS": list(sizes)},
-            config={"write_empty_chunks": not chunks},  # without a fill value, an absent chunk is undefined
+@contextmanager
+def new_zarr(path: Path) -> Iterator[Create]:
+    """Write format 2, which old and new readers open."""
+    zarr = library("zarr", "zarr", Path("an output named .zarr"))
+    group = zarr.open_group(path.absolute(), mode="w-", zarr_format=2)
+    yield (
+        lambda new: (
+            group.create_array(
+                new.name,
+                shape=new.shape,
+                dtype=new.dtype,
+                chunks=tuple(new.chunks) if new.chunks else "auto",
+                fill_value=np.nan if new.chunks else None,
+                attributes={**new.attrs, "_ARRAY_DIMENSIONS": list(new.sizes)},
+                config={"write_empty_chunks": not new.chunks},  # without a fill value, an absent chunk is undefined
+            ).__setitem__
         )
+    )
+    zarr.consolidate_metadata(group.store)
 
-    def close(self) -> None:
-        self.zarr.consolidate_metadata(self.group.store)
+
+@contextmanager
+def new_hdf5(path: Path) -> Iterator[Create]:
+    with library("h5py", "hdf5", Path("an output named .h5")).File(path, "x") as file:
+        yield lambda new: file.create_dataset(new.name, new.shape, new.dtype).__setitem__
 
 
-Store = NetcdfStore | ZarrStore
-STORES: dict[str, type[Store]] = {".nc": NetcdfStore, ".nc4": NetcdfStore, ".zarr": ZarrStore}
+@contextmanager
+def new_npz(path: Path) -> Iterator[Create]:
+    """Write a stream, so each array must be complete before the next, and its blocks must be rows in order."""
+
+    def create(new: NewArray) -> Put:
+        latest.close()
+        member = latest.enter_context(archive.open(f"{new.name}.npy", "w", force_zip64=True))
+        header = {"descr": new.dtype.str, "fortran_order": False, "shape": new.shape}
+        np.lib.format.write_array_header_1_0(member, header)
+        return lambda region, rows: member.write(rows.tobytes())
+
+    with zipfile.ZipFile(path, "x") as archive, ExitStack() as latest:
+        yield create
+
+
+@contextmanager
+def new_pt(path: Path) -> Iterator[Create]:
+    """Hold the arrays whole, since torch saves them at once."""
+    arrays: dict[str, np.ndarray] = {}
+    yield lambda new: arrays.setdefault(new.name, np.empty(new.shape, new.dtype)).__setitem__
+    with open(path, "xb") as file:
+        torch.save({name: torch.from_numpy(values) for name, values in arrays.items()}, file)
+
+
+@contextmanager
+def new_mesh(path: Path, like: Path | None = None, on_cells: bool = False) -> Iterator[Create]:
+    """Put the arrays on the mesh `like`, or on a vertex for each point. The first array holds the positions."""
+    meshio, kind = library("meshio", "vtk", Path(f"an output named {path.suffix}")), path.suffix.lower()[1:]
+    arrays: dict[str, np.ndarray] = {}
+    yield lambda new: arrays.setdefault(new.name, np.empty(new.shape, new.dtype)).__setitem__
+    (_, points), *fields = arrays.items()
+    # The library writes names as they are.
+    names = [escape(name, {'"': "&quot;"}) if kind == "vtu" else re.sub(r"\s", "_", name) for name, _ in fields]
+    values = {name: v.reshape(len(v), -1) if v.ndim > 2 else v for name, (_, v) in zip(names, fields)}
+    if like:
+        with one_mesh():
+            points, cells = load_mesh(like).points, load_mesh(like).cells
+    else:
+        points, cells = np.pad(points, [(0, 0), (0, 3 - points.shape[1])]), [("vertex", np.c_[: len(points)])]
+    if like and on_cells:
+        ends = np.cumsum([len(block) for block in cells])[:-1]
+        mesh = meshio.Mesh(points, cells, cell_data={name: np.split(v, ends) for name, v in values.items()})
+    else:
+        mesh = meshio.Mesh(points, cells, point_data=values)
+    getattr(meshio, kind).write(str(path), mesh)
+
+
+WRITERS: dict[str, Callable[[Path], AbstractContextManager[Create]]] = {
+    ".npz": new_npz,
+    **dict.fromkeys([".pt", ".pth"], new_pt),
+    **dict.fromkeys([".h5", ".hdf5"], new_hdf5),
+    **dict.fromkeys(MESHES, new_mesh),
+    **dict.fromkeys([".nc", ".nc4"], new_netcdf),
+    ".zarr": new_zarr,
+}
+LABELLED = (".nc", ".nc4", ".zarr")  # the formats with named axes
+
+
+def write_vector(create: Create, name: str, dim: str, values: np.ndarray, attrs: Attributes) -> None:
+    create(NewArray(name, {dim: len(values)}, values.dtype, attrs))((slice(None),), values)
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    return unused(name + "_", taken) if name in taken else name

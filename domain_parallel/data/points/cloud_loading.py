@@ -5,19 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from omegaconf import DictConfig
 
 from ...errors import UserError
 from ..io.arrays import Limit
 from ..io.readers import open_arrays, point_files
 from ..io.readers.meshes import MESHES
-from ..loading import load_examples, load_unlabelled
-from ..outline import outline_of
+from ..loading import DataKeys, TaskKeys, load_examples, load_unlabelled
+from ..outline import Outline, outline_of
 from .cloud_source import POSITIONS, PointSource, groups_in
 from .cylinder import cylinder_arrays
-from .samples import Clouds, FileCloud, Schema
+from .samples import Cloud, Clouds, Schema
 
 GRID = "grid"  # as data.positions
 FOR_POINTS = "model=transolver or model=gno"
@@ -25,12 +22,14 @@ EMBEDDED = Path("the embedded flow past a cylinder")
 FEWEST_GRID_POINTS = 17  # a smaller grid is more likely the channels of points whose positions have another name
 
 
-def stated_positions(data: DictConfig) -> list[str]:
+def stated_positions(data: DataKeys) -> list[str]:
     return [data.positions] if isinstance(data.positions, str) else list(data.positions or ())
 
 
-def holds_points(data: DictConfig) -> bool:
+def holds_points(data: DataKeys) -> bool:
     """Whether the first file is a mesh, or has an array that is named and shaped like positions."""
+    if not data.path:
+        return False
     try:
         file = point_files(Path(data.path).expanduser())[0]
         if file.suffix.lower() in (*MESHES, ".vtp"):
@@ -41,7 +40,7 @@ def holds_points(data: DictConfig) -> bool:
     return any(len(array.shape) in (2, 3) and array.shape[-1] <= 3 for n, array in arrays.items() if n in POSITIONS)
 
 
-def open_sources(name: str | None, data: DictConfig, positions: Sequence[str]) -> tuple[Path, list[PointSource]]:
+def open_sources(name: str | None, data: DataKeys, positions: Sequence[str]) -> tuple[Path, list[PointSource]]:
     if not name:
         samples = range(data.pde.samples)
         return EMBEDDED, [PointSource(EMBEDDED, str(i), cylinder_arrays(i, data.pde.points)) for i in samples]
@@ -54,21 +53,25 @@ def open_sources(name: str | None, data: DictConfig, positions: Sequence[str]) -
     ]
 
 
-def clouds_in(path: Path, sources: Sequence[PointSource], schema: Schema, labelled: bool = True) -> Clouds:
-    """Samples are named after what tells their files apart, and after their groups."""
+def clouds_in(
+    path: Path, sources: Sequence[PointSource], schema: Schema, data: DataKeys, labelled: bool = True
+) -> Clouds:
+    """Collect the samples, named after what tells their files apart, and after their groups."""
     folder = os.path.commonpath([source.path.absolute().parent for source in sources])
     several = len({source.path for source in sources}) > 1
-    samples: list[FileCloud] = []
+    samples: list[Cloud] = []
     for source in sources:
         parts = source.path.absolute().relative_to(folder).with_suffix("").parts if several or not source.group else ()
-        samples += source.samples("_".join(filter(None, [*parts, source.group])), schema, labelled)
+        samples += source.samples(
+            "_".join(filter(None, [*parts, source.group])), schema, labelled, Limit(data.limit_gb)
+        )
     if max(Counter(sample.name for sample in samples).values()) > 1:
-        samples = [replace(sample, name=f"{sample.name}_{index}") for index, sample in enumerate(samples)]
+        samples = [sample._replace(name=f"{sample.name}_{index}") for index, sample in enumerate(samples)]
     return Clouds(path, samples, schema, holds=sources[0].arrays)
 
 
-def load_clouds(data: DictConfig, task: DictConfig, split: bool = True) -> tuple[Clouds, Clouds]:
-    """The training and the test samples. Without `split`, a single sample may stand for both."""
+def load_clouds(data: DataKeys, task: TaskKeys, split: bool = True) -> tuple[Clouds, Clouds]:
+    """Open the training and the test samples. Without `split`, a single sample is no error."""
     positions = stated_positions(data)
     if positions == [GRID]:
         return _of_grid(data, task)
@@ -82,14 +85,13 @@ def load_clouds(data: DictConfig, task: DictConfig, split: bool = True) -> tuple
         try:
             return _of_files(data, positions, split)
         except UserError as error:
-            reason = str(as_grid).splitlines()[0]
-            raise UserError(
-                f"{error}" + f"\nNor can it be read as a grid: {reason}" * (reason != str(error))
-            ) from error
+            if (reason := str(as_grid).splitlines()[0]) == str(error):
+                raise
+            raise UserError(f"{error}\nNor can it be read as a grid: {reason}") from error
     return _of_files(data, positions, split)
 
 
-def _of_files(data: DictConfig, positions: list[str], split: bool) -> tuple[Clouds, Clouds]:
+def _of_files(data: DataKeys, positions: list[str], split: bool) -> tuple[Clouds, Clouds]:
     for_grids = {
         "axes": data.axes is not None,
         "join": data.join,
@@ -104,30 +106,30 @@ def _of_files(data: DictConfig, positions: list[str], split: bool) -> tuple[Clou
     inputs, targets = list(data.inputs), list(data.targets)
     if not data.path:
         inputs, targets = inputs or ["distance", "normal", "inflow"], targets or ["pressure"]
-    train = clouds_in(path, sources, schema := sources[0].choose(positions, inputs, targets))
+    train = clouds_in(path, sources, schema := sources[0].choose(positions, inputs, targets), data)
     if data.test_path:
-        return train, clouds_in(*open_sources(data.test_path, data, positions), schema)
+        return train, clouds_in(*open_sources(data.test_path, data, positions), schema, data)
     return train.split() if split or len(train) > 1 else (train, replace(train, samples=[]))
 
 
-def _of_grid(data: DictConfig, task: DictConfig) -> tuple[Clouds, Clouds]:
+def _of_grid(data: DataKeys, task: TaskKeys) -> tuple[Clouds, Clouds]:
     train, test = load_examples(data, task)
     return Clouds.of_grid(train), Clouds.of_grid(test)
 
 
-def outline_of_clouds(clouds: Clouds) -> dict[str, Any]:
-    """Fields are listed, because their order is that of the channels."""
+def outline_of_clouds(clouds: Clouds) -> Outline:
+    """Record the schema, and the grid if there is one. Fields are listed, in the order of their channels."""
     schema = clouds.schema._asdict()
     schema |= {side: [list(item) for item in schema[side].items()] for side in ("inputs", "targets")}
     return {"points": schema, "grid": None if clouds.grid is None else outline_of(clouds.grid)}
 
 
-def load_unlabelled_clouds(data: DictConfig, task: DictConfig, outline: dict[str, Any]) -> Clouds:
-    """A run that trained on a grid may also predict for point files."""
+def load_unlabelled_clouds(data: DataKeys, task: TaskKeys, outline: Outline) -> Clouds:
+    """Open samples without targets for a run with this outline. One that trained on a grid takes point files too."""
     stored, positions = outline["points"], stated_positions(data)
     schema = Schema(stored["positions"], stored["dims"], dict(stored["inputs"]), dict(stored["targets"]))
-    if outline["grid"] and positions in ([], [GRID]) and not (data.path and holds_points(data)):
+    if outline["grid"] and positions in ([], [GRID]) and not holds_points(data):
         return Clouds.of_grid(load_unlabelled(data, task, outline["grid"]))
     positions = [] if positions == [GRID] else positions
     schema = schema._replace(positions=positions or schema.positions)
-    return clouds_in(*open_sources(data.path, data, positions), schema, labelled=False)
+    return clouds_in(*open_sources(data.path, data, positions), schema, data, labelled=False)

@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import UserError
-from ..grid.source import MOST_LISTED
-from ..io.arrays import LazyArray
+from ..grid.examples import Examples, channels
+from ..grid.fields import Field
+from ..io.arrays import Arrays, LazyArray, Limit, content_error, missing
 from ..io.readers.meshes import CELL_CENTERS
-from .samples import Column, FileCloud, Schema
+from ..io.transforms import broadcast, with_axis
+from .samples import Cloud, Schema
 
 POSITIONS = ("positions", "position", "pos", "points", "coordinates", "coords", "xyz", "vertices", "nodes", "mesh_pos")
 INPUTS, TARGETS = ("x", "features", "inputs", "input"), ("y", "targets", "target", "outputs", "output")
 MOST_CONSTANTS = 16  # in an array that is the same for all points
 
 
-def groups_in(arrays: dict[str, LazyArray], positions: Sequence[str]) -> Iterator[tuple[str, dict[str, LazyArray]]]:
-    """A file has a sample in each of its groups, if it has no positions at the top and they do."""
+def groups_in(arrays: Arrays, positions: Sequence[str]) -> Iterator[tuple[str, Arrays]]:
+    """Yield the groups that have positions, by name; or the whole file, if it has positions at the top or nowhere."""
     wanted = positions[:1] or POSITIONS
-    groups: dict[str, dict[str, LazyArray]] = {}
+    groups: dict[str, Arrays] = {}
     for name, array in arrays.items():
         group, _, own = name.partition("/")
         groups.setdefault(group, {})[own] = array
@@ -36,13 +38,10 @@ class PointSource:
 
     path: Path
     group: str
-    arrays: dict[str, LazyArray]
+    arrays: Arrays
 
     def error(self, problem: str) -> UserError:
-        content = [f"{name} {array}" for name, array in self.arrays.items()]
-        more = f" and {len(content) - MOST_LISTED} more" * (len(content) > MOST_LISTED)
-        where = f"{self.path}{f', in {self.group},' * bool(self.group)}"
-        return UserError(f"{problem}\n{where} holds: {', '.join(content[:MOST_LISTED]) or 'no array of numbers'}{more}")
+        return content_error(problem, f"{self.path}, in {self.group}," if self.group else self.path, self.arrays)
 
     def usual(self, names: Sequence[str], key: str, taken: Sequence[str] = ()) -> list[str]:
         found = [name for name in names if name in self.arrays and name not in taken]
@@ -51,7 +50,7 @@ class PointSource:
         return found
 
     def choose(self, positions: Sequence[str], inputs: Sequence[str], targets: Sequence[str]) -> Schema:
-        """From the keys, where they are given, and from the usual names."""
+        """Choose the arrays: by the keys where they are given, and otherwise by the usual names."""
         positions = list(positions) or self.usual(POSITIONS, "positions")
         if not positions:
             raise self.error(
@@ -61,36 +60,41 @@ class PointSource:
             )
         inputs = inputs or self.usual(INPUTS, "inputs", [*positions, *targets])
         others = [name for name in self.arrays if name not in (*positions, *inputs)]
-        targets = targets or self.usual(TARGETS, "targets", [*positions, *inputs]) or others * (len(others) == 1)
-        if not targets:
+        targets = targets or self.usual(TARGETS, "targets", [*positions, *inputs])
+        if not (targets := targets or (others if len(others) == 1 else [])):
             raise self.error("it is not clear which arrays are to be predicted. Name them with data.targets.")
         for name in set(targets) & {*inputs, *positions}:
             raise self.error(f"{name} cannot be both given and predicted. Check data.inputs and data.targets.")
-        _, places, columns = self._columns(positions, [*inputs, *targets])
-        given, wanted = ({name: columns[name].shape for name in names} for names in (inputs, targets))
-        return Schema(positions, sum(math.prod(column.shape) for column in places), given, wanted)
+        _, places, fields = self._fields(positions, [*inputs, *targets])
+        given, wanted = ({name: value_shape(fields[name]) for name in names} for names in (inputs, targets))
+        return Schema(positions, channels(places), given, wanted)
 
-    def samples(self, name: str, schema: Schema, labelled: bool) -> list[FileCloud]:
+    def samples(self, name: str, schema: Schema, labelled: bool, limit: Limit) -> list[Cloud]:
+        """Return the samples here, having checked that they fit `schema`."""
         positions = schema.positions
         if positions[0] not in self.arrays and len(positions) == 1 and positions[0] in POSITIONS:
             positions = self.usual(POSITIONS, "positions") or positions  # formats differ in the name
         shapes = schema.inputs | (schema.targets if labelled else {})
-        count, places, columns = self._columns(positions, list(shapes))
-        if (dims := sum(math.prod(column.shape) for column in places)) != schema.dims:
+        count, places, fields = self._fields(positions, list(shapes))
+        if (dims := channels(places)) != schema.dims:
             raise self.error(f"these positions have {dims} coordinates, but the first training sample's {schema.dims}.")
-        for field, column in columns.items():
-            if math.prod(column.shape) != math.prod(shapes[field]):
+        for own, field in fields.items():
+            if (found := field.size("c")) != (first := math.prod(shapes[own])):
                 raise self.error(
-                    f"{field} {column.array} has {math.prod(column.shape)} channel(s), "
-                    f"but {math.prod(shapes[field])} in the first training sample."
+                    f"{own} {field.array} has {found} channel(s), but {first} in the first training sample."
                 )
-            if field in schema.targets and "p" not in column.axes:
-                raise self.error(f"the target {field} {column.array} has no value for each point. Check data.targets.")
-        points = places[0].array.shape[places[0].axes.index("p")]
-        inputs = [columns[field] for field in schema.inputs]
-        targets = [columns[field] for field in schema.targets if labelled]
-        names = [name] if count is None else [f"{name}_{sample}" for sample in range(count)]
-        return [FileCloud(own, self.path, points, sample, places, inputs, targets) for sample, own in enumerate(names)]
+            if own in schema.targets and "x" not in field.axes:
+                raise self.error(f"the target {own} {field.array} has no value for each point. Check data.targets.")
+        (points,) = places[0].grid
+        for own in schema.targets.keys() - fields.keys():
+            fields[own] = self._field(own, missing((points, *schema.targets[own])), "x")
+        inputs = [at_each_point(fields[own], points) for own in schema.inputs] + places
+        targets = [fields[own] for own in schema.targets]
+        examples = Examples(inputs, targets, 0, range(count or 1), range(1), labelled=labelled, limit=limit)
+        return [Cloud(name if count is None else f"{name}_{i}", examples, i) for i in examples.samples]
+
+    def _field(self, name: str, array: LazyArray, leading: str) -> Field:
+        return Field(name, array, leading.ljust(len(array.shape), "c"), self.path)
 
     def _array(self, name: str, keys: str) -> LazyArray:
         if name not in self.arrays:
@@ -99,43 +103,55 @@ class PointSource:
             raise self.error(f"{name} is empty. Leave this file out.")
         return self.arrays[name]
 
-    def _places(self, names: Sequence[str]) -> list[Column]:
-        """One array with the coordinates last, or one for each coordinate."""
+    def _places(self, names: Sequence[str]) -> list[Field]:
+        """Return the positions: one array with the coordinates last, or one for each coordinate."""
         arrays = [self._array(name, "data.positions") for name in names]
         shape = arrays[0].shape
-        channels = len(shape) > 1 and (len(names) == 1 or shape[-1] == 1)
-        leading, dims = len(shape) - channels, len(names) * (shape[-1] if channels else 1)
+        has_channels = len(shape) > 1 and (len(names) == 1 or shape[-1] == 1)
+        leading, dims = (len(shape) - 1, len(names) * shape[-1]) if has_channels else (len(shape), len(names))
         if leading not in (1, 2) or dims > 3 or any(array.shape != shape for array in arrays):
             raise self.error(
                 f"the positions {', '.join(names)} must be (points, dims) or (samples, points, dims) with 1 to 3 dims, "
                 "or an array (points) for each dim. Check data.positions."
             )
-        return [Column(array, "np"[-leading:]) for array in arrays]
+        return [self._field(name, array, "nx"[-leading:]) for name, array in zip(names, arrays)]
 
-    def _columns(
+    def _fields(
         self, positions: Sequence[str], names: Sequence[str]
-    ) -> tuple[int | None, list[Column], dict[str, Column]]:
-        """The length of the axis of samples if there is one, the positions, and the fields."""
+    ) -> tuple[int | None, list[Field], dict[str, Field]]:
+        """Return the length of the axis of samples if there is one, the positions, and the fields."""
         places = self._places(positions)
-        *counts, points = places[0].array.shape[: len(places[0].axes)]
+        *counts, points = places[0].array.shape[: places[0].axes.index("x") + 1]
         arrays = {name: self._array(name, "data.inputs and data.targets") for name in names}
 
         def is_stacked(shape: tuple[int, ...]) -> bool:
-            """A tiny cloud may have as many channels as points."""
+            """Whether the samples come ahead of the points. A tiny cloud may have as many channels as points."""
             return shape[1:2] == (points,) and (shape[0] != points or points > MOST_CONSTANTS or counts == [points])
 
         count = next(iter([*counts, *(a.shape[0] for a in arrays.values() if is_stacked(a.shape))]), None)
-        columns = {}
+        fields = {}
         for name, array in arrays.items():
             first = next(iter(array.shape), 0)
-            axes = "np" if is_stacked(array.shape) else "n" if first == count else "p" if first == points else ""
-            columns[name] = column = Column(array, axes)
-            if ("n" in axes and first != count) or ("p" not in axes and math.prod(column.shape) > MOST_CONSTANTS):
+            axes = "nx" if is_stacked(array.shape) else "n" if first == count else "x" if first == points else ""
+            fields[name] = field = self._field(name, array, axes)
+            if ("n" in axes and first != count) or ("x" not in axes and field.size("c") > MOST_CONSTANTS):
                 cells = CELL_CENTERS in self.arrays and self.arrays[CELL_CENTERS].shape[0] == first
                 remedy = "Check data.inputs and data.targets, or for fields on a grid set data.positions=grid."
                 remedy = f"For values of cells, set data.positions={CELL_CENTERS}." if cells else remedy
-                samples = f"{count} samples of " * (count is not None)
+                samples = "" if count is None else f"{count} samples of "
                 raise self.error(
                     f"{name} {array} does not fit the {samples}{points} points of {positions[0]}. {remedy}"
                 )
-        return count, places, columns
+        return count, places, fields
+
+
+def value_shape(field: Field) -> list[int]:
+    return [field.array.shape[axis] for axis in field.where("c")]
+
+
+def at_each_point(field: Field, points: int) -> Field:
+    """Repeat a field that is the same at all points."""
+    if "x" in field.axes:
+        return field
+    array = with_axis(field.array, len(field.axes), "x", "point")
+    return replace(field, array=broadcast(array, (*field.array.shape, points)), axes=field.axes + "x")

@@ -1,31 +1,26 @@
-"""Writes predictions at points, in the input's order. Only rank 0 touches the output, a rank's share at a time."""
+"""Writes predictions at points, in the input's order, one rank's rows at a time."""
 
-import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
 from ...errors import UserError
-from ...runtime import job
-from ..grid.variables import CHUNK_VALUES, unused
-from ..io.arrays import FILE_LOCK, reason
-from ..io.output import funnel
-from ..io.readers.meshes import MESHES, one_mesh
+from ..grid.examples import with_channels
+from ..io.output import Output
+from ..io.readers.meshes import CELL_CENTERS, MESHES
+from ..io.writers import CHUNK_VALUES, LABELLED, WRITERS, NewArray, Put, new_mesh, unused, write_vector
 from .samples import Cloud, Clouds
-from .sinks import SINKS, Append, Sink
 
 
 def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
-    """Each sample's file. A star stands for its name, and a folder takes files of the input's format."""
+    """Return each sample's file. A star stands for its name, and a folder takes files of the input's format."""
     if not output.suffix and "*" not in output.name:
-        suffixes = [cloud.path.suffix if cloud.path.suffix.lower() in SINKS else ".npz" for cloud in samples]
+        suffixes = [cloud.path.suffix if cloud.path.suffix.lower() in WRITERS else ".npz" for cloud in samples]
         return [output / (cloud.name + suffix) for cloud, suffix in zip(samples, suffixes)]
-    if output.suffix.lower() not in SINKS:
-        raise UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(SINKS)}.")
+    if output.suffix.lower() not in WRITERS:
+        raise UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(WRITERS)}.")
     if output.suffix.lower() in MESHES and len(samples) > 1 and "*" not in output.name:
         raise UserError(
             f"a {output.suffix} file holds one sample, but there are {len(samples):,}. "
@@ -34,89 +29,61 @@ def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
     return [output.with_name(output.name.replace("*", cloud.name)) for cloud in samples]
 
 
-class PointWriter:
-    """A context manager, which all ranks enter and call alike. The files appear when it is left without an error."""
+class PointWriter(Output):
+    """Writes a file for each sample, or one for all.
+
+    In one NetCDF file or zarr store the samples follow each other along the axis `point`, as in CF's contiguous ragged
+    arrays. In the other formats each is a group.
+    """
 
     def __init__(self, output: str | Path, clouds: Clouds) -> None:
-        self.output, self.clouds = Path(output).expanduser(), clouds
-        self.files = output_files(self.output, clouds.samples)
-        self._samples: dict[Path, list[Cloud]] = {}
-        for file, cloud in zip(self.files, clouds.samples):
-            self._samples.setdefault(file, []).append(cloud)
-        self._partial = self.files[0].parent / f".predictions.{os.getpid()}.partial"
-        self._sink: Sink | None = None
+        path = Path(output).expanduser()
+        super().__init__(path, list(dict.fromkeys(output_files(path, clouds.samples))))
+        self.clouds = clouds
+        self._open: int | None = None  # the number of the file
+        self._arrays: dict[str, tuple[Put, int]] = {}  # those being written, with the rows that they have got
 
-    def __enter__(self) -> Self:
-        with job.together(), self._writing():
-            if job.rank() == 0:
-                self._check_free()
-                self._partial.mkdir(parents=True)
-        return self
+    def write(self, index: int, positions: np.ndarray, values: np.ndarray) -> None:
+        """Write a sample, in order. The arrays are this rank's rows of it, which may be none, channels first."""
+        schema, cloud = self.clouds.schema, self.clouds.samples[index]
+        name = unused(schema.positions[0] if len(schema.positions) == 1 else "positions", schema.targets)
+        self.gather(np.moveaxis(positions, 0, -1).reshape(-1, schema.dims), name, partial(self._append, index))
+        for field, channels in with_channels(cloud.examples.targets):
+            rows = np.moveaxis(values[channels], 0, -1).reshape(-1, *schema.targets[field.name])
+            self.gather(rows.astype(np.float32), field.name, partial(self._append, index))
 
-    def write(self, index: int, values: np.ndarray | None) -> None:
-        """`values` is this rank's rows (channel, point) of a sample, if it has a part in it. Samples come in order."""
-        cloud, schema = self.clouds.samples[index], self.clouds.schema
-        with job.together(), self._writing():
-            if job.rank() == 0:
-                self._begin(cloud, self.files[index])
-        for name, channels in schema.target_channels().items():
-            self._write_field(cloud, name, np.empty(0) if values is None else values[channels].T)
+    def _append(self, index: int, rows: np.ndarray, name: str) -> None:
+        cloud, number = self.clouds.samples[index], min(index, len(self.files) - 1)
+        samples = self.clouds.samples if len(self.files) == 1 else [cloud]
+        file = self.folder / self.files[number].name
+        if number != self._open:
+            self._open = number
+            self._open_file(file, samples)
+        if name not in self._arrays:
+            self._arrays[name] = self._create(self._new_array(file, samples, cloud, name, rows)), 0
+        put, start = self._arrays.pop(name)
+        put((slice(start, start + len(rows)),), rows)
+        if start + len(rows) < (self._points if file.suffix.lower() in LABELLED else cloud.points):
+            self._arrays[name] = put, start + len(rows)
 
-    def _begin(self, cloud: Cloud, file: Path) -> None:
-        schema = self.clouds.schema
-        with one_mesh():
-            if self._sink is None or self._sink.path.name != file.name:
-                self._close()
-                self._sink = SINKS[file.suffix.lower()](self._partial / file.name, self._samples[file], schema)
-            name = unused(schema.positions[0] if len(schema.positions) == 1 else "positions", schema.targets)
-            append = self._sink.array(cloud, name, (cloud.points, schema.dims), np.dtype("f8"))
-            for start in range(0, cloud.points, CHUNK_VALUES):
-                append(cloud.positions(slice(start, min(start + CHUNK_VALUES, cloud.points))).T)
+    def _open_file(self, file: Path, samples: Sequence[Cloud]) -> None:
+        self.opened.close()
+        writer, source = WRITERS[file.suffix.lower()], samples[0].path
+        if writer is new_mesh and source.suffix.lower() in MESHES:
+            writer = partial(new_mesh, like=source, on_cells=self.clouds.schema.positions == [CELL_CENTERS])
+        self._create = self.opened.enter_context(writer(file))
+        counts = np.array([cloud.points for cloud in samples])
+        self._points, self._taken = int(counts.sum()), {"sample", "point", "point_count"}
+        if file.suffix.lower() in LABELLED:
+            write_vector(self._create, "sample", "sample", np.array([cloud.name for cloud in samples]), {})
+            write_vector(self._create, "point_count", "sample", counts, {"sample_dimension": "point"})
 
-    def _write_field(self, cloud: Cloud, name: str, rows: np.ndarray) -> None:
-        shape = self.clouds.schema.targets[name]
-        append: Append | None = None
-
-        def consume(block: np.ndarray, _: None) -> None:
-            nonlocal append
-            assert self._sink
-            with self._writing():
-                append = append or self._sink.array(cloud, name, (cloud.points, *shape), block.dtype)
-                append(block.reshape(-1, *shape))
-
-        funnel(rows, None, consume)
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        try:
-            if not failure:  # otherwise no message: the other ranks may be gone
-                with job.together(), self._writing(), one_mesh():
-                    if job.rank() == 0:
-                        self._close()
-                        self._check_free()
-                        for file in self._samples:
-                            (self._partial / file.name).rename(file)
-        finally:
-            if job.rank() == 0:
-                with FILE_LOCK, suppress(Exception):  # what stopped the writing may well stop this too
-                    self._close()
-                shutil.rmtree(self._partial, ignore_errors=True)
-
-    def _close(self) -> None:
-        sink, self._sink = self._sink, None
-        if sink:
-            sink.close()
-
-    def _check_free(self) -> None:
-        for file in filter(os.path.lexists, self._samples):
-            raise UserError(f"{file} already exists. Give another output, or remove this one.")
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            with FILE_LOCK:
-                yield
-        except UserError:
-            raise
-        except Exception as error:  # the libraries follow no common type
-            cause = getattr(error, "strerror", None) or reason(error)
-            raise UserError(f"cannot write {self.output}: {cause}. Check the folder and its free space.") from error
+    def _new_array(self, file: Path, samples: Sequence[Cloud], cloud: Cloud, name: str, rows: np.ndarray) -> NewArray:
+        if file.suffix.lower() in LABELLED:
+            name, points = unused(name.replace("/", "_"), self._taken), self._points
+            self._taken.add(name)
+        else:
+            name, points = f"{cloud.name}/{name}" if len(samples) > 1 else name, cloud.points
+        channels = {f"{name}_channel_{i + 1}" if i else f"{name}_channel": n for i, n in enumerate(rows.shape[1:])}
+        chunks = [min(points, CHUNK_VALUES // 4), *channels.values()]
+        return NewArray(name, {"point": points, **channels}, rows.dtype, chunks=chunks)

@@ -9,14 +9,14 @@ and the pressure coefficient is 1 - u^2 - v^2. A point follows from its number, 
 
 import numpy as np
 
-from ..io.arrays import LazyArray, Region
+from ..io.arrays import Arrays, LazyArray
 
 GOLDEN = (5**0.5 - 1) / 2
 COUNTS = (1.0, 0.77, 1.23)  # few, so that samples of a batch are computed together
 
 
-def cylinder_arrays(sample: int, points: int) -> dict[str, LazyArray]:
-    """A cylinder of random place and size, with about `points` points, which crowd toward its wall."""
+def cylinder_arrays(sample: int, points: int) -> Arrays:
+    """Return the flow past a cylinder of random place and size, at about `points` points that crowd its wall."""
     draw = np.random.default_rng(sample).uniform
     count, centre = max(1, round(points * COUNTS[sample % len(COUNTS)])), complex(*draw(0.35, 0.65, 2))
     radius, inflow, turn = draw(0.08, 0.2), np.exp(1j * draw(-0.6, 0.6)), draw()
@@ -36,10 +36,7 @@ def cylinder_arrays(sample: int, points: int) -> dict[str, LazyArray]:
         }
 
     def array(name: str, *channels: int) -> LazyArray:
-        def read(region: Region) -> np.ndarray:
-            return fields(region[0])[name][:, *region[1:]]
-
-        return LazyArray((count, *channels), read)
+        return LazyArray((count, *channels), lambda region: fields(region[0])[name][:, *region[1:]])
 
     arrays = {name: array(name, *empty.shape[1:]) for name, empty in fields(slice(0)).items()}
     return arrays | {"inflow": LazyArray((1, 2), np.array([[inflow.real, inflow.imag]]).__getitem__)}

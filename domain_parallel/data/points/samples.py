@@ -1,8 +1,7 @@
-"""Samples of any number of points, from point files or from a grid."""
+"""Samples of any number of points. Each is an example on a grid of its own, whose last inputs are its positions."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import UserError
-from ..grid.examples import Block, Examples, finite
-from ..io.arrays import LazyArray, reading
+from ..grid.examples import Block, Examples
+from ..grid.fields import Field
+from ..io.arrays import Arrays, LazyArray, Region
 from ..io.readers.meshes import one_mesh
-from ..slabs import bounds
 
 Shapes = dict[str, list[int]]  # by name, the shape of a field's value at one point
 
@@ -26,128 +25,78 @@ class Schema(NamedTuple):
     inputs: Shapes
     targets: Shapes
 
-    @property
-    def in_channels(self) -> int:
-        return sum(map(math.prod, self.inputs.values()))
 
-    @property
-    def out_channels(self) -> int:
-        return sum(map(math.prod, self.targets.values()))
+class Cloud(NamedTuple):
+    """One sample. A file's has a grid of one axis, and a grid of more axes gives its points in row-major order."""
 
-    def target_channels(self) -> dict[str, slice]:
-        ends = np.cumsum([math.prod(shape) for shape in self.targets.values()]).tolist()
-        return {name: slice(start, stop) for name, start, stop in zip(self.targets, [0, *ends], ends)}
-
-
-@dataclass(frozen=True)
-class Cloud(ABC):
     name: str  # unique in its data set, and fit for a file
-    path: Path
-    points: int
-
-    def cut(self, pieces: int) -> list[int]:
-        return bounds(self.points, pieces)
-
-    @abstractmethod
-    def positions(self, rows: slice) -> np.ndarray:
-        """(dim, point), in float64."""
-
-    @abstractmethod
-    def read(self, rows: slice) -> Block:
-        """(1, channel, point), with NaN for missing values. The inputs end with the positions."""
-
-
-class Column(NamedTuple):
-    """An array, which has an axis of samples if `axes` has n, then one of points if it has p, and then channels."""
-
-    array: LazyArray
-    axes: str
+    examples: Examples
+    number: int  # among those
 
     @property
-    def shape(self) -> list[int]:
-        return list(self.array.shape[len(self.axes) :])
+    def path(self) -> Path:
+        return self.examples.path
 
-    def read(self, sample: int, rows: slice) -> np.ndarray:
-        count, width = rows.stop - rows.start, math.prod(self.shape)
-        if not count:
-            return np.empty((width, 0))
-        leading = [slice(sample, sample + 1) if axis == "n" else rows for axis in self.axes]
-        values = np.reshape(self.array.read((*leading, *(slice(0, n) for n in self.shape))), (-1, width))
-        return np.broadcast_to(values.T, (width, count))
-
-
-@dataclass(frozen=True)
-class FileCloud(Cloud):
-    sample: int  # along the axis n
-    places: Sequence[Column]
-    inputs: Sequence[Column]
-    targets: Sequence[Column]
-
-    def _values(self, columns: Sequence[Column], rows: slice) -> np.ndarray:
-        parts = [np.empty((0, rows.stop - rows.start)), *(column.read(self.sample, rows) for column in columns)]
-        return finite(np.concatenate(parts, dtype=np.float64))
-
-    def positions(self, rows: slice) -> np.ndarray:
-        with reading(self.path):
-            values = self._values(self.places, rows)
-        if len(bad := np.flatnonzero(np.isnan(values).any(0))):
-            raise UserError(f"point {rows.start + bad[0]} of {self.name} in {self.path} has no finite position.")
-        return values
-
-    def read(self, rows: slice) -> Block:
-        with reading(self.path), one_mesh():
-            given = np.concatenate([self._values(self.inputs, rows), self.positions(rows)])
-            return Block(given[None], self._values(self.targets, rows)[None], 0.0)
-
-
-@dataclass(frozen=True)
-class GridCloud(Cloud):
-    """The points i / n of an example on a grid, in row-major order. It is cut like the grid, between rows."""
-
-    examples: Examples
-    index: int
-
-    def cut(self, pieces: int) -> list[int]:
-        return [bound * math.prod(self.examples.grid[1:]) for bound in bounds(self.examples.grid[0], pieces)]
-
-    def positions(self, rows: slice) -> np.ndarray:
-        grid = self.examples.grid
-        return np.array(np.unravel_index(np.arange(rows.start, rows.stop), grid)) / np.array(grid)[:, None]
-
-    def read(self, rows: slice) -> Block:
-        rest = self.examples.grid[1:]
-        region = slice(rows.start // math.prod(rest), rows.stop // math.prod(rest)), *(slice(0, n) for n in rest)
-        given, target = (
-            values.reshape(*values.shape[:2], rows.stop - rows.start)
-            for values in self.examples.read([self.index], region)[:2]  # type: ignore[union-attr]
-        )
-        return Block(np.concatenate([given, self.positions(rows)[None]], 1), target, 0.0)
+    @property
+    def points(self) -> int:
+        return math.prod(self.examples.grid)
 
 
 @dataclass(frozen=True)
 class Clouds:
+    """A data set of points. It is read like `Examples`, so long as the samples of a batch have equally many points."""
+
     path: Path
     samples: Sequence[Cloud]
     schema: Schema
     grid: Examples | None = None  # if the points are those of a grid
-    holds: dict[str, LazyArray] = field(default_factory=dict)  # the first sample's arrays
+    holds: Arrays = field(default_factory=dict)  # the first sample's arrays
 
     @classmethod
     def of_grid(cls, examples: Examples) -> "Clouds":
-        path, points = examples.inputs[0].path, math.prod(examples.grid)
+        """Take each example for a cloud of the points i / n."""
+        grid = examples.grid
+
+        def positions(region: Region) -> np.ndarray:
+            axes = [np.arange(*part.indices(n)) / n for part, n in zip(region[1:], grid)]
+            return np.stack(np.meshgrid(*axes, indexing="ij"))[region[0]]
+
+        places = Field("positions", LazyArray((len(grid), *grid), positions), "c" + "x" * len(grid), examples.path)
+        located = replace(examples, inputs=[*examples.inputs, places], area=None)
         inputs, targets = (
-            {own.name: [own.size("c")] * ("c" in own.axes) for own in side}
+            {own.name: [own.size("c")] if "c" in own.axes else [] for own in side}
             for side in (examples.inputs, examples.targets)
         )
-        samples = [GridCloud(f"sample_{index}", path, points, examples, index) for index in range(len(examples))]
-        return cls(path, samples, Schema(["positions"], len(examples.grid), inputs, targets), examples)
+        samples = [Cloud(f"sample_{index}", located, index) for index in range(len(examples))]
+        return cls(examples.path, samples, Schema([places.name], len(grid), inputs, targets), examples)
 
     def __len__(self) -> int:
         return len(self.samples)
 
+    def example(self, index: int) -> Examples:
+        """Return the examples that tell the fields and the grid of this sample."""
+        return self.samples[index].examples
+
+    def read_steps(self, indices: Sequence[int], region: Region) -> Iterator[Block]:
+        """Yield the one block of these samples, having checked their positions."""
+        blocks = []
+        for cloud in (self.samples[index] for index in indices):
+            with one_mesh():
+                blocks.append(cloud.examples.read([cloud.number], region))
+            if len(bad := np.flatnonzero(np.isnan(blocks[-1].input[0, -self.schema.dims :]).any(0))):
+                point = region[0].start + bad[0]
+                raise UserError(f"point {point} of {cloud.name} in {cloud.path} has no finite position.")
+        given, target, offset = zip(*blocks)
+        yield Block(
+            np.concatenate(given), np.concatenate(target), np.concatenate(offset) if np.ndim(offset[0]) else 0.0
+        )
+
     def split(self) -> tuple["Clouds", "Clouds"]:
-        """Holds out the last fifth."""
+        """Hold out the last fifth."""
         if len(self) < 2:
             raise UserError(f"{self.path} holds one sample, so none can be held out. Give data.test_path, or a folder.")
         cut = len(self) * 4 // 5
         return replace(self, samples=self.samples[:cut]), replace(self, samples=self.samples[cut:])
+
+
+Dataset = Examples | Clouds

@@ -1,19 +1,33 @@
 """What the loop, the scoring, `predict` and the report know of a task and its data."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from ...data.statistics import Statistics
+from ...data.batches import Batch
+from ...data.inspection import Row
+from ...data.outline import Outline
+from ...data.points.samples import Dataset
+from ...data.slabs import Slabs
+from ...data.statistics import Statistics, compute_statistics
+from ...errors import UserError
+from ..config.schema import Config
+from ..trained import Trained
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AnyBatch = TypeVar("AnyBatch")
-Row = tuple[str, str]  # a label and plain text, for the terminal and the report
+MakeTensor = Callable[[tuple[int, ...]], Tensor]  # from a global shape
+Summary = dict[str, float | list[float | None] | None]
 
 
 @dataclass(frozen=True)
@@ -29,63 +43,97 @@ class Section:
 
 @dataclass(frozen=True)
 class Results:
-    summary: dict[str, Any]  # for summary.json
+    summary: Summary  # for summary.json
     rows: list[Row]
     sections: list[Section]  # the first one's drawing is also the run's picture
 
 
 class Task(ABC, Generic[AnyBatch]):
-    """A task on the training and test examples, or on a new file for a trained run. `opening.open_task` makes one.
+    """A task on the training and test examples, or on a new file for a trained run. `build.open_task` makes one.
 
     Only `compute_statistics`, `read`, `loss`, `evaluate` and `predict` may communicate, and all ranks call them alike.
     """
 
-    statistics: Statistics  # neutral, until the trainer sets them
-    history: int = 0  # the value of `task.history`, which the data settles where the configuration has null
+    examples: Dataset  # to train on, or to predict for
+    test: Dataset
 
-    @abstractmethod
+    def __init__(self, config: Config, mesh: DeviceMesh, trained: Trained | None) -> None:
+        """Finish a task whose `examples` and `test` are open."""
+        if (speeds := config.mesh.speeds) is not None and len(speeds) != mesh.size():
+            raise UserError(f"mesh.speeds={list(speeds)} must have a number for each of the {mesh.size()} rank(s).")
+        self.config, self.trained, self.slabs = config, trained, Slabs(mesh, config.mesh.align, speeds)
+        self.history = self.examples.example(0).history  # which the data settles where `task.history` is null
+        self.statistics = trained.statistics if trained else Statistics.neutral(self.examples.example(0))
+        self.examples_at_once = math.ceil(config.train.batch_size / config.train.accumulate)
+
     def __len__(self) -> int:
-        """The number of examples to train on, or to predict for."""
+        return len(self.examples)
+
+    def compute_statistics(self) -> Statistics:
+        return compute_statistics(self.examples, self.slabs)
+
+    def describe(self) -> list[Row]:
+        """Say how the data was understood and is cut."""
+        (fields, cuts), mesh = self.describe_examples(), self.slabs.mesh
+        rows = [("data", str(self.examples.path)), *fields]
+        if (missing := self.statistics.missing) and not self.trained:
+            rows.append(("missing", f"{100 * missing:.3g}% of the values, left out of statistics, loss and scores"))
+        counts = "to predict" if self.trained else f"to train on, {len(self.test):,} to test on"
+        if self.config.mesh.replicas > 1:
+            cuts += f"; batch cut in {self.config.mesh.replicas}"
+        return [*rows, ("examples", f"{len(self):,} {counts}"), ("ranks", f"{mesh.size()} on {mesh.device_type}{cuts}")]
+
+    def in_batches(self, examples: Dataset, indices: Sequence[int]) -> Iterator[tuple[Sequence[int], AnyBatch]]:
+        """Yield these examples as many at a time as training takes, with their indices."""
+        size = self.examples_at_once
+        parts = [indices[start : start + size] for start in range(0, len(indices), size)]
+        with closing(self.read(parts, examples)) as batches:
+            yield from zip(parts, batches)
+
+    def restored(self, output: Tensor, batch: Batch) -> np.ndarray:
+        """Return this rank's slab of a prediction for `batch`, in the data's units. A model may return another cut."""
+        slab = torch.empty_like(batch.target).copy_(output).to_local()  # type: ignore[attr-defined]
+        values = slab.cpu().double().numpy().reshape(batch.slab.target.shape)
+        return self.statistics.target.restore(values) + batch.slab.offset
 
     @abstractmethod
-    def sizes(self) -> dict[str, Any]:
-        """Facts of the data, in JSON's types, that a run's checkpoints record and that may not change."""
+    def sizes(self) -> dict[str, int | list[int]]:
+        """Return the facts of the data that a run's checkpoints record, and that may not change."""
 
     @abstractmethod
-    def outline(self) -> dict[str, Any]:
-        """What `predict` must know of the training data, in JSON's types. It comes back as `Trained.outline`."""
+    def outline(self) -> Outline:
+        """Return what `predict` must know of the training data. It comes back as `Trained.outline`."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Names the fields and their sizes. All ranks must find the same."""
+        """Name the fields and their sizes. All ranks must find the same."""
 
     @abstractmethod
-    def describe(self) -> list[Row]:
-        """How the data was understood and is cut."""
+    def describe_examples(self) -> tuple[list[Row], str]:
+        """Return rows on the fields, and a clause on how an example is cut."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """A plain model, with the initial weights of the run's seed."""
+        """Build a plain model, with the initial weights of the run's seed."""
 
     @abstractmethod
-    def compute_statistics(self) -> Statistics: ...
+    def read(
+        self, batches: Iterable[Sequence[int]], examples: Dataset | None = None
+    ) -> Generator[AnyBatch, None, None]:
+        """Yield a batch for each list of indices into `examples`. It may read ahead, so it draws no random numbers."""
 
     @abstractmethod
-    def read(self, batches: Iterable[Sequence[int]]) -> Generator[AnyBatch, None, None]:
-        """A batch for each list of indices. It may read ahead, so it draws no random numbers."""
-
-    @abstractmethod
-    def blank(self, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> AnyBatch:
-        """A batch that `loss` accepts, with nothing read: `tensor` makes each of its tensors from a global shape."""
+    def blank(self, size: int, tensor: MakeTensor) -> AnyBatch:
+        """Make a batch that `loss` accepts, with nothing read."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: AnyBatch) -> Tensor:
-        """The mean over the batch's examples."""
+        """Return the mean over the batch's examples."""
 
     @abstractmethod
     def evaluate(self, model: nn.Module) -> Results:
-        """Scores the test examples. The caller has turned training and gradients off, here and for `predict`."""
+        """Score the test examples. The caller has turned training and gradients off, here and for `predict`."""
 
     @abstractmethod
     def predict(self, model: nn.Module, output: str, progress: Callable[[int], None]) -> None:
-        """Writes the predictions for all examples, and tells `progress` how many are done."""
+        """Write the predictions for all examples, and tell `progress` how many are done."""

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from omegaconf import DictConfig
 from torch.distributed.device_mesh import DeviceMesh
 
 from ... import init_mesh
@@ -11,7 +10,7 @@ from ...data.points.cloud_loading import FOR_POINTS, holds_points
 from ...errors import UserError
 from ...runtime import job
 from ..checkpoint import resume
-from ..config.compose import domain_shape, on_points
+from ..config.schema import Config, domain_shape, on_points
 from ..trained import Trained
 from .base import Task
 from .diffusion import Diffusion
@@ -19,9 +18,9 @@ from .grid import GridTask
 from .points import PointTask
 
 
-def build_mesh(config: DictConfig) -> DeviceMesh:
-    """The mesh of the `mesh` keys. Where they leave the domain open, it takes all the ranks that there are."""
-    domain, data, shape = config.mesh.domain, config.mesh.data, domain_shape(config)
+def build_mesh(config: Config) -> DeviceMesh:
+    """Build the mesh of the `mesh` keys. Where they leave the domain open, it takes all the ranks that there are."""
+    domain, data, shape = config.mesh.domain, config.mesh.replicas, domain_shape(config)
     if domain is None and not config.mesh.ranks:
         domain = max(1, job.size() // data)
         shape = (domain,)
@@ -33,20 +32,20 @@ def build_mesh(config: DictConfig) -> DeviceMesh:
     return init_mesh(domain=shape, data=data)
 
 
-def open_task(config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> Task[Any]:
-    """Opens the files, but reads no field and sends nothing. With `trained`, `data.path` is a file to predict for."""
+def open_task(config: Config, mesh: DeviceMesh, trained: Trained | None = None) -> Task[Any]:
+    """Open the files, but read no field and send nothing. With `trained`, `data.path` is a file to predict for."""
     if on_points(config):
         return PointTask(config, mesh, trained)
     try:
         return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained)
     except UserError as error:
-        if trained or not (config.data.path and holds_points(config.data)):
+        if trained or not holds_points(config.data):
             raise
         raise UserError(f"{error}\nThe data seem to be points. For those, use {FOR_POINTS}.") from error
 
 
 def check_same_data(task: Task[Any]) -> None:
-    """On several nodes, one path may name different files."""
+    """Check that all ranks found the same fields: on several nodes, one path may name different files."""
     seen = job.collect(task.fingerprint())
     for rank, fields in enumerate(seen):
         if fields != seen[0]:
@@ -56,8 +55,8 @@ def check_same_data(task: Task[Any]) -> None:
             )
 
 
-def check_same_keys(config: DictConfig) -> None:
-    """Each node has a command line of its own. Only paths may differ."""
+def check_same_keys(config: Config) -> None:
+    """Check that the ranks' keys differ only in paths: each node has a command line of its own."""
     seen = job.collect(resume.describe(config, {})["config"])
     for rank, own in enumerate(seen):
         for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir", "predict.output")):

@@ -8,11 +8,9 @@ of the input's derivative in t, so sampling integrates the network's output from
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -20,6 +18,7 @@ from ... import shard_alike
 from ...data.batches import Batch
 from ...devices import upload
 from ...ops.random_bits import as_unit, random_bits
+from ..config.schema import Config
 from ..model import takes_condition
 from ..trained import Trained
 from .grid import GridTask, Predictor
@@ -30,7 +29,7 @@ LARGEST_SIGMA = 80
 
 
 def network(model: nn.Module, given: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
-    """Any model sees each example's noise level as its last channel, and one that takes a condition as that too."""
+    """Call the model with each example's noise level as its last channel, and as its condition if it takes one."""
     level = sigma.log() / 4
     channel = torch.ones_like(noisy[:, :1]) * per_example(level, noisy)
     x = torch.cat([given, noisy, channel], 1)
@@ -42,7 +41,7 @@ def per_example(values: Tensor, like: Tensor) -> Tensor:
 
 
 def sample(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, steps: int) -> Tensor:
-    """Adams-Bashforth's rule of second order, with one call of `velocity(x, t)` a step. Steps shrink towards t = 0."""
+    """Integrate `velocity(x, t)` by Adams-Bashforth's rule of second order, in steps that shrink towards t = 0."""
     angles = [math.atan(LARGEST_SIGMA) * (1 - step / steps) ** 2 for step in range(steps + 1)]
     x, before = noise, None
     for angle, next_angle in itertools.pairwise(angles):
@@ -53,11 +52,11 @@ def sample(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, steps: in
 
 
 class Diffusion(GridTask):
-    def __init__(self, config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> None:
+    def __init__(self, config: Config, mesh: DeviceMesh, trained: Trained | None = None) -> None:
         super().__init__(config, mesh, trained)
         self.members = config.task.members
 
-    def build_model(self, **facts: Any) -> nn.Module:
+    def build_model(self, **facts: int) -> nn.Module:
         channels = self.examples.in_channels + self.examples.out_channels + 1
         return super().build_model(in_channels=channels, conditions=1, **facts)
 
@@ -73,7 +72,7 @@ class Diffusion(GridTask):
     def predictor(self, model: nn.Module, batch: Batch, places: Sequence[tuple[int, int]], member: int) -> Predictor:
         size, grid, steps = len(places), batch.target.shape[2:], itertools.count()
         absent = np.broadcast_to(np.isnan(batch.slab.offset), batch.slab.target.shape)
-        missing = self.slabs.join(absent, size, grid).bool()
+        missing = self.slabs.start(absent, size, grid)().bool()
 
         def predict(given: Tensor) -> Tensor:
             def velocity(x: Tensor, angle: float) -> Tensor:
@@ -88,14 +87,13 @@ class Diffusion(GridTask):
         return predict
 
     def _noise(self, places: Sequence[tuple[int, int]], shape: Sequence[int], member: int, step: int) -> Tensor:
-        """A function of the seed, the member, the step, the example and the point: not of the mesh or the batch."""
+        """Draw noise that follows from the seed, member, step, example and point, but not the mesh or the batch."""
         region = self.slabs.region(shape[1:])
         counters = np.ravel_multi_index(np.ix_(range(shape[0]), *(range(p.start, p.stop) for p in region)), shape)
         own = places[self.slabs.rows(len(places))]
         noise = np.empty((len(own), *counters.shape), np.float32)
         for row, place in zip(noise, own):
             key = np.random.default_rng([self.config.seed, member, step, *place]).integers(1 << 62)
-            row[...] = torch.special.ndtri(
-                as_unit(random_bits(int(key), torch.tensor(0), torch.tensor(counters)))
-            ).numpy()
-        return self.slabs.join(noise, len(places), shape[1:])
+            bits = random_bits(int(key), torch.tensor(0), torch.tensor(counters))
+            row[...] = torch.special.ndtri(as_unit(bits)).numpy()
+        return self.slabs.start(noise, len(places), shape[1:])()

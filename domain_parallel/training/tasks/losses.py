@@ -9,12 +9,12 @@ from ... import reduce_together
 
 
 def mean_square(error: Tensor, weight: Tensor) -> Tensor:
-    """The mean over a batch of each example's weighted mean square."""
+    """Return the mean over a batch of each example's weighted mean square."""
     return _over_weight((error.square() * weight).sum(_within(error)), weight).mean()
 
 
 def sobolev_norm(error: Tensor, gradient_weight: float, weight: Tensor, periodic: Sequence[bool]) -> Tensor:
-    """The mean over a batch of each example's weighted root mean square.
+    """Return the mean over a batch of each example's weighted root mean square.
 
     With `gradient_weight`, the squares of the differences between neighbouring points count as well, which holds a
     model to the small scales. The root keeps a few hard examples from outweighing all others.

@@ -1,15 +1,13 @@
 """Regression of values at the points of clouds or meshes."""
 
-import math
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -18,25 +16,25 @@ from domain_parallel.models import POINT_MODELS
 from ... import ShardTensor, partition
 from ...comm.collectives import start_all_reduce
 from ...comm.mesh import mesh_info
+from ...data.batches import CloudGroup, blank_batch, read_batch, start_groups
 from ...data.grid.examples import Block
-from ...data.inspection import understood
-from ...data.io.arrays import Limit
-from ...data.io.writers import STORES
+from ...data.inspection import Row, point_rows
+from ...data.io.writers import LABELLED
+from ...data.outline import Outline
 from ...data.points.cloud_loading import FOR_POINTS, load_clouds, load_unlabelled_clouds, outline_of_clouds
 from ...data.points.cloud_writing import PointWriter
-from ...data.points.samples import Clouds
-from ...data.points.shares import CloudGroup, Shares
-from ...data.statistics import Scaler, Statistics
+from ...data.points.samples import Clouds, Dataset
+from ...data.prefetch import read_ahead
+from ...data.slabs import Slabs
 from ...data.writing import PredictionWriter
 from ...errors import UserError
-from ...runtime import job
+from ..config.schema import Config
 from ..model import FieldToField, model_for
 from ..trained import Trained
-from .base import Results, Row, Task
+from .base import MakeTensor, Results, Task
 from .losses import sobolev_norm
-from .point_results import PointScorer
-
-Predicted = dict[int, tuple[Block, np.ndarray]]  # by index: this rank's rows of a sample, and of its prediction
+from .scores import Scorer
+from .views import point_views
 
 
 class PointsToPoints(FieldToField):
@@ -56,69 +54,61 @@ def is_local(model: nn.Module) -> bool:
 
 
 class PointTask(Task[list[CloudGroup]]):
-    def __init__(self, config: DictConfig, mesh: DeviceMesh, trained: Trained | None = None) -> None:
-        self.config, self.trained, self.shares = config, trained, Shares(mesh, Limit(config.data.limit_gb))
+    """The mesh axis `data` deals out whole samples, and `domain` cuts each."""
+
+    examples: Clouds
+    test: Clouds
+
+    def __init__(self, config: Config, mesh: DeviceMesh, trained: Trained | None = None) -> None:
         if config.model.name not in (*POINT_MODELS, "custom"):
             raise UserError(f"model={config.model.name} needs a grid. With data.positions, use {FOR_POINTS}.")
         if trained:
             if config.predict.steps > 1:
                 raise UserError("steps is for a forecast, and this run is a regression at points.")
-            self.clouds = self.test = load_unlabelled_clouds(config.data, config.task, trained.outline)
+            self.examples = self.test = load_unlabelled_clouds(config.data, config.task, trained.outline)
         else:
-            self.clouds, self.test = load_clouds(config.data, config.task)
-        self.schema = schema = self.clouds.schema
-        self.widths = schema.in_channels + schema.dims, schema.out_channels
-        given, wanted = (Scaler(np.zeros(n), np.ones(n)) for n in self.widths)
-        self.statistics = trained.statistics if trained else Statistics(given, wanted, 0)
+            self.examples, self.test = load_clouds(config.data, config.task)
+        super().__init__(config, mesh, trained)
+        self.replica, self.dims, first = Slabs(mesh["domain"]), self.examples.schema.dims, self.examples.example(0)
+        self.widths = {
+            "in_channels": first.in_channels - self.dims,
+            "out_channels": first.out_channels,
+            "dims": self.dims,
+        }
 
-    def __len__(self) -> int:
-        return len(self.clouds)
+    def sizes(self) -> dict[str, int | list[int]]:
+        return {"examples": len(self), "points": sum(cloud.points for cloud in self.examples.samples), **self.widths}
 
-    def sizes(self) -> dict[str, Any]:
-        sizes = {name: getattr(self.schema, name) for name in ("in_channels", "out_channels", "dims")}
-        return {"examples": len(self), "points": sum(cloud.points for cloud in self.clouds.samples), **sizes}
-
-    def outline(self) -> dict[str, Any]:
-        return outline_of_clouds(self.clouds)
+    def outline(self) -> Outline:
+        return outline_of_clouds(self.examples)
 
     def fingerprint(self) -> str:
-        counts = [cloud.points for clouds in (self.clouds, self.test) for cloud in clouds.samples]
-        fields = ", ".join(
-            f"{name} {tuple(shape)}" for name, shape in (self.schema.inputs | self.schema.targets).items()
-        )
-        return (
-            f"{fields} at {sum(counts)} points (checksum of the samples' counts: {zlib.crc32(repr(counts).encode())})"
-        )
+        schema, counts = self.examples.schema, [cloud.points for cloud in (*self.examples.samples, *self.test.samples)]
+        fields = ", ".join(f"{name} {tuple(shape)}" for name, shape in (schema.inputs | schema.targets).items())
+        checksum = zlib.crc32(repr(counts).encode())
+        return f"{fields} at {sum(counts)} points (checksum of the samples' counts: {checksum})"
 
-    def describe(self) -> list[Row]:
-        mesh, missing = self.shares.slabs.mesh, self.statistics.missing
-        rows = [("data", str(self.clouds.path)), *understood(self.clouds, self.test)]
-        if missing and not self.trained:
-            rows.append(("missing", f"{100 * missing:.3g}% of the values, left out of statistics, loss and scores"))
-        counts = "to predict" if self.trained else f"to train on, {len(self.test):,} to test on"
-        cuts = f"; each sample's points cut in {self.shares.pieces}" * (self.shares.pieces > 1)
-        cuts += f"; batch cut in {self.shares.replicas}" * (self.shares.replicas > 1)
-        return [*rows, ("examples", f"{len(self):,} {counts}"), ("ranks", f"{mesh.size()} on {mesh.device_type}{cuts}")]
+    def describe_examples(self) -> tuple[list[Row], str]:
+        pieces = self.replica.mesh.size()
+        return point_rows(self.examples, self.test), f"; each sample's points cut in {pieces}" if pieces > 1 else ""
 
     def build_model(self) -> nn.Module:
-        facts = {name: getattr(self.schema, name) for name in ("in_channels", "out_channels", "dims")}
-        model = model_for(self.config, facts)
+        model = model_for(self.config, self.widths)
         return PointsToPoints(model.module, model.out_channels, True) if isinstance(model, FieldToField) else model
 
-    def compute_statistics(self) -> Statistics:
-        return self.shares.statistics(self.clouds)
+    def read(
+        self, batches: Iterable[Sequence[int]], examples: Dataset | None = None
+    ) -> Generator[list[CloudGroup], None, None]:
+        clouds = examples or self.examples
+        return read_ahead(lambda own: start_groups(clouds, own, self.slabs, self.replica, self.statistics), batches)
 
-    def read(self, batches: Iterable[Sequence[int]]) -> Generator[list[CloudGroup], None, None]:
-        return self.shares.prefetch(self.clouds, batches, self.statistics)
-
-    def blank(self, size: int, tensor: Callable[[tuple[int, ...]], Tensor]) -> list[CloudGroup]:
-        points = max(cloud.points for cloud in self.clouds.samples)
-        given, target, known = (tensor((size, width, points)) for width in (*self.widths, self.widths[1]))
-        return [CloudGroup(given, target, known, 1.0)]
+    def blank(self, size: int, tensor: MakeTensor) -> list[CloudGroup]:
+        points = max(cloud.points for cloud in self.examples.samples)
+        return [CloudGroup(blank_batch(self.examples.example(0), size, [points], tensor), [], 1.0)]
 
     def _apply(self, model: nn.Module, given: Tensor) -> Tensor:
-        """From (sample, channel, point) to the same, with the points in the order and the cut that they came in."""
-        given, split = given.mT, self.schema.in_channels
+        """Map (sample, channel, point) to the same, with the points in the order and the cut that they came in."""
+        given, split = given.mT, self.widths["in_channels"]
         orders = [partition(own[:, split:]) for own in given] if is_local(model) else []
         if orders:
             given = torch.stack([order.apply(own) for order, own in zip(orders, given)])
@@ -127,60 +117,56 @@ class PointTask(Task[list[CloudGroup]]):
 
     def loss(self, model: nn.Module, batch: list[CloudGroup]) -> Tensor:
         first, *others = (
-            sobolev_norm(self._apply(model, group.input) - group.target, 0, group.known, [False]) * group.weight
-            for group in batch
+            sobolev_norm(self._apply(model, own.input) - own.target, 0, own.weight, [False]) * weight
+            for own, _, weight in batch
         )
-        loss = sum(others, first)
-        if self.shares.replicas == 1 or not any(group.blocks for group in batch):
+        loss, mesh = sum(others, first), mesh_info(self.slabs.mesh)
+        if mesh.data_axis is None or self.config.mesh.replicas == 1 or not batch[0].indices:
             return loss
         # Gradients are averaged over the replicas later; the value that is logged, here.
-        own = (loss.full_tensor() if isinstance(loss, ShardTensor) else loss).detach()
-        grid = mesh_info(self.shares.slabs.mesh)
-        assert grid.data_axis is not None
-        return loss + (start_all_reduce(grid, own, (grid.data_axis,))() / self.shares.replicas - own)
+        mine = (loss.full_tensor() if isinstance(loss, ShardTensor) else loss).detach()
+        return loss + (start_all_reduce(mesh, mine, (mesh.data_axis,))() / self.config.mesh.replicas - mine)
 
-    def _predictions(self, model: nn.Module, clouds: Clouds) -> Iterator[tuple[Sequence[int], Predicted]]:
-        """Each batch's indices, and this replica's part of it, in the data's units."""
-        size = math.ceil(self.config.train.batch_size / self.config.train.accumulate)
-        parts = [range(len(clouds))[start : start + size] for start in range(0, len(clouds), size)]
-        with closing(self.shares.prefetch(clouds, parts, self.statistics)) as batches:
-            for indices, batch in zip(parts, batches):
-                found: Predicted = {}
-                for group in batch:
-                    output = self._apply(model, group.input)
-                    like = torch.empty_like(group.input[:, :1].expand_as(output))  # a model may return another cut
-                    rows = like.copy_(output).to_local().cpu().double().numpy()  # type: ignore[attr-defined]
-                    found.update(zip(group.indices, zip(group.blocks, self.statistics.target.restore(rows))))
-                yield indices, found
+    def _predictions(self, model: nn.Module, groups: list[CloudGroup]) -> Iterator[tuple[int, Block, np.ndarray]]:
+        """Yield the index of each of this replica's samples, with this rank's rows of it and of its prediction."""
+        for batch, indices, weight in groups:
+            values = self.restored(self._apply(model, batch.input), batch)
+            for row, index in enumerate(indices if weight else ()):
+                yield index, batch.slab.example(row), values[row : row + 1]
 
     def _owners(self, model: nn.Module) -> np.ndarray:
-        """For this rank's rows of the first test sample, the pieces that the model computes them in."""
-        cloud, split = self.test.samples[0], self.schema.in_channels
-        with job.together():
-            given = self.statistics.input.for_model(self.shares.read(self.test, 0).input)
+        """Return the piece that the model computes each of this rank's rows of the first test sample in."""
+        batch = read_batch(self.test, [0], self.replica, self.statistics)
         if not is_local(model):
-            return np.full(given.shape[2], self.shares.domain.get_local_rank())
-        order: Any = partition(self.shares.join(given, cloud)[0, split:].mT)
-        return np.searchsorted(np.cumsum(order.sizes), order.inverse.to_local().cpu().numpy(), "right")
+            return np.full(batch.slab.input[0, 0].size, self.replica.place(2))
+        order = partition(batch.input.flatten(2)[0, -self.dims :].mT)
+        return np.digitize(cast(ShardTensor, order.inverse).to_local().cpu().numpy(), np.cumsum(order.sizes))
 
     def evaluate(self, model: nn.Module) -> Results:
-        scorer = PointScorer(self.test, self.statistics)
-        for _, found in self._predictions(model, self.test):
-            for index, (block, values) in found.items():
-                scorer.add(index, block, values)
-        return scorer.results(self._owners(model), self.shares.pieces, is_local(model))
+        scorer, first = Scorer(self.test, self.statistics, len(self.test)), None
+        for _, groups in self.in_batches(self.test, range(len(self.test))):
+            for index, block, values in self._predictions(model, groups):
+                scorer.add([index], 0, block, values[None])
+                if index == 0:
+                    shown = block.input[0, :1], (block.target + block.offset)[0, :1], values[0, :1]
+                    first = np.concatenate([*shown, block.input[0, -self.dims :]]).reshape(3 + self.dims, -1)
+        results = scorer.results()
+        points, cut = point_views(first, self._owners(model), self.replica.mesh.size(), self.test, is_local(model))
+        return replace(results, sections=[points, *results.sections, cut])
 
     def predict(self, model: nn.Module, output: str, progress: Callable[[int], None]) -> None:
-        grid, slabs = self.clouds.grid, self.shares.slabs
-        if grid is not None and Path(output).suffix.lower() in STORES and "*" not in Path(output).name:
-            shape = [self.widths[1], *(part.stop - part.start for part in slabs.region(grid.grid))]
-            with PredictionWriter(output, grid, slabs) as on_grid:
-                for indices, found in self._predictions(model, self.clouds):
-                    on_grid.write(indices, np.reshape([found[i][1] for i in sorted(found)], (len(found), *shape)))
-                    progress(indices[-1] + 1)
-            return
-        with PointWriter(output, self.clouds) as writer:
-            for indices, found in self._predictions(model, self.clouds):
-                for index in indices:
-                    writer.write(index, found[index][1] if index in found else None)
+        clouds, path = self.examples, Path(output)
+        on_grid = clouds.grid if path.suffix.lower() in LABELLED and "*" not in path.name else None
+        with PredictionWriter(output, on_grid, self.slabs) if on_grid else PointWriter(output, clouds) as writer:
+            for indices, groups in self.in_batches(clouds, range(len(self))):
+                found = {
+                    index: (block.input[0, -self.dims :], values[0])
+                    for index, block, values in self._predictions(model, groups)
+                }
+                if isinstance(writer, PredictionWriter):
+                    slabs = [values for _, values in found.values()]
+                    writer.write(indices, np.reshape(slabs, (len(slabs), *groups[0].batch.slab.target.shape[1:])))
+                else:
+                    for index in indices:
+                        writer.write(index, *found.get(index, np.empty((2, 0, 0))))
                 progress(indices[-1] + 1)

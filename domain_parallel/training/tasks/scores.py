@@ -1,54 +1,26 @@
-"""Scores predictions of the test examples, in the data's own units. Ranks exchange only sums."""
+"""Scores predictions on a grid or at points, in the data's own units. Ranks exchange only sums."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from ...data.grid.examples import Block, Examples
-from ...data.slabs import Slabs
+from ...data.grid.examples import Block, with_channels
+from ...data.grid.variables import lead_times
+from ...data.points.samples import Dataset
 from ...data.statistics import Statistics
 from ...errors import UserError
 from ...runtime import job
-from ..report.pictures import thumbnails
-from .spectra import Spectrum, spectra
+from ..report.pictures import draw_curves
+from .base import Results, Section, Summary
 
 # Weighted sums over the known values. `error` and `baseline` are of squares; an ensemble's `error` is that of its mean.
 SUMS = ("weight", "error", "baseline", "baseline_absolute", "crps", "variance")
 
 
-@dataclass(frozen=True)
-class ScoreSums:
-    examples: int
-    relative_l2: float | None  # the mean over examples, one step ahead; None if every truth is zero throughout
-    sums: dict[str, np.ndarray]  # each (lead, channel)
-    preview: np.ndarray  # thumbnails of the first example's input, truth and prediction
-    spectra: list[Spectrum]
-
-    def mean(self, name: str, channels: slice = slice(None)) -> np.ndarray:
-        """For each lead time."""
-        with np.errstate(invalid="ignore"):
-            return self.sums[name][:, channels].sum(1) / self.sums["weight"][:, channels].sum(1)
-
-
-def by_reach(test: Examples, leads: int, most: int | None) -> list[tuple[Examples, Sequence[int]]]:
-    """The test examples, or `most` evenly spaced ones, grouped by how many of `leads` steps the split holds."""
-    reach = dict.fromkeys(test.starts, 1)
-    ahead = {1: test}
-    for steps in range(2, min(leads, len(test.times)) + 1 if test.history else 0):
-        ahead[steps] = replace(test, steps=steps)
-        reach |= dict.fromkeys(ahead[steps].starts, steps)
-    groups: dict[int, list[int]] = {}
-    positions = {steps: {time: i for i, time in enumerate(ahead[steps].starts)} for steps in set(reach.values())}
-    for index in np.linspace(0, len(test) - 1, min(len(test), most or len(test))).round().astype(int).tolist():
-        row, time = index // len(test.starts), test.place(index)[1]
-        own = positions[reach[time]]
-        groups.setdefault(reach[time], []).append(row * len(own) + own[time])
-    return [(ahead[steps], indices) for steps, indices in groups.items()]
-
-
 def crps(members: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The fair estimate (Ferro 2014), which does not favour larger ensembles. For one member, its absolute error."""
+    """Return the fair estimate (Ferro 2014), which favours no larger ensemble. For one member, its absolute error."""
     count, score = len(members), np.abs(members - truth).mean(0)
     if count > 1:
         score -= np.tensordot(2 * np.arange(count) - count + 1, np.sort(members, 0), 1) / (count * (count - 1))
@@ -56,17 +28,23 @@ def crps(members: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 class Scorer:
-    """All ranks call its methods alike."""
+    """Sums up the errors of `count` of the examples in `test`, by lead time and channel."""
 
-    def __init__(self, examples: Examples, slabs: Slabs, statistics: Statistics, leads: int) -> None:
-        self.examples, self.slabs, self.statistics = examples, slabs, statistics
-        self.region = slabs.region(examples.grid)
-        self.sums = np.zeros((len(SUMS), leads, examples.out_channels))
-        self.norms: list[np.ndarray] = []  # for each batch, the squares of its examples' errors and truths
+    def __init__(
+        self, test: Dataset, statistics: Statistics, count: int, leads: int = 1, members: int | None = None
+    ) -> None:
+        self.test, self.first, self.statistics, self.members = test, test.example(0), statistics, members
+        self.baseline = (
+            "persistence" if self.first.history else "the coarse field" if self.first.refines else "the training mean"
+        )
+        self.sums = np.zeros((len(SUMS), leads, self.first.out_channels))
+        self.norms = np.zeros((2, count))  # the squares of each example's error and truth, one step ahead
 
-    def add(self, size: int, lead: int, block: Block, members: np.ndarray) -> None:
-        """`members` holds this rank's slab of each member's prediction for a batch of `size` examples."""
-        truth, area, rows = block.target + block.offset, self.examples.weights(self.region), self.slabs.rows(size)
+    def add(
+        self, numbers: Sequence[int], lead: int, block: Block, members: np.ndarray, area: np.ndarray | None = None
+    ) -> None:
+        """Add this rank's slab of each member's prediction for the examples with these numbers, below `count`."""
+        truth = block.target + block.offset
         known, mean = ~np.isnan(truth), self.statistics.target.restore(np.zeros_like(truth))
         baseline = block.offset if isinstance(block.offset, np.ndarray) else mean
 
@@ -76,23 +54,69 @@ class Scorer:
         with np.errstate(all="ignore"):  # a long rollout may diverge
             error = summed(np.square(members.mean(0) - truth))
             sums = [summed(known), error, summed(np.square(baseline - truth)), summed(np.abs(baseline - truth))]
-            sums += [summed(crps(members, truth)), summed(members.var(0, ddof=len(members) > 1))]
+            sums += [summed(crps(members, truth)), summed(members.var(0, ddof=min(len(members) - 1, 1)))]
             self.sums[:, lead] += np.sum(sums, 1)
-        if lead:
-            return
-        if not self.norms:
-            shown = np.stack([block.input[:, 0], truth[:, 0], members[0, :, 0]])
-            first = shown[:, 0] if 0 in range(size)[rows] else None
-            self.preview = thumbnails(first, self.region, self.examples.grid)
-            self.spectra = spectra(shown[1:], size, self.slabs, self.examples)
-        self.norms.append(np.zeros((2, size)))
-        self.norms[-1][:, rows] = error.sum(1), summed(np.square(truth)).sum(1)
+        if not lead:
+            self.norms[:, numbers] = error.sum(1), summed(np.square(truth)).sum(1)
 
-    def scores(self) -> ScoreSums:
-        sums, (error, norm) = dict(zip(SUMS, job.total(self.sums))), job.total(np.concatenate(self.norms, 1))
-        if not sums["weight"][0].any():
-            raise UserError(f"the test split of {self.examples.targets[0].path} has only missing values.")
+    def results(self) -> Results:
+        """Add up the ranks' sums, and return the scores with their sections of the report. All ranks call this."""
+        self.sums, (error, norm) = job.total(self.sums), job.total(self.norms)
+        if not self.sums[0, 0].any():
+            raise UserError(f"the test split of {self.test.path} has only missing values.")
         if not np.isfinite(error).all():
             raise UserError("the predictions for the test split are not finite. Check its values, and optimizer.lr.")
-        relative = np.sqrt(error[norm > 0] / norm[norm > 0])
-        return ScoreSums(len(norm), float(relative.mean()) if len(relative) else None, sums, self.preview, self.spectra)
+        relative = float(np.sqrt(error[norm > 0] / norm[norm > 0]).mean()) if norm.any() else None
+        units = {field.array.units for field in self.first.targets}
+        unit, baseline = units.pop() if len(units) == 1 else "", self.baseline
+        prefix = "persistence" if self.first.history else "baseline"
+        names = ["test_rmse", f"{prefix}_rmse", "test_crps", f"{prefix}_crps", "test_spread"]
+        curves = {"RMSE": self._mean("error") ** 0.5, f"RMSE of {baseline}": self._mean("baseline") ** 0.5}
+        if self.members:
+            curves |= {"CRPS": self._mean("crps"), f"CRPS of {baseline}": self._mean("baseline_absolute")}
+            curves |= {"spread": self._mean("variance") ** 0.5}
+        summary: Summary = {"test_relative_l2": relative}
+        summary |= {name: float(values[0]) for name, values in zip(names, curves.values())}
+
+        shown = [f"{values[0]:.4g} {unit}".rstrip() for values in curves.values()]
+        rows = [("test RMSE", f"{shown[0]} ({baseline}: {shown[1]})")]
+        if self.members:
+            scored = f"of {self.members} member(s) for {len(norm):,} of {len(self.test):,} test examples"
+            rows += [("test CRPS", f"{shown[2]} ({baseline}: {shown[3]})"), ("spread", f"{shown[4]}, {scored}")]
+        rows.append(("relative L2", "undefined: the truth is zero" if relative is None else f"{relative:.4g}"))
+        if not self.first.history:
+            return Results(summary, rows, [self._by_field()])
+        for name, values in zip(names, curves.values()):
+            summary[f"{name}_by_lead"] = [value if math.isfinite(value) else None for value in values.tolist()]
+        return Results(summary, rows, [self._by_field(), self._by_lead(curves, unit)])
+
+    def _mean(self, name: str, channels: slice = slice(None)) -> np.ndarray:
+        """Return the weighted mean of one of `SUMS` for each lead time."""
+        with np.errstate(invalid="ignore"):
+            return self.sums[SUMS.index(name), :, channels].sum(1) / self.sums[0, :, channels].sum(1)
+
+    def _by_field(self) -> Section:
+        last = "CRPS" if self.members else "mean absolute error"
+        table = [["field", "units", "RMSE", f"RMSE of {self.baseline}", last]]
+        for field, channels in with_channels(self.first.targets):
+            error, reference, absolute = (self._mean(name, channels)[0] for name in ("error", "baseline", "crps"))
+            table.append([field.name, field.array.units, *map("{:.4g}".format, [error**0.5, reference**0.5, absolute])])
+        notes = {
+            f"Over {self.norms.shape[1]:,} test examples": True,
+            "one step ahead": self.first.history,
+            "weighted by area": self.first.area is not None,
+            "with the RMSE of the ensemble's mean": self.members,
+        }
+        return Section("Errors", ", ".join(note for note, holds in notes.items() if holds) + ".", table=table)
+
+    def _by_lead(self, curves: dict[str, np.ndarray], unit: str) -> Section:
+        times = lead_times(self.first.ahead(self.sums.shape[1]))
+        leads, label = times.values, f"lead time [{times.units}]" if times.units else "lead time"
+        if times.units.startswith("second") and not (leads % 3600).any():
+            leads, label = leads // 3600, "lead time [hours]"
+        table = [[label, *curves]]
+        table += [[f"{lead:g}", *map("{:.4g}".format, values)] for lead, *values in zip(leads, *curves.values())]
+        caption = "The model is fed its own predictions. Each lead time covers the test examples that reach so far."
+        return Section(
+            "Error by lead time", caption, partial(draw_curves, leads, curves, label, unit), table, len(leads) > 1
+        )

@@ -19,7 +19,7 @@ class Spectrum(NamedTuple):
 
 
 def spectra(fields: np.ndarray, size: int, slabs: Slabs, examples: Examples) -> list[Spectrum]:
-    """Along each grid axis of four points or more. `fields` is this rank's (truth and prediction, example, *region)."""
+    """Compute along each axis of four points or more, from this rank's (truth and prediction, example, *region)."""
     grid, rows, within = examples.grid, slabs.rows(size), tuple(range(2, fields.ndim))
     known, totals = ~np.isnan(fields[:1]), np.zeros((3, size))
     totals[:, rows] = np.concatenate([fields.sum(within, where=known), known.sum(within)])
