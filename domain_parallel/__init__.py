@@ -4,7 +4,7 @@ import importlib
 import sys
 
 from . import ops as ops  # registers the rules
-from .api import optim as _optimizers
+from .api import optim as _optim  # noqa: F401  (patches torch's optimizers)
 from .api.attention import neighborhood_attention
 from .api.matmul import matmul
 from .api.parallel import parallelize, sync_module_over_mesh
@@ -15,7 +15,7 @@ from .api.sharding import init_mesh, scatter_tensor, shard
 from .errors import DivergenceError, GatherWarning, LayoutError, strict
 from .layout.balance import balanced_sizes
 from .points import Partition, knn, partition, radius_search
-from .replay import dynamo as _hookup
+from .replay import dynamo as _dynamo  # noqa: F401  (patches torch.compile)
 from .tools.check import check
 from .tools.choice import choose_mesh
 from .tools.debug import debug
@@ -51,8 +51,6 @@ __all__ = [
     "sync_module_over_mesh",
 ]
 
-_optimizers.install()
-_hookup.install()
 _follow_environment()
 
 

@@ -9,11 +9,16 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-# Packages whose lines tell the user nothing. Our models are ordinary PyTorch, and count as the user's code.
-_LIBRARIES = ("torch", "einops", "contextlib", "domain_parallel")
-_USERS = ("domain_parallel.models", "domain_parallel.training")
+_PACKAGE = __name__.partition(".")[0]
+_USERS = (f"{_PACKAGE}.models", f"{_PACKAGE}.training")  # ordinary PyTorch, which counts as the user's code
+_LIBRARIES = ("torch", "einops", "contextlib")  # other packages whose lines tell the user nothing
 _DOORS = ("__torch_dispatch__", "__torch_function__")
-_UNNAMED = ("domain_parallel.tools", "domain_parallel.callsite", "domain_parallel.autograd.factories")
+_UNNAMED = (f"{_PACKAGE}.tools", __name__)  # these call the user's code, or watch it
+
+
+def is_ours(module: str) -> bool:
+    """Whether the module of this name is a part of the library."""
+    return module.partition(".")[0] == _PACKAGE and not module.startswith(_USERS)
 
 
 class CallSite(NamedTuple):
@@ -35,7 +40,7 @@ class CallSite(NamedTuple):
 
 def _is_users(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
-    is_library = module.partition(".")[0] in _LIBRARIES and not module.startswith(_USERS)
+    is_library = module.partition(".")[0] in _LIBRARIES or is_ours(module)
     return not is_library and frame.f_code.co_name not in _DOORS  # another's mode or subclass only passes ops on
 
 
@@ -48,7 +53,7 @@ def call_site(frame: FrameType | None = None) -> CallSite:
             op = str(frame.f_locals["func"]).removesuffix(".default")
         elif name == _DOORS[1] and "func" in frame.f_locals:
             called = getattr(frame.f_locals["func"], "__name__", called)
-        elif module.startswith(("domain_parallel.", "torch.distributed.")) and not module.startswith(_UNNAMED):
+        elif (is_ours(module) or module.startswith("torch.distributed.")) and not module.startswith(_UNNAMED):
             called = name.removeprefix("run_")
         frame = frame.f_back
     return CallSite(op or called, frame.f_code.co_filename, frame.f_lineno)

@@ -27,6 +27,13 @@ def block_size(device: torch.device, on_cpu: int) -> int:
     return on_cpu if device.type == "cpu" else _share_of_memory(device)
 
 
+def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies half-precision matrices into a float32 one, so that they need no wider copies."""
+    if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 @functools.lru_cache(maxsize=1024)
 def _kept_table(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     with private.outside_tracing():

@@ -79,7 +79,7 @@ def note_gather(op: object, layout: object, nbytes: int, reason: str = ON_PURPOS
 _warned: set[tuple[str, str, int]] = set()
 
 
-def report_gather(op: object, layout: object, nbytes: int, reason: str = "has no rule for this cut") -> None:
+def report_gather(op: object, layout: object, nbytes: int, reason: str) -> None:
     """Warn once for each op and line of the user's code, or raise under `strict()`."""
     if note_gather(op, layout, nbytes, reason):
         return

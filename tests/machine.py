@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from domain_parallel._torch import private
+from domain_parallel._torch import patches
 
 VARIABLE = "TEST_DEVICE"
 KINDS = {
@@ -101,5 +101,5 @@ def tensors_on_device():
     """In this block, the tensors and models that tests make are on the device, so one test serves every device."""
     if kind() == "cpu":
         return contextlib.nullcontext()
-    private.ignore_mode_in_dynamo(_TensorsOnDevice)
+    patches.ignore_mode_in_dynamo(_TensorsOnDevice)
     return _TensorsOnDevice()

@@ -31,9 +31,6 @@ class Checked(transport.Transport):
         with mock.patch.object(dist, "batch_isend_irecv", checked_batch):
             return super().start(round)
 
-    def start_on_host(self, round):
-        return self.start_batch(round) if len(self.rounds) % 2 else super().start_on_host(round)
-
     def take(self):
         rounds, self.rounds = self.rounds, []
         return rounds
@@ -41,8 +38,6 @@ class Checked(transport.Transport):
 
 def checked_batch(ops, start=dist.batch_isend_irecv):
     assert not any(op.tag or op.tensor.is_complex() for op in ops), "NCCL has neither tags nor complex types"
-    for op in ops:  # the peer may be taking the other way
-        op.tag = transport.TAG if op.tensor.is_cpu else 0
     return start(ops)
 
 

@@ -44,9 +44,11 @@ class Pool:
     """Starts its ranks on first use, and again after a failure has left them out of step.
 
     Unless it `joins` them in a process group, they have only the numbers that torchrun would give them.
+    A job may take `seconds`, and a rank waits for another for `patience`.
     """
 
-    def __init__(self, size, seconds=120, joins=True):
+    def __init__(self, size, seconds=120, joins=True, patience=None):
+        self.patience = patience or seconds
         self.size, self.seconds, self.joins, self.pipes, self.processes = size, seconds, joins, [], []
 
     def _start(self):
@@ -55,7 +57,7 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            args = (rank, self.size, f"{self.folder.name}/store", theirs, self.seconds, self.joins)
+            args = (rank, self.size, f"{self.folder.name}/store", theirs, self.patience, self.joins)
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             theirs.close()

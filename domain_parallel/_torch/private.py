@@ -1,15 +1,15 @@
-"""Torch's private APIs and the differences between its versions. No other file uses either."""
+"""Torch's private APIs, and the differences between its versions. Nothing here changes torch: `patches` does."""
 
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
-import importlib.machinery
 import math
-import sys
+import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -56,7 +56,7 @@ def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(cls, tensor)
 
 
-def resize_hollow(wrapper: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def resize_wrapper(wrapper: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Give a wrapper a new storage without memory."""
     like = torch.empty(tuple(shape), device="meta")
     new = make_wrapper(type(wrapper), shape, like.stride(), 0, dtype=wrapper.dtype, device=wrapper.device)
@@ -86,6 +86,14 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def local_of(dtensor: DTensor) -> torch.Tensor:
     local = dtensor._local_tensor
     return local.wait() if hasattr(local, "wait") else local  # it may be a collective in flight
+
+
+def are_of_one_mesh(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether all are DTensors of one mesh. Every list op of a program that uses only those waits for the answer."""
+    try:
+        return len({id(tensor._spec.mesh) for tensor in tensors}) == 1  # type: ignore[attr-defined]
+    except AttributeError:
+        return False
 
 
 def is_plain_shard(placement: Placement) -> bool:
@@ -122,6 +130,12 @@ def mesh_without_groups(rank: int, shape: Sequence[int], names: tuple[str, ...],
     return _GrouplessMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=rank)
 
 
+def default_timeout(device: torch.device) -> datetime.timedelta | None:
+    """How long the default process group waits for a message of `device`, if its backend tells."""
+    backend: Any = torch.distributed.group.WORLD._get_backend(device)  # type: ignore[union-attr]
+    return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -133,6 +147,11 @@ def is_staging(frame: types.FrameType) -> bool:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this one for a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 # Ops
@@ -218,38 +237,6 @@ def ops_named(pattern: Callable[[Any], bool]) -> Iterator[Op]:
             yield from (op for op in (getattr(packet, o) for o in packet.overloads()) if not out_arguments(op))
 
 
-def take_over_from_dtensor(op: Op, handler: Callable[..., Any], wanted: Callable[..., bool]) -> None:
-    """Where `wanted(args)`, `handler(op, args, kwargs)` runs an op that has a DTensor among its operands."""
-    dispatcher = DTensor._op_dispatcher
-    own = dispatcher._custom_op_handlers.get(op)
-
-    def run(op: Op, args: Any, kwargs: Any) -> Any:
-        if wanted(args):
-            with no_torch_function():
-                return handler(op, args, kwargs)
-        if own is not None:
-            return own(op, args, kwargs)
-        del dispatcher._custom_op_handlers[op]
-        try:
-            return op(*args, **kwargs)
-        finally:
-            dispatcher._custom_op_handlers[op] = run  # type: ignore[assignment]
-
-    dispatcher._custom_op_handlers[op] = run  # type: ignore[assignment]
-
-
-def allow_foreach(kind: type) -> None:
-    """Torch looks a tensor's exact type up in two lists."""
-    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        sys.modules[module]._foreach_supported_types.append(kind)
-
-
-def replace_total_norm(function: Callable[..., Any]) -> None:
-    """Make `function` torch's `get_total_norm`, also for `clip_grad_norm_`."""
-    function.__doc__ = torch.nn.utils.get_total_norm.__doc__
-    torch.nn.utils.clip_grad._get_total_norm = torch.nn.utils.get_total_norm = function
-
-
 def foreach_norm(tensors: Sequence[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> Any:
     return torch._foreach_norm(list(tensors), order, dtype)
 
@@ -268,20 +255,55 @@ def overlooks_onednn(volume: torch.Tensor, weight: torch.Tensor) -> bool:
 
 # Autograd
 
-sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-current_node: Callable[[], Any] = torch._C._current_autograd_node
+
+class Node(Protocol):
+    """A node of autograd's graph. Torch's own class is abstract, and lacks some of this."""
+
+    metadata: dict[str, Any]
+    next_functions: tuple[tuple[Node | None, int], ...]
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # that of this thread's next node
+current_node: Callable[[], Node | None] = torch._C._current_autograd_node  # type: ignore[assignment]
 graph_task: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
+node_of: Callable[[torch.Tensor], Node | None] = operator.attrgetter("grad_fn")
 
 
-def node_number(node: Any) -> int:
+def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def custom_function_of(node: Any) -> type | None:
-    return getattr(node, "_forward_cls", None)
+def leaf_of(node: Node | None) -> torch.Tensor | None:
+    """The leaf whose `.grad` the node adds to, if it is such a node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined, union-attr]
 
 
-def output_count(node: Any) -> int:
+def module_of(node: Node) -> str:
+    """The module that defines the node's custom Function; empty for torch's own nodes."""
+    return node._forward_cls.__module__ if isinstance(node, torch._C._FunctionBase) else ""
+
+
+def is_dtensors(node: Node) -> bool:
+    return module_of(node).startswith("torch.distributed.tensor")
+
+
+def writes_view(node: Node) -> bool:
+    return node.name().endswith("CopySlices")
+
+
+def repeats_values(node: Node) -> bool:
+    return node.name() in ("ExpandBackward0", "RepeatBackward0")
+
+
+def starts_from_zeros(node: Node) -> bool:
+    """Whether the node's formula makes plain zeros of its operand's whole shape."""
+    names = ("Split", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort", "Kthvalue", "Median", "Mode")
+    return node.name().startswith(names)
+
+
+def output_count(node: Node) -> int:
     return len(node._input_metadata)
 
 
@@ -307,83 +329,7 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def wrap_engine(wrapper: Callable[..., Any]) -> None:
-    """Send every `backward` and `grad` call through `wrapper(engine, roots, gradients, ...)`."""
-    engine = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = functools.partial(wrapper, engine)
-
-
 # Compiling
-
-
-def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Call back now, or right after the module's import, which may take seconds that most programs need not spend."""
-
-    class Finder:
-        @staticmethod
-        def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
-            spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
-            if spec is not None:
-                execute = spec.loader.exec_module
-
-                def execute_and_call_back(module: types.ModuleType) -> None:
-                    execute(module)
-                    callback()
-
-                spec.loader.exec_module = execute_and_call_back
-            return spec
-
-    if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, Finder)
-
-
-def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Any]) -> None:
-    """Dynamo traces such tensors as plain ones, and runs a graph that takes any as `captured(graph, backend)`."""
-    from torch._dynamo import output_graph
-    from torch._dynamo.variables import builder
-
-    graphs: Any = output_graph.OutputGraph
-    if not hasattr(builder, "infer_subclass_type"):  # in such a release, ops on these tensors stay in eager mode
-        return
-    subclass_of, call_backend = vars(builder)["infer_subclass_type"], graphs.call_user_compiler
-
-    def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        if any(isinstance(tensor, kind) for tensor in (*inputs, *graph.parameters(), *graph.buffers())):
-            return captured(graph, self.compiler_fn).__call__
-        return call_backend(self, graph, inputs)
-
-    for with_numpy in (False, True):
-        builder.VariableBuilder._type_dispatch_impl(with_numpy)[kind] = builder.VariableBuilder.wrap_tensor
-    builder.infer_subclass_type = lambda value: None if type(value) is kind else subclass_of(value)  # type: ignore[assignment]
-    graphs.call_user_compiler = call_user_compiler
-
-
-def hide_from_dynamo(paths: Sequence[Any], but: Sequence[Callable[..., Any]]) -> None:
-    """A call into these files and folders ends a graph. Those in `but` are traced where traced code calls them."""
-    from torch._dynamo import trace_rules, variables
-
-    trace_rules.SKIP_DIRS.extend(path.as_posix() + "/" * path.is_dir() for path in paths)
-    trace_rules._recompile_re()
-    trace_rules.manual_torch_name_rule_map.update(
-        (f"{function.__module__}.{function.__name__}", variables.UserFunctionVariable) for function in but
-    )
-    trace_rules.get_torch_obj_rule_map.cache_clear()
-
-
-_ignored_modes: set[type] = set()
-
-
-def ignore_mode_in_dynamo(kind: type) -> None:
-    """Under any function mode, dynamo steps into torch's Python methods, some of which it cannot trace."""
-    from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
-
-    def in_mode(self: Any) -> bool:
-        return any(type(getattr(mode, "value", None)) not in _ignored_modes for mode in self.mode_stack)
-
-    _ignored_modes.add(kind)
-    SymbolicTorchFunctionState.in_torch_function_mode = in_mode  # type: ignore[method-assign]
 
 
 def stands_for_float(placeholder: torch.fx.Node) -> bool:

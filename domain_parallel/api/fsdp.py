@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .._torch import private
-from ..autograd.grad_reducer import averaged_later
-from ..comm.collectives import start_all_reduce
+from ..autograd.grad_reducer import mean_over, reduction_of
 from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
 from . import optim
@@ -67,12 +65,7 @@ def _after_unit(module: nn.Module, args: Any, output: Any) -> Any:
 
 def _leave_sums_to_fsdp(mesh: MeshInfo, names: list[str], module: nn.Module, args: Any) -> None:
     for name in names:
-        averaged_later[module.get_parameter(name)] = mesh
-
-
-def _average(mesh: MeshInfo, axes: tuple[int, ...], gradients: torch.Tensor) -> None:
-    gradients /= math.prod(mesh.shape[axis] for axis in axes)
-    gradients.copy_(start_all_reduce(mesh, gradients, axes)())
+        reduction_of(module.get_parameter(name)).fsdp_mesh = mesh
 
 
 def _copy_of(module: nn.Module, skeleton: nn.Module, prepare: Callable[..., Any], memo: dict[int, Any]) -> nn.Module:
@@ -116,9 +109,6 @@ def shard_parameters(module: nn.Module, info: MeshInfo, prepare: Callable[[nn.Mo
         sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, info, names))
         if others and names:
-            sharded.set_all_reduce_hook(functools.partial(_average, info, others))
-    replacements = {old: module.get_parameter(name) for name, old in before.items() if old in chosen}
-    for old, new in replacements.items():
-        new.grad = None if old.grad is None else optim.laid_like(old.grad, new)
-    optim.follow(replacements)
+            sharded.set_all_reduce_hook(functools.partial(mean_over, info, others))
+    optim.follow({old: module.get_parameter(name) for name, old in before.items() if old in chosen})
     vars(module)["__deepcopy__"] = functools.partial(_copy_of, module, skeleton, prepare)

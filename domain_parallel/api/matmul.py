@@ -120,7 +120,7 @@ def matmul(a: Tensor, b: Tensor, mesh: DeviceMesh, placements: Sequence[Placemen
     left, right = (_operand(x, dim, info) for x, dim in zip((a, b), CONTRACTED))
     if left.dtype != right.dtype:
         raise RuntimeError(f"matmul: the operands must have the same dtype, but have {a.dtype} and {b.dtype}")
-    info.habits.remember(layout)
+    info.note_cuts(layout)
     splits = (split if split.dim is None else split.on(dims[split.dim]) for split in layout.splits)
     result = _Product.apply(left, right, info.whole(full).with_splits(splits), info)
     return functions.redistributed(result if full == shape else result.view(shape), layout, info)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._torch import private
+from .._torch import patches, private
 from ..autograd import functions
 from ..comm.mesh import MeshInfo, any_meshes, mesh_info
 from ..errors import LayoutError
 from ..ops.foreach import everywhere, is_mixture
 from .shard_tensor import ShardTensor
+
+REPLACED = "_domain_parallel_replaced"  # an attribute of a parameter that its module no longer has
 
 _torchs_norm = torch.nn.utils.get_total_norm
 
@@ -51,7 +51,7 @@ def _total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -
 
 
 def _conform_state(optimizer: Optimizer, parameter: torch.Tensor) -> None:
-    """State from before the parameter was split, or from a whole checkpoint, takes the parameter's cut."""
+    """Give the parameter's cut to state from before it was split, or from a whole checkpoint."""
     state = optimizer.state.get(parameter, {})
     for name, value in state.items():
         if type(value) is torch.Tensor and value.ndim and value.shape == parameter.shape:
@@ -66,8 +66,16 @@ def laid_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     return functions.conformed(tensor, parameter)  # type: ignore[return-value]
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """Fit the state and the choice of kernels to parameters that `parallelize` has split."""
+    if not any_meshes():
+        return
     for group in optimizer.param_groups:
+        if any(REPLACED in vars(parameter) for parameter in group["params"]):
+            raise LayoutError(
+                "this optimizer has parameters that parallelize(shard_parameters=True) has replaced since, so its step "
+                "would train nothing. Make the optimizer after parallelize."
+            )
         split = [parameter for parameter in group["params"] if isinstance(parameter, ShardTensor)]
         for parameter in split:
             _conform_state(optimizer, parameter)
@@ -78,19 +86,23 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def follow(replacements: Mapping[Any, torch.Tensor]) -> None:
-    """Point existing optimizers at the new parameters. Parameters do not know their optimizers, hence the search."""
+    """Point existing optimizers at the new parameters. Parameters do not know their optimizers, hence the search.
+
+    It misses one that the garbage collector does not list, so the old parameters are marked for its next step.
+    """
+    for old, new in replacements.items():
+        new.grad = None if old.grad is None else laid_like(old.grad, new)
+        vars(old)[REPLACED] = True
     for optimizer in (found for found in gc.get_objects() if issubclass(type(found), Optimizer)):
         for group in getattr(optimizer, "param_groups", ()):
             for at, old in enumerate(group["params"]):
-                if (new := replacements.get(old)) is not None:
-                    group["params"][at] = new
+                if old in replacements:
+                    group["params"][at] = replacements[old]
                     if old in optimizer.state:
-                        optimizer.state[new] = optimizer.state.pop(old)
-                    _conform_state(optimizer, new)
+                        optimizer.state[replacements[old]] = optimizer.state.pop(old)
+                    _conform_state(optimizer, replacements[old])
 
 
-@functools.cache
-def install() -> None:
-    private.allow_foreach(ShardTensor)
-    private.replace_total_norm(get_total_norm)
-    register_optimizer_step_pre_hook(_before_step)
+patches.allow_foreach(ShardTensor)
+patches.replace_total_norm(get_total_norm)
+patches.before_optimizer_steps(_before_step)

@@ -18,8 +18,7 @@ from torch.distributed.tensor import DTensor
 from .._torch import private
 from ..autograd import functions
 from ..autograd.factories import Factories
-from ..autograd.grad_reducer import bucketed, replicated_over
-from ..autograd.replicas import Replicas, replicas_of
+from ..autograd.grad_reducer import Replicas, reduction_of, reductions
 from ..comm import collectives
 from ..comm.mesh import MeshInfo, mesh_info
 from ..errors import LayoutError
@@ -40,6 +39,7 @@ class _Mark:
     """Lists a module as prepared, and with it each copy that is made of it."""
 
     def __init__(self, module: nn.Module, has_data_axis: bool, is_new_copy: bool = False) -> None:
+        self.has_replicas = False  # as the latest forward pass found
         self.module, self.has_data_axis, self.is_new_copy = weakref.ref(module), has_data_axis, is_new_copy
         _prepared[module] = None
 
@@ -49,30 +49,33 @@ class _Mark:
 
 def _note_replicas(module: nn.Module, mesh: MeshInfo) -> None:
     """With samples on `mesh["domain"]`, find the gradients that neither DDP nor FSDP2 averages over the data axis."""
-    root = mesh_info(private.root_of(mesh.device_mesh))
+    root, mark = mesh_info(private.root_of(mesh.device_mesh)), vars(module)[MARK]
     if mesh.data_axis is not None or root.data_axis is None:
-        for parameter in module.parameters() if replicas_of else ():
-            replicas_of.pop(parameter, None)
+        if mark.has_replicas:
+            for parameter in module.parameters():
+                reduction_of(parameter).replicas = None
+        mark.has_replicas = False
         return
-    has_data_axis, in_ddp, in_fsdp = vars(module)[MARK].has_data_axis, private.inside_ddp(), private.is_fsdp(module)
+    has_data_axis, in_ddp, in_fsdp = mark.has_data_axis, private.inside_ddp(), private.is_fsdp(module)
 
     def is_left(parameter: torch.Tensor) -> bool:
         if isinstance(parameter, ShardTensorBase):
             return has_data_axis or in_ddp or in_fsdp
         if isinstance(parameter, DTensor) or in_ddp:
             return False
-        return parameter in bucketed if in_fsdp else has_data_axis
+        return reduction_of(parameter).bucketed if in_fsdp else has_data_axis
 
     if left := list(filter(is_left, module.parameters())):
-        replicas = Replicas(root, left)
-        replicas_of.update((parameter, replicas) for parameter in left)
+        replicas, mark.has_replicas = Replicas(root, left), True
+        for parameter in left:
+            reduction_of(parameter).replicas = replicas
 
 
 def note_replicas_of(tensors: Sequence[torch.Tensor], mesh: MeshInfo) -> None:
-    """For a compiled graph that takes these tensors, and that runs in the place of their modules' hooks."""
-    given = set(map(id, tensors))
-    for module in list(_prepared) if private.root_of(mesh.device_mesh) is not mesh.device_mesh or replicas_of else ():
-        if not given.isdisjoint(map(id, module.parameters())):
+    """Do what the hooks of their modules would, for a compiled graph that takes these tensors."""
+    given, is_slice = set(map(id, tensors)), private.root_of(mesh.device_mesh) is not mesh.device_mesh
+    for module in list(_prepared):
+        if (is_slice or vars(module)[MARK].has_replicas) and not given.isdisjoint(map(id, module.parameters())):
             _note_replicas(module, mesh)
 
 
@@ -81,7 +84,7 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
         return
     if private.inside_ddp():  # also those that only a recomputation will use
         for parameter in module.parameters():
-            bucketed.pop(parameter, None)
+            reduction_of(parameter).bucketed = False
     specs = (
         leaf._value.spec for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, ShardTensorBase)
     )
@@ -97,14 +100,29 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_dynamo_compiling() and _modes and (mode := _modes.pop()):
         mode.__exit__(None, None, None)
+        if mode.used:
+            mode.mark(output)
+
+
+def _save_replicas_as_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    """What `forward` has stored from its factories is a plain tensor for all that the model's author knows."""
+    for name, tensor in state.items():
+        if isinstance(tensor, ShardTensorBase) and not tensor.requires_grad:
+            present = tensor._value.peek()
+            if present.layout == present.layout.whole and not present.mesh.outside:
+                state[name] = functions.to_local(tensor).detach()
 
 
 HOOKS = _before_forward, _after_forward
 
 
+def _is_same_on_all(mesh: MeshInfo, note: object) -> bool:
+    return len(set(collectives.all_gather_object(mesh, zlib.crc32(repr(note).encode())).values())) == 1
+
+
 def _check_same_model(mesh: MeshInfo, state: dict[str, torch.Tensor]) -> None:
     mine = [f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in state.items()]
-    if mesh.outside or len(set(collectives.all_gather_object(mesh, zlib.crc32(repr(mine).encode())).values())) == 1:
+    if mesh.outside or _is_same_on_all(mesh, mine):
         return
     (first, expected), *others = collectives.all_gather_object(mesh, mine).items()
     other, found = next((coordinate, note) for coordinate, note in others if note != expected)
@@ -139,12 +157,21 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
 def _keep_equal(module: nn.Module, mesh: MeshInfo) -> None:
     """On GPUs, average even those gradients of the plain parameters that each rank computes for itself."""
     if mesh.device.type != "cpu" and len(mesh.ranks) > 1:
-        plain = _plain_state(module).values()
-        replicated_over.update((tensor, mesh) for tensor in plain if isinstance(tensor, nn.Parameter))
+        for tensor in _plain_state(module).values():
+            if isinstance(tensor, nn.Parameter):
+                reduction_of(tensor).equal_over = mesh
+
+
+def _as_last_given(layout: Layout, mesh: MeshInfo) -> Layout:
+    """The layout with the cuts that the user last gave its extents, if those are the same on all ranks."""
+    latest = [mesh.latest_cuts.get((split.axes, split.period), split.bounds) for split in layout.splits]
+    if not mesh.outside and not _is_same_on_all(mesh, latest):
+        return layout
+    return layout.with_splits(split._replace(bounds=bounds) for split, bounds in zip(layout.splits, latest))
 
 
 def _split(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> None:
-    """Each tensor keeps its identity, so whatever refers to it, such as an optimizer, follows."""
+    """Turn the parameters and buffers that `cuts` names into ShardTensors, in place, so that optimizers follow."""
     state = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
     layouts: dict[torch.Tensor, Layout] = {}
     for pattern, cut in cuts.items():
@@ -157,15 +184,14 @@ def _split(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> None:
                 layout = domain_cut(mesh, tuple(state[name].shape), dim, sizes)
             except LayoutError as error:
                 raise LayoutError(f"parallelize cannot split {name}. {error}") from None
-            layouts[state[name]] = layout if sizes is not None else mesh.habits.latest(layout)
+            layouts[state[name]] = layout if sizes is not None else _as_last_given(layout, mesh)
     for tensor, layout in layouts.items():
-        mesh.habits.remember(layout)
+        mesh.note_cuts(layout)
         new = functions.redistributed(tensor.detach(), layout, mesh)
         new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
         new.grad = tensor.grad
         vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
-        for table in (bucketed, replicas_of, replicated_over):
-            table.pop(tensor, None)
+        reductions.pop(tensor, None)
         torch.utils.swap_tensors(tensor, new)
     private.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, ShardTensorBase)])
 
@@ -195,9 +221,10 @@ def parallelize(
     if MARK not in vars(module):
         module.register_forward_pre_hook(_before_forward, with_kwargs=True)
         module.register_forward_hook(_after_forward, always_call=True)
+        module.register_state_dict_post_hook(_save_replicas_as_plain)
     vars(module)[MARK] = _Mark(module, info.data_axis is not None)
     if shard_parameters:
         fsdp.shard_parameters(module, info, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
     for tensor in _plain_state(module).values():
-        bucketed[tensor] = True
+        reduction_of(tensor).bucketed = True
     return module

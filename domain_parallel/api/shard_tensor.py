@@ -7,11 +7,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .._torch import private
+from .._torch import patches, private
 from ..autograd import engine, functions, torch_function
 from ..comm import transport
 from ..comm.mesh import mesh_info
@@ -20,7 +21,7 @@ from ..dispatch.torch_dispatch import dispatch
 from ..errors import LayoutError, note_gather
 from ..layout.cut import Coordinate, Layout, along
 from ..tensor import serialization
-from ..tensor.base import ShardTensorBase
+from ..tensor.base import ShardTensorBase, wrap
 from ..tensor.from_local import layout_of_pieces
 from ..tensor.placements import ParsedPlacements, is_shard, placements_of, requested
 
@@ -60,7 +61,7 @@ class ShardTensor(ShardTensorBase):
         placements = [Replicate()] * len(mesh.shape) if placements is None else placements
         layout = layout_of_pieces(mesh, local_tensor, placements, sharding_shapes, global_shape)
         transport.current.handed(mesh, layout, local_tensor)
-        mesh.habits.remember(layout)
+        mesh.note_cuts(layout)
         scale = ParsedPlacements(mesh, placements, len(layout.shape)).scale
         return functions.from_local(
             (local_tensor if scale == 1 else local_tensor * scale).to(mesh.device), layout, mesh
@@ -102,12 +103,12 @@ class ShardTensor(ShardTensorBase):
         mesh = self._value.spec.mesh if device_mesh is None else mesh_info(device_mesh)
         if mesh is not self._value.spec.mesh:
             layout = requested(mesh, self._plain_placements if placements is None else placements, tuple(self.shape))
-            mesh.habits.remember(layout)
+            mesh.note_cuts(layout)
             result = functions.redistributed(self, layout, mesh)
         else:
             result = self if placements is None else functions.redistributed(self, self._layout_for(placements), mesh)
         if result is not self:
-            result._value.escaped = True  # no later write may cut what the user had replicated
+            result._value.keeps_layout = True
             if is_gather(spec := self._value.peek()) and not result._layout.splits:
                 note_gather("redistribute", spec.layout, spec.nbytes)
         return result
@@ -124,9 +125,9 @@ class ShardTensor(ShardTensorBase):
         """For each mesh axis, or for one: where this rank's piece begins in the dim that the axis splits."""
         layout, me = self._layout, self._coordinate
         offsets = [0] * len(me)
-        for split in layout.splits:
+        for split in (split for split in layout.splits if split.dim is not None):
             start, corner = 0, [0] * len(me)
-            for axis in split.axes if split.dim is not None else ():  # several axes add up, the outer first
+            for axis in split.axes:  # several axes add up, the outer first
                 corner[axis] = me[axis]
                 offsets[axis] = layout.span(split, tuple(corner)).start - start
                 start += offsets[axis]
@@ -199,11 +200,23 @@ class ShardTensor(ShardTensorBase):
     def tolist(self) -> Any:
         return self._whole_for("tolist").tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._whole_for("numpy").numpy(force=force)
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """The whole tensor. That of a split one is a copy, and read-only, since a write to it would be lost."""
+        with private.below_autograd():
+            (value := self._value.fresh()).reduce_partial()
+        if (
+            not value.spec.mesh.outside
+            and not (value.root or value).spec.layout.splits
+            and not value.spec.layout.splits
+        ):
+            return functions.to_local(self).numpy(force=force)
+        array = self._whole_for("numpy").numpy(force=force)
+        array.flags.writeable = False
+        return array
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        array = self.numpy()
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
     def data_ptr(self) -> int:
         """The address of this rank's piece."""
@@ -288,10 +301,21 @@ class ShardTensor(ShardTensorBase):
 
         return chunk_at(self, index)
 
+    def __copy__(self) -> ShardTensor:
+        twin: Any = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
+        """Tensors that share their memory and are copied together go on sharing it, as in torch."""
         if not self.is_leaf:
             raise RuntimeError("only leaves of the autograd graph support deepcopy; use .clone() or .detach()")
-        twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
+        root = self._value.root or self._value
+        with private.below_autograd():
+            if id(root) not in memo:
+                memo[id(root)] = root.cloned_root()
+            twin = wrap(self._value.retaken(memo[id(root)]))
+        twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
         twin.grad = copy.deepcopy(self.grad, memo)
         vars(twin).update(copy.deepcopy({name: v for name, v in vars(self).items() if name != "_value"}, memo))
@@ -306,4 +330,5 @@ class ShardTensor(ShardTensorBase):
 
 
 ShardTensorBase._public = ShardTensor
-engine.install()
+patches.wrap_engine(engine.run_backward)
+patches.guard_data_setter(ShardTensor)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from ..autograd import functions
 from ..comm import collectives, transport
-from ..comm.backends import connecting_on_demand
+from ..comm.backends import backends, connecting_on_demand
 from ..comm.mesh import DATA_AXIS, MeshInfo, mesh_info, world_size
 from ..comm.redistribute import redistribute
 from ..errors import LayoutError
@@ -38,8 +38,9 @@ def init_mesh(
         raise LayoutError(f"init_mesh: sizes must be positive integers, but got domain={domain!r}, data={data!r}.")
     sizes = sizes or [max(ranks // data, 1)]
     if (needed := data * math.prod(sizes)) != ranks:
+        wanted = f"{needed} ranks" if needed > 1 else "1 rank"
         raise LayoutError(
-            f"init_mesh: domain={domain}, data={data} needs {needed} rank{'s' * (needed > 1)}, but this job has "
+            f"init_mesh: domain={domain}, data={data} needs {wanted}, but this job has "
             f"{ranks}. Change the mesh, or start it with torchrun --nproc-per-node {needed}."
         )
     axes = mesh_axes(sizes, data)
@@ -47,6 +48,7 @@ def init_mesh(
     device_type = device_type or default_device_type()
     with contextlib.nullcontext() if device_type == "cpu" else connecting_on_demand():
         mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    backends().connect_hosts(torch.device(device_type))
     collectives.synchronise_generators(mesh_info(mesh))
     return mesh
 
@@ -100,7 +102,7 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
         layout = layout.with_splits((*layout.splits, batch))
     if not isinstance(tensor, ShardTensor | DTensor):
         transport.current.handed(info, layout.whole, tensor)
-    info.habits.remember(layout)
+    info.note_cuts(layout)
     result = functions.redistributed(tensor, layout, info)
     return result if result.device == info.device else result.to(info.device)
 
@@ -138,7 +140,7 @@ def scatter_tensor(
         piece = torch.empty(held.local_shape(info.me), dtype=found, device=info.device)
     else:
         piece = mine.detach().to(info.device).resolve_conj().resolve_neg()
-    info.habits.remember(layout)
+    info.note_cuts(layout)
     return functions.from_local(redistribute(info, piece, held, layout).clone(), layout, info).requires_grad_(
         requires_grad
     )

@@ -1,4 +1,4 @@
-"""The door of the backward pass: every gradient is of the kind of its tensor, whatever kind the user supplies.
+"""`backward` and `autograd.grad`: every gradient is of the kind of its tensor, whatever kind the user supplies.
 
 A loss may be a plain tensor, and the engine adds gradients up before any of our code sees them. So the call of
 the engine itself is wrapped. It looks for the places where user code hands gradients to the graph, and converts there.
@@ -9,129 +9,55 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
 from .._torch import private
+from .._torch.private import Node
+from ..callsite import is_ours
 from ..comm.mesh import MeshInfo, any_meshes
 from ..dispatch import saved_specs
 from ..tensor.base import ShardTensorBase
-from . import functions
+from ..tensor.partial import reduce_partials
 from .factories import BackwardZeros, Factories
-from .functions import conformed, from_dtensor, plain_gradient, to_plain
-from .grad_reducer import Buckets, as_mean_of_ranks, bucketed, replicated_over, share_to_average
-from .replicas import Replicas, replicas_of
+from .functions import conformed, from_dtensor, plain_gradient, to_dtensor
+from .grad_reducer import REDUCES, GradReducer, reduce_hook
 
-Gradients = tuple[Any, ...]
+Gradients = tuple[torch.Tensor | None, ...]
+Ends = Sequence[torch.Tensor | GradientEdge]
 
-EXPOSED, COMPLETES = "domain_parallel.exposed", "domain_parallel.completes"  # keys in a node's metadata
+# Keys in a node's metadata.
+EXPOSED = "domain_parallel.exposed"  # user code has seen it, and may have hooked it
 TAKES_DTENSORS = "domain_parallel.takes_dtensors"
-_OURS = ("domain_parallel.autograd", "domain_parallel.ops", "domain_parallel.api.matmul", "domain_parallel.replay")
-_REPEATING = ("ExpandBackward0", "RepeatBackward0")
-
-
-class _Running(NamedTuple):
-    buckets: Buckets | None
-    shared_by: MeshInfo | None  # the ranks that all run this pass, where parameters on a GPU have to be kept equal
-
-
-_passes: list[_Running] = []  # a stack: reentrant checkpointing nests backward passes
-_to_average: dict[Replicas, None] = {}  # when the outermost pass ends
-
-
-class _Completed(torch.autograd.Function):
-    """The identity on a plain operand. Its gradient comes back plain and complete."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        if private.inside_ddp():  # it needs each gradient in time for its own hooks
-            bucketed.pop(tensor, None)
-        ctx.leaf = tensor if tensor.is_leaf else None
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
-        buckets, mesh = _passes[-1] if _passes and ctx.leaf is not None else (None, None)
-        if grad is not None and ctx.leaf is not None and _may_drift(ctx.leaf):
-            if isinstance(grad, ShardTensorBase) and not grad._value.spec.loose:
-                grad = as_mean_of_ranks(grad, grad._value.spec.mesh)
-            elif mesh and grad.layout == torch.strided and not (mesh := _holders(ctx.leaf, mesh)).outside:
-                grad = as_mean_of_ranks(grad, mesh)
-        if grad is None or (buckets and buckets.accept(ctx.leaf, grad)):
-            return None
-        share = share_to_average(ctx.leaf, grad) if buckets else None
-        return plain_gradient(grad) if share is None else share
-
-
-def _may_drift(leaf: torch.Tensor) -> bool:
-    return not leaf.is_cpu and leaf in replicated_over and not torch.is_grad_enabled()
-
-
-def _involves_other_ranks(nodes: list[Any]) -> bool:
-    """Not so if the only ShardTensors came from factories: one rank may run a model on a plain tensor by itself."""
-    return any(not operand.loose for node in nodes for operand in saved_specs.operands_of(node))
-
-
-def _computed_by_each_rank(nodes: list[Any]) -> list[Any]:
-    """The nodes of the parameters on a GPU that get a gradient from plain ops, as a conditioning network's do."""
-    children = (child for node in nodes if not _module_of(node).startswith(_OURS) for child, _ in node.next_functions)
-    return [child for child in dict.fromkeys(children) if hasattr(child, "variable") and _may_drift(child.variable)]
-
-
-def _holders(leaf: torch.Tensor, mesh: MeshInfo) -> MeshInfo:
-    """The ranks of a pass's mesh that have a copy of the parameter."""
-    return mesh if {*mesh.ranks.values()} <= {*replicated_over[leaf].ranks.values()} else replicated_over[leaf]
-
-
-def _equalised(leaf: torch.Tensor, mesh: MeshInfo, buckets: Buckets | None, grads: Gradients) -> Gradients:
-    """Average a plain gradient over the ranks: in a bucket if it may wait, and otherwise now."""
-    if grads[0] is None or grads[0].layout != torch.strided or (mesh := _holders(leaf, mesh)).outside:
-        return grads
-    grad = as_mean_of_ranks(grads[0], mesh)
-    return (None if buckets and buckets.accept(leaf, grad) else to_plain(grad),)
-
-
-def plain_operand(tensor: torch.Tensor) -> torch.Tensor:
-    """Prepare a plain tensor that requires a gradient to meet a ShardTensor."""
-    node: Any = tensor.grad_fn
-    if node is None or node.name() not in _REPEATING or tensor.retains_grad:
-        return _Completed.apply(tensor)
-    # It may be as large as the domain, so its gradient stays split until this node has summed it.
-    if not node.metadata.get(COMPLETES):
-        node.metadata[COMPLETES] = True
-        node.register_hook(lambda grads, _: tuple(map(plain_gradient, grads)))
-    return tensor
 
 
 def _adopted(grads: Gradients) -> Gradients:
     return tuple(from_dtensor(grad) if isinstance(grad, DTensor) else grad for grad in grads)
 
 
-def _module_of(node: Any) -> str:
-    function = private.custom_function_of(node)
-    return function.__module__ if function else ""
+def _is_our_node(node: Node) -> bool:
+    return REDUCES in node.metadata or is_ours(private.module_of(node))
 
 
-def _for_edge(grad: Any, node: Any) -> Any:
+def _for_edge(grad: Any, node: Node | None) -> torch.Tensor | None:
     """A gradient from user code, in a kind that `node` can take."""
     if not isinstance(grad, ShardTensorBase | DTensor) or node is None:
         return grad
-    if hasattr(node, "variable"):
-        return conformed(grad, node.variable)
+    if (leaf := private.leaf_of(node)) is not None:
+        return conformed(grad, leaf)
     if isinstance(grad, ShardTensorBase) and TAKES_DTENSORS in node.metadata:
-        return functions.to_dtensor(grad, *node.metadata[TAKES_DTENSORS])
-    module = _module_of(node)
-    if module.startswith("torch.distributed.tensor"):
+        return to_dtensor(grad, *node.metadata[TAKES_DTENSORS])
+    if private.is_dtensors(node):
         return grad.to_dtensor() if isinstance(grad, ShardTensorBase) else grad  # type: ignore[attr-defined]
-    if module or saved_specs.operands_of(node) or node.name().endswith("CopySlices"):
+    if private.module_of(node) or _is_our_node(node) or saved_specs.operands_of(node) or private.writes_view(node):
         return _adopted((grad,))[0]
     return plain_gradient(grad) if isinstance(grad, ShardTensorBase) else grad
 
 
-def _convert_outputs(edges: Sequence[Any], grads: Gradients, _: Gradients) -> Gradients:
+def _convert_outputs(edges: Sequence[tuple[Node | None, int]], grads: Gradients, _: Gradients) -> Gradients:
     return tuple(_for_edge(grad, node) for grad, (node, _) in zip(grads, edges, strict=True))
 
 
@@ -139,9 +65,10 @@ def _conform_leaf(leaf: torch.Tensor, grads: Gradients) -> Gradients:
     return tuple(grad if grad is None else conformed(grad, leaf) for grad in grads)
 
 
-def _nodes(roots: Sequence[Any]) -> list[Any]:
-    nodes: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    nodes = list(dict.fromkeys(filter(None, nodes)))
+def _graph(roots: Ends) -> list[Node]:
+    """All nodes behind `roots`, in an order that depends on the graph alone."""
+    first: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    nodes = list(dict.fromkeys(filter(None, first)))
     seen = set(nodes)
     for node in nodes:
         for child, _ in node.next_functions:
@@ -151,23 +78,24 @@ def _nodes(roots: Sequence[Any]) -> list[Any]:
     return nodes
 
 
-def _guard(nodes: list[Any], mesh: MeshInfo, stack: contextlib.ExitStack) -> None:
+def _guard(nodes: list[Node], mesh: MeshInfo, stack: contextlib.ExitStack) -> None:
+    """Hook, for one pass, the nodes at which a gradient may come in the wrong kind or as large as the domain."""
     for node in nodes:
-        if hasattr(node, "variable"):
-            stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, node.variable)))
+        if (leaf := private.leaf_of(node)) is not None:
+            stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, leaf)))
             continue
-        module, exposed = _module_of(node), node.metadata.get(EXPOSED)
+        module, exposed = private.module_of(node), node.metadata.get(EXPOSED)
         if exposed:
             stack.enter_context(node.register_prehook(_adopted))
-        if exposed or (module and not module.startswith((*_OURS, "torch.distributed.tensor"))):
+        if exposed or (module and not is_ours(module) and not private.is_dtensors(node)):
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
-        if (operands := saved_specs.operands_of(node)) and node.name().startswith(BackwardZeros.NODES):
+        if (operands := saved_specs.operands_of(node)) and private.starts_from_zeros(node):
             BackwardZeros(operands[0].mesh, loose=False).attach(node, stack)
         elif module and private.output_count(node) > 1:
             BackwardZeros(mesh, loose=True).attach(node, stack)
 
 
-def _grid(tensors: Sequence[Any], nodes: list[Any]) -> MeshInfo | None:
+def _mesh_of(tensors: Sequence[object], nodes: list[Node]) -> MeshInfo | None:
     """The mesh of the first ShardTensor that a backward pass involves, if it involves any."""
     for tensor in tensors:
         if isinstance(tensor, ShardTensorBase):
@@ -175,80 +103,83 @@ def _grid(tensors: Sequence[Any], nodes: list[Any]) -> MeshInfo | None:
     for node in nodes:
         if operands := saved_specs.operands_of(node):
             return operands[0].mesh
-        if isinstance(getattr(node, "variable", None), ShardTensorBase):
-            return node.variable._value.spec.mesh
-        if _module_of(node).startswith(_OURS) and hasattr(node, "mesh"):
+        if isinstance(leaf := private.leaf_of(node), ShardTensorBase):
+            return leaf._value.spec.mesh
+        if hasattr(node, "mesh") and _is_our_node(node):
             return node.mesh
     return None
 
 
-def _share_losses(roots: Sequence[Any], mesh: MeshInfo) -> None:
-    """So that any rank may log the loss alone."""
+def _drifting(nodes: list[Node], reducer: GradReducer) -> list[Node]:
+    """The nodes of the parameters on a GPU that get a gradient from plain ops, as a conditioning network's do."""
+    children = dict.fromkeys(child for node in nodes if not _is_our_node(node) for child, _ in node.next_functions)
+    return [child for child in children if (leaf := private.leaf_of(child)) is not None and reducer.may_drift(leaf)]
+
+
+def _share_losses(roots: Ends, nodes: list[Node], mesh: MeshInfo) -> None:
+    """Give all ranks the loss and the scalars that it is made of, so that one rank alone may log any of them."""
+    found = (node.metadata.pop(saved_specs.SCALAR, None) for node in nodes)
+    terms = [value for value in found if value is not None and value.spec.mesh is mesh and not mesh.outside]
     with private.below_autograd():
-        saved_specs.resolve_losses(mesh)
+        reduce_partials(terms)
+        for value in terms:
+            value.scalar()
         for value in (root._value for root in roots if isinstance(root, ShardTensorBase)):
             value.reduce_partial()
             if value.spec.layout.numel == 1:
-                value.share(saved_specs.Pass.ranks)
+                value.share(saved_specs.state.ranks)
 
 
 def run_backward(
-    engine: Callable[..., Any],
-    roots: Sequence[Any],
+    engine: Callable[..., Gradients],
+    roots: Ends,
     grads: Gradients,
     keep_graph: bool,
     create_graph: bool,
-    inputs: Sequence[Any],
+    inputs: Ends,
     *args: Any,
     **kwargs: Any,
-) -> Any:
-    if not any_meshes():  # a program without meshes keeps torch's speed
+) -> Gradients:
+    """Call torch's `engine`. A graph without ShardTensors runs unchanged, and without a mesh it is not looked at."""
+    if not any_meshes():
         return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
+    saved_specs.attach()
     with private.no_torch_function():
-        nodes = _nodes(roots)
-    if (mesh := _grid((*roots, *grads), nodes)) is None:
+        nodes = _graph(roots)
+    if (mesh := _mesh_of((*roots, *grads), nodes)) is None:
         return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
 
-    def conform(grads: Gradients, tensors: Sequence[Any]) -> Gradients:
+    def conform(grads: Gradients, tensors: Ends) -> Gradients:
         with torch.set_grad_enabled(create_graph):
             pairs = zip(grads, tensors, strict=True)
             return tuple(conformed(g, t) if g is not None and isinstance(t, torch.Tensor) else g for g, t in pairs)
 
-    crossings = {node.ranks for node in nodes if hasattr(node, "ranks") and _module_of(node).startswith(_OURS)}
-    saved_specs.Pass.ranks = frozenset().union(*crossings, saved_specs.Pass.ranks if _passes else ())
-    _share_losses(roots, mesh)
-    buckets = None if create_graph or inputs else Buckets()
-    if not _passes:
-        _to_average.clear()
-    if replicas_of and kwargs.get("accumulate_grad"):
-        found = (node.variable for node in nodes if hasattr(node, "variable"))
-        _to_average.update((replicas_of[leaf], None) for leaf in found if leaf in replicas_of)
-    with contextlib.ExitStack() as stack:
+    # If its only ShardTensors came from factories, one rank may be running a model on a plain tensor by itself.
+    is_collective = any(not operand.loose for node in nodes for operand in saved_specs.operands_of(node))
+    reducer = GradReducer(mesh, is_collective, may_wait=not (create_graph or inputs))
+    crossings = [node.ranks for node in nodes if hasattr(node, "ranks") and _is_our_node(node)]
+    saved_specs.state.ranks = frozenset().union(*crossings, saved_specs.state.ranks if reducer.outer else ())
+    _share_losses(roots, nodes, mesh)
+    if accumulates := kwargs.get("accumulate_grad"):
+        reducer.expect(leaf for leaf in map(private.leaf_of, nodes) if leaf is not None)
+    with reducer, contextlib.ExitStack() as stack:
         _guard(nodes, mesh, stack)
-        is_shared = replicated_over and (_involves_other_ranks(nodes) or (_passes and _passes[-1].shared_by))
         with torch.set_grad_enabled(create_graph):
-            drifting = _computed_by_each_rank(nodes) if is_shared else []
+            drifting = _drifting(nodes, reducer) if reducer.is_collective and mesh.device.type != "cpu" else []
         for node in drifting:
-            stack.enter_context(node.register_prehook(functools.partial(_equalised, node.variable, mesh, buckets)))
-        if buckets and nodes:  # queued first, so that the callbacks of others find the gradients in place
-            stack.enter_context(nodes[0].register_prehook(lambda _: private.at_end_of_backward(buckets.finish)))
-        del nodes
+            stack.enter_context(node.register_prehook(functools.partial(reduce_hook, private.leaf_of(node))))
+        if reducer.may_wait and nodes:  # queued first, so that the callbacks of others find the gradients in place
+            stack.enter_context(nodes[0].register_prehook(lambda _: private.at_end_of_backward(reducer.finish_buckets)))
         stack.enter_context(private.with_torch_function())  # hooks and recomputations are user code
-        stack.enter_context(Factories.resumed(mesh))
+        stack.enter_context(Factories.resumed(mesh, {node.metadata.get(saved_specs.FORWARD) for node in nodes}))
+        del nodes
         # A process has one device. On a thread of its own, the pass would lose the user's line from its stack.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        _passes.append(_Running(buckets, mesh if is_shared else None))
-        stack.callback(_passes.pop)
+        stack.callback(saved_specs.attach)
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
-    for replicas in sorted(_to_average, key=lambda replicas: replicas.number) if not _passes else ():
-        replicas.average()
-    if kwargs.get("accumulate_grad"):
+    if accumulates:
         return results
-    leaves = {id(node.variable) for node in drifting}
-    pairs = zip(conform(results, inputs), inputs, strict=True)
-    return tuple(_equalised(leaf, mesh, None, (grad,))[0] if id(leaf) in leaves else grad for grad, leaf in pairs)
-
-
-@functools.cache
-def install() -> None:
-    private.wrap_engine(run_backward)
+    leaves, results = {id(private.leaf_of(node)) for node in drifting}, conform(results, inputs)
+    with torch.set_grad_enabled(create_graph):
+        pairs = zip(results, inputs, strict=True)
+        return tuple(reducer.reduce(leaf, grad) if id(leaf) in leaves else grad for grad, leaf in pairs)  # type: ignore[arg-type]

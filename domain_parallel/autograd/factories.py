@@ -6,41 +6,43 @@ import contextlib
 import functools
 import math
 import sys
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .._torch import private
+from .._torch.private import Node
+from ..callsite import is_ours
 from ..comm.backends import CPU
 from ..comm.mesh import MeshInfo
 from ..dispatch import saved_specs
+from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..layout.cut import Layout
 from ..tensor.base import ShardTensorBase, wrap
-from ..tensor.lazy import Compute, LazyShard
+from ..tensor.lazy import LazyShard, Recipe
 from ..tensor.spec import TensorMeta, spec_of
 from ..tensor.storage import ShardStorage
 from .functions import to_plain
 
-_OWN_PACKAGES = [f"domain_parallel.{name}" for name in ("_torch", "autograd", "comm", "dispatch", "replay", "tensor")]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _deferred(form: TensorMeta, layout: Layout, mesh: MeshInfo, compute: Compute, loose: bool) -> Any:
-    return wrap(ShardStorage(spec_of(form, layout, mesh, True, loose), None, LazyShard(mesh, layout, compute)))
+def _deferred(form: TensorMeta, lazy: LazyShard, loose: bool) -> Any:
+    return wrap(ShardStorage(spec_of(form, lazy.layout, lazy.mesh, True, loose), None, lazy))
 
 
 def constant(form: TensorMeta, fill: Any, layout: Layout, mesh: MeshInfo, loose: bool = False) -> Any:
     """A tensor full of `fill`, cut like `layout` and open to further cuts on the other mesh axes."""
     element = torch.full((), fill, dtype=form.dtype, device=form.device)
 
-    def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-        return element.expand(wanted.local_shape(mesh.me)), wanted
+    def recipe_for(wanted: Layout) -> Recipe:
+        return Recipe((), lambda: element.expand(wanted.local_shape(mesh.me)), wanted)
 
     if layout.has_free_axis and layout.numel > 1:
-        return _deferred(form, layout, mesh, compute, loose)
-    piece = compute(layout)[0].clone()
+        return _deferred(form, LazyShard(mesh, layout, recipe_for), loose)
+    piece = recipe_for(layout).run().clone()
     return piece if loose else wrap(ShardStorage(spec_of(form, layout, mesh), piece))
 
 
@@ -54,27 +56,41 @@ class Factories(TorchFunctionMode):
     CONSTANTS: ClassVar[dict[Any, Any]] = {torch.zeros: 0, torch.empty: 0, torch.ones: 1, torch.full: None}
     RAMPS = (torch.arange, torch.linspace, torch.logspace)
     SETTERS = (torch.Tensor.data.__set__, torch.Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
-    _spans: ClassVar[deque[range]] = deque(maxlen=1024)  # autograd's numbers of the nodes made under the mode
 
-    def __init__(self, mesh: MeshInfo, resuming: bool = False) -> None:
+    def __init__(self, mesh: MeshInfo, resumes: Sequence[range] | None = None) -> None:
+        """In a backward pass, it `resumes` the modes under which the nodes with these numbers were made."""
         super().__init__()
-        self.mesh, self.resuming, self.start, self.used = mesh, resuming, private.sequence_number(), False
+        self.mesh, self.resumes, self.used = mesh, resumes, False
+
+    def __enter__(self) -> Factories:
+        self.numbers = range(private.sequence_number(), 0)
+        self._outer, saved_specs.state.forward = saved_specs.state.forward, self
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        if self.used:
-            self._spans.append(range(self.start, private.sequence_number()))
+        self.numbers, saved_specs.state.forward = range(self.numbers.start, private.sequence_number()), self._outer
+        self._outer = None
         super().__exit__(*error)
 
+    def mark(self, outputs: object) -> None:
+        """Let the backward pass find this mode from `outputs`, also if the whole forward pass was checkpointed."""
+        with private.no_torch_function():
+            for output in private.pytree.tree_leaves(outputs):
+                node = private.node_of(output) if isinstance(output, torch.Tensor) else None
+                if node is not None and private.node_number(node) in self.numbers:
+                    node.metadata[saved_specs.FORWARD] = self
+
     def _applies(self) -> bool:
-        if not self.resuming:
+        if self.resumes is None:
             return not private.inside_functorch()
         node = private.current_node()
-        return node is not None and any(private.node_number(node) in span for span in reversed(self._spans))
+        return node is not None and any(private.node_number(node) in numbers for numbers in self.resumes)
 
     @classmethod
-    def resumed(cls, mesh: MeshInfo) -> contextlib.AbstractContextManager[Any]:
-        """For a backward pass, in which activation checkpointing may run parts of `forward` again."""
-        return cls(mesh, resuming=True) if cls._spans else contextlib.nullcontext()
+    def resumed(cls, mesh: MeshInfo, modes: Collection[Factories | None]) -> contextlib.AbstractContextManager[object]:
+        """The mode for a backward pass, in which activation checkpointing may run parts of these forwards again."""
+        numbers = [mode.numbers for mode in modes if mode and mode.used]
+        return cls(mesh, numbers) if numbers else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -84,12 +100,17 @@ class Factories(TorchFunctionMode):
             return func(*args, **kwargs)
         if func not in self.CONSTANTS and func not in self.RAMPS:  # it reaches a tensor's memory past the dispatcher
             keep = 1 if func in self.SETTERS else 0
+            if func == self.SETTERS[0] and isinstance(args[1], ShardTensorBase) and type(args[0]) in _PLAIN:
+                if is_gather(spec := args[1]._value.peek()):
+                    report("setting .data", spec, INTO_PLAIN)
+                args = args[0], to_plain(args[1].detach())
             rest, kwargs = private.pytree.tree_map_only(ShardTensorBase, _plain_if_loose, (args[keep:], kwargs))
             return func(*args[:keep], *rest, **kwargs)
         if not self._applies():
             return func(*args, **kwargs)
         # Torch's own buffers, such as those of FSDP2, go to kernels that need storage.
-        by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", *_OWN_PACKAGES))
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        by_torch = caller.startswith("torch.") or is_ours(caller)
         special = any(kwargs.get(name) is not None for name in ("out", "layout", "names")) or kwargs.get("pin_memory")
         device = torch.empty(0, device=kwargs.get("device")).device
         of_tensors = any(isinstance(arg, torch.Tensor) for arg in private.pytree.tree_leaves((args, kwargs)))
@@ -99,8 +120,7 @@ class Factories(TorchFunctionMode):
         if func in self.RAMPS:  # one axis of a grid: torch computes it, so that its values are torch's to the bit
             with private.below_autograd():
                 ramp = func(*args, **{**kwargs, "device": device})
-            layout = self.mesh.whole(ramp.shape)
-            return _deferred(TensorMeta.of(ramp), layout, self.mesh, lambda wanted: (ramp, layout), True)
+            return _deferred(TensorMeta.of(ramp), LazyShard.of(self.mesh, ramp, self.mesh.whole(ramp.shape)), True)
         form = TensorMeta.of(func(*args, **{**kwargs, "device": "meta"}), device)
         fill = kwargs.get("fill_value", args[-1] if args else None) if func is torch.full else self.CONSTANTS[func]
         return constant(form, fill, self.mesh.whole(form.shape), self.mesh, True)
@@ -115,16 +135,14 @@ def _is_of_interest(func: Any) -> bool:
 class BackwardZeros(private.TorchDispatchMode):
     """Defers the plain zeros, of a whole tensor's shape, that torch makes while it runs one node.
 
-    The derivatives in NODES start from such zeros. A custom Function gets them, `loose`, for its unused outputs.
+    Some derivatives start from such zeros. A custom Function gets them, `loose`, for its unused outputs.
     """
-
-    NODES = ("Split", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort", "Kthvalue", "Median", "Mode")
 
     def __init__(self, mesh: MeshInfo, loose: bool) -> None:
         super().__init__()
         self.mesh, self.loose, self.active, self.left = mesh, loose, False, 0.0
 
-    def attach(self, node: Any, stack: contextlib.ExitStack) -> None:
+    def attach(self, node: Node, stack: contextlib.ExitStack) -> None:
         stack.enter_context(node.register_prehook(self._before))
         stack.enter_context(node.register_hook(self._after))
 

@@ -24,7 +24,8 @@ class _FromLocal(torch.autograd.Function):
         ctx.layout, ctx.mesh, ctx.shape, ctx.plain = layout.complete, mesh, piece.shape, form is not None
         piece = piece.detach().resolve_conj().resolve_neg()
         tensor = wrap_piece(piece if layout.numel else piece.reshape(layout.shape), layout, mesh, form)
-        tensor._value.escaped, tensor._value.borrowed = True, ctx.needs_input_grad[0]
+        tensor._value.escaped = tensor._value.keeps_layout = True
+        tensor._value.borrowed = ctx.needs_input_grad[0]
         return tensor
 
     @staticmethod
@@ -228,7 +229,7 @@ def plain_gradient(grad: torch.Tensor | None) -> torch.Tensor | None:
     """Complete the gradient of a plain tensor, for all ranks that take part in the backward pass."""
     if not isinstance(grad, ShardTensorBase):
         return grad if grad is None else to_plain(grad)
-    return to_ranks(grad, saved_specs.Pass.ranks)
+    return to_ranks(grad, saved_specs.state.ranks)
 
 
 def to_dtensor(tensor: torch.Tensor, mesh: MeshInfo, placements: tuple[Placement, ...]) -> DTensor:

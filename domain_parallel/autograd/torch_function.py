@@ -1,4 +1,4 @@
-"""The door above autograd, where plain tensors and DTensors that meet a ShardTensor are prepared for it."""
+"""`__torch_function__`: above autograd, prepares the plain tensors and DTensors that meet a ShardTensor."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import Args, Kwargs
 from ..tensor.base import ShardTensorBase, mesh_of_op
 from ..tensor.placements import lifted
-from .engine import EXPOSED, TAKES_DTENSORS, plain_operand
+from .engine import EXPOSED, TAKES_DTENSORS
 from .functions import conformed, from_dtensor, gradient_placements, on_mesh, redistributed, to_dtensor, to_plain
+from .grad_reducer import plain_operand
 
 Handler = Callable[..., Any]
 
@@ -73,7 +74,7 @@ def _prepared(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, ShardTensorBase):
         return tensor
     if isinstance(tensor, DTensor):
-        node: Any = tensor.grad_fn
+        node = private.node_of(tensor)
         if node is not None and not torch.is_grad_enabled():  # in a custom Function, whose backward returns our kind
             node.metadata[TAKES_DTENSORS] = mesh_info(tensor.device_mesh), gradient_placements(tensor)
         return from_dtensor(tensor)
@@ -151,9 +152,17 @@ def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwarg
 
 
 def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run one of torch's functions on arguments among which is a ShardTensor."""
+    result = _call(func, args, kwargs)
+    if saved_specs.state.last_op is not None:
+        saved_specs.attach()
+    return result
+
+
+def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if private.graph_task() >= 0 and saved_specs.in_derivative():
         with saved_specs.user_code():
-            return call(func, args, kwargs)
+            return _call(func, args, kwargs)
     with private.no_subclass_torch_function():
         given = args, kwargs
         if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:
@@ -174,8 +183,8 @@ def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @override(_tensor.grad_fn.__get__)
 def _grad_fn(tensor: ShardTensorBase) -> Any:
-    """Whoever holds a node can hook it, and a hook can return a DTensor."""
-    node: Any = tensor.grad_fn
+    """Mark the node as seen by user code, whose hooks may return a DTensor."""
+    node = private.node_of(tensor)
     if node is not None:
         node.metadata[EXPOSED] = True
     return node
@@ -193,7 +202,7 @@ def _register_hook(tensor: ShardTensorBase, hook: Callable[[torch.Tensor], Any])
 
 @override(torch.tensor_split, _tensor.tensor_split)
 def _tensor_split(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Torch reads a tensor of indices straight from memory."""
+    """Make a tensor of indices plain: torch reads it straight from memory."""
     args, kwargs = _map(to_plain, args, kwargs)
     return torch.tensor_split(tensor, *args, **kwargs)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._torch import private
 from .environment import timeout
 
 ORDER_VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
@@ -26,6 +27,7 @@ class Backends:
         self.name = str(dist.get_backend() or dist.Backend.UNDEFINED)
         self.by_device: dict[str, Any] = dist.BackendConfig(self.name).get_device_backend_map()  # type: ignore[arg-type]
         self.exchange_group: dist.ProcessGroup | None = None  # of all ranks, for point-to-point messages between GPUs
+        self.host_exchange_group: dist.ProcessGroup | None = None  # the same over gloo
         # Whether NCCL orders the kernels of all communicators alike on every rank, so that several may be busy at once.
         self.orders_launches = os.environ.get(ORDER_VARIABLE) == "1"
 
@@ -40,6 +42,11 @@ class Backends:
         if device.type == "cpu":
             return device if "cpu" in self.by_device else torch.device("cuda", torch.cuda.current_device())
         return CPU if self.by_device.get(device.type, "gloo") == "gloo" else device
+
+    def connect_hosts(self, device: torch.device) -> None:
+        """Start `host_exchange_group`, if `device` sends over gloo. All ranks of the job must call this."""
+        if self.host_exchange_group is None and dist.get_world_size() > 1 and self.carrier_for(device) == CPU:
+            self.host_exchange_group = dist.new_group(timeout=timeout() or private.default_timeout(CPU), backend="gloo")
 
     def connect_devices(self, device: torch.device) -> None:
         """Start `exchange_group`. All ranks of the job must call this.

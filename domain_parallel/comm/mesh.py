@@ -16,12 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
 from ..errors import LayoutError
-from ..layout.cut import Coordinate, Layout, Shape, along, coordinates
-from ..layout.recut import Habits
+from ..layout.cut import Axes, Coordinate, Layout, Shape, along, coordinates
+from ..layout.hints import Hints
 from .backends import backends
 from .environment import is_launched
 
 DATA_AXIS = "data"
+NOTED_CUTS = 512
 
 
 class MeshInfo:
@@ -34,7 +35,7 @@ class MeshInfo:
         self.outside = coordinate is None
         self.me: Coordinate = (-1,) * mesh.ndim if coordinate is None else tuple(coordinate)
         self.ranks = dict(zip(coordinates(self.shape), mesh.mesh.flatten().tolist(), strict=True))
-        self.habits = Habits()
+        self.latest_cuts: dict[tuple[Axes, int], tuple[int, ...]] = {}
         self.device = torch.empty(0, device=mesh.device_type).device
         names = mesh.mesh_dim_names or ()
         self.data_axis = names.index(DATA_AXIS) if DATA_AXIS in names else None
@@ -73,6 +74,14 @@ class MeshInfo:
             index[rank]
             for rank in (index if _played else dist.get_process_group_ranks(self.device_mesh.get_group(axis)))
         ]
+
+    def note_cuts(self, layout: Layout) -> None:
+        """Keep the cuts that the user gives, by extent. Only `parallelize` reads them, if all ranks agree."""
+        for axes, bounds in Hints.of(layout).cuts:
+            self.latest_cuts.pop((axes, bounds[-1]), None)
+            self.latest_cuts[axes, bounds[-1]] = bounds
+            if len(self.latest_cuts) > NOTED_CUTS:
+                del self.latest_cuts[next(iter(self.latest_cuts))]
 
     def whole(self, shape: Shape) -> Layout:
         return Layout(self.shape, tuple(shape))

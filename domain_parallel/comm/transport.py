@@ -24,7 +24,15 @@ from .mesh import MeshInfo, this_rank
 Message = tuple[Coordinate, torch.Tensor]
 
 ALL = -1  # the peer of a collective's tensors
-TAG = 0x5AD0  # of all our messages over gloo, which keeps them apart from the user's. On GPUs a group of ours does.
+
+
+def tag_of(tensor: torch.Tensor) -> int:
+    """The tag of a message over gloo, which would take a shorter message than it expects without a word.
+
+    Messages of unequal lengths thus never meet, and the wait ends in a `DivergenceError`. The tags lie far above any
+    that a user would choose, for a job whose messages share the default group.
+    """
+    return (1 << 30) + tensor.nbytes % ((1 << 30) - 35)  # a prime
 
 
 class Round(NamedTuple):
@@ -96,10 +104,10 @@ class Transport:
         return started
 
     def start_on_host(self, round: Round) -> list[Any]:
-        """Gloo sends any dtype as bytes, and torch's checks of a batch take longer than a send."""
-        group: Any = dist.group.WORLD
-        receives = [group.recv([buffer], peer, TAG) for peer, buffer in round.receives]
-        return receives + [group.send([tensor], peer, TAG) for peer, tensor in round.sends]
+        """Start each message by itself: gloo sends any dtype, and torch's checks of a batch take longer than a send."""
+        group: Any = backends().host_exchange_group or dist.group.WORLD
+        receives = [group.recv([buffer], peer, tag_of(buffer)) for peer, buffer in round.receives]
+        return receives + [group.send([tensor], peer, tag_of(tensor)) for peer, tensor in round.sends]
 
     def start_on_device(self, round: Round) -> list[Any]:
         group = backends().exchange_group
@@ -135,7 +143,7 @@ class Transport:
 
 
 class CommHook(Transport):
-    """Passes everything on to the wire that was in use before it. Subclasses watch."""
+    """Passes everything on to the transport that was in use before it. Subclasses watch."""
 
     inner: Transport
 
@@ -153,11 +161,11 @@ current = Transport()  # of the process: a backward pass may run on another thre
 
 
 @contextlib.contextmanager
-def using(wire: Transport) -> Iterator[None]:
+def using(transport: Transport) -> Iterator[None]:
     global current
-    before, current = current, wire
-    if isinstance(wire, CommHook):
-        wire.inner = before
+    before, current = current, transport
+    if isinstance(transport, CommHook):
+        transport.inner = before
     try:
         yield
     finally:
@@ -194,7 +202,8 @@ def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -
         if isinstance(error, DivergenceError) or not (late or "connection" in text):
             raise
         peers = round.peers
-        others = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers[:8]))}{', ...' * (len(peers) > 8)}"
+        listed = ", ".join(map(str, peers if len(peers) <= 8 else [*peers[:8], "..."]))
+        others = f"ranks {listed}" if len(peers) > 1 else f"rank {listed}"
         raise DivergenceError(
             f"rank {this_rank()} {'timed out' if late else 'lost its connection'} while it waited for {others} in "
             f"{call_site()}\nA rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
@@ -208,12 +217,15 @@ _in_flight: set[Work] = set()
 class Work:
     """A round under way. Its tensors must be contiguous, and those sent stay unchanged until `wait`."""
 
+    started = 0  # how many this rank has taken part in
+
     def __init__(self, round: Round) -> None:
         self._finish: Callable[[], None] | None = None
         if round.sends or round.receives:
             handle = _attempt(current.start, "start", round)
             self._finish = functools.partial(_attempt, current.wait, "wait", round, handle)
             _in_flight.add(self)
+            Work.started += 1
 
     def wait(self) -> None:
         if self._finish:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,9 @@ from ..comm.collectives import identity
 from ..layout.cut import Layout
 from ..layout.propagation import Labels, Propagator, Strategy, lift, stranded
 from ..tensor.base import wrap
-from ..tensor.lazy import MAX_DEPTH, LazyShard
+from ..tensor.lazy import MAX_DEPTH, LazyShard, Recipe
 from ..tensor.partial import reduce_partials
-from ..tensor.spec import Spec, TensorMeta, spec_of
+from ..tensor.spec import Spec, TensorMeta, may_overlap, piece_dtype, spec_of
 from ..tensor.storage import ShardStorage, toggled
 from . import saved_specs
 from .fallback import report
@@ -23,6 +24,9 @@ from .plans import decomposed
 from .registry import Args, Call, Kwargs, OpPlan, substitute
 from .segments import segments_for
 from .torch_dispatch import dispatch
+
+SMALL = 1024  # elements of a lazy tensor, below which it is computed whole without a word
+TOO_DEEP = "ends too long a chain of ops on tensors that have met no cut"
 
 
 def einsum_rule(
@@ -33,6 +37,7 @@ def einsum_rule(
     reduction: str | None = "sum",
     linear: Sequence[Sequence[int]] = (),
     kernel: Callable[..., Any] | None = None,
+    wide_kernel: Callable[..., Any] | None = None,
     otherwise: Callable[..., Any] | None = None,
     elementwise: bool = False,
 ) -> OpPlan:
@@ -41,6 +46,7 @@ def einsum_rule(
     reduction: how the results combine when a label that they lack is split; None if they do not.
     linear: groups of operands in which the op is linear, so that their sums may stay pending.
     kernel: what runs on the pieces, if not the op itself.
+    wide_kernel: what gives a float32 share of a half-precision result, if not `kernel` on float32 copies.
     otherwise: the op in terms of others, for cuts that the labels do not allow. Without it such cuts are moved.
     elementwise: whether the op may be run on a few rows at a time.
     """
@@ -52,7 +58,7 @@ def einsum_rule(
     def solve(layouts: list[Layout]) -> tuple[Propagator, Strategy]:
         problem = Propagator(layouts, inputs, shapes, labels, reduction or "sum")
         # Going back, the gradient comes first and the saved tensors, which have the forward cut, last.
-        return problem, problem.keeping(0) if writes else problem.solve(call.mesh.habits, saved_specs.in_derivative())
+        return problem, problem.keeping(0) if writes else problem.solve(call.hints, saved_specs.in_derivative())
 
     problem, plan = solve([spec.layout.complete for spec in specs])
     if otherwise is not None:
@@ -60,24 +66,43 @@ def einsum_rule(
         if pending or plan.gathered is not None or any(map(stranded, problem.layouts, inputs)):
             return decomposed(call, otherwise)
     if any(spec.layout.partial for spec in specs):
-        if writes or not _may_stay_pending(specs, linear, plan):
+        if writes or not _may_stay_pending(call, linear, plan):
             return resolving(call.op)
         problem, plan = solve([spec.layout for spec in specs])
-    local = _Local(call, kernel or private.kernel_of(call.op), problem, plan, elementwise)
+    kernel = kernel or private.kernel_of(call.op)
+    if any(piece_dtype(form.dtype, layout) != form.dtype for (form, _), layout in zip(present, plan.outputs)):
+        is_complete = not any(spec.layout.partial for spec in specs)
+        kernel = wide_kernel if wide_kernel and is_complete else functools.partial(_in_float32, kernel)
+    local = _Local(call, kernel, problem, plan, elementwise)
     if writes:
         return local.writer()
     return local.deferring if _should_defer(specs, problem, plan) and len(call.results) == 1 else local.runner()
 
 
-def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: Strategy) -> bool:
+def _in_float32(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def widened(piece: torch.Tensor) -> torch.Tensor:
+        return piece.float() if piece.dtype in (torch.float16, torch.bfloat16) else piece
+
+    args, kwargs = private.pytree.tree_map_only(torch.Tensor, widened, (args, kwargs))
+    return kernel(*args, **kwargs)
+
+
+def _may_stay_pending(call: Call, linear: Sequence[Sequence[int]], plan: Strategy) -> bool:
+    """Whether the op may run on the shares of its pending operands, and be as exact as on their totals."""
+    specs = call.specs
     pending = [index for index, spec in enumerate(specs) if spec.layout.partial]
     kinds = {(specs[index].layout.partial, specs[index].layout.reduction) for index in pending}
     (axes, reduction), *others = kinds
     if others or reduction != "sum" or pending not in map(list, linear):
         return False
-    dtype = specs[pending[0]].dtype
-    if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):  # its shares may have wrapped round
-        return False
+    for operand in (specs[index] for index in pending):
+        is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
+        # Shares of smaller integers may have wrapped round, and large ones lose their last digits as floats.
+        if not (is_float or operand.dtype == call.result.dtype == torch.int64):
+            return False
+        # One process rounds a half-precision sum before it goes on. Gradients skip that, to reach their buckets.
+        if operand.piece_dtype != operand.dtype and not saved_specs.in_derivative():
+            return False
     if any(set(axes) & set(spec.layout.split_axes) for spec in specs):
         return False
     (out,) = plan.outputs
@@ -87,6 +112,8 @@ def _may_stay_pending(specs: list[Spec], linear: Sequence[Sequence[int]], plan: 
 
 
 def resolving(op: private.Op) -> OpPlan:
+    """The plan that completes the operands' pending reductions, and dispatches the op again."""
+
     def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         reduce_partials(values)
         return dispatch(op, args, kwargs)
@@ -102,12 +129,10 @@ def _should_defer(specs: list[Spec], problem: Propagator, plan: Strategy) -> boo
     return out.numel > max(1, sum(spec.form.stored for spec in specs if not spec.deferred))
 
 
-def _depth(values: list[ShardStorage]) -> int:
-    return 1 + max((value.lazy.depth for value in values if value.lazy), default=0)
-
-
 @dataclass
 class _Local:
+    """The ways to run a kernel under one strategy: now, later, or in place."""
+
     call: Call
     kernel: Callable[..., Any]
     problem: Propagator
@@ -116,7 +141,7 @@ class _Local:
 
     def __post_init__(self) -> None:
         call, layouts = self.call, iter(self.plan.outputs)
-        self.specs = [form and spec_of(form, next(layouts), call.mesh) for form in call.results]
+        self.specs = [form and spec_of(form, next(layouts), call.mesh, hints=call.hints) for form in call.results]
         self.idle = not self.plan.space.holds(call.mesh.me)
         self._refinements: dict[Layout, Strategy] = {}
         self.loose = all(spec.loose for spec in call.specs)
@@ -131,8 +156,8 @@ class _Local:
 
     def _unworked(self, form: TensorMeta, layout: Layout) -> torch.Tensor:
         """The result of a rank that has no part in the op. Kernels are never called on empty pieces."""
-        value = identity(layout.reduction, form.dtype)
-        return torch.full(layout.local_shape(self.call.mesh.me), value, dtype=form.dtype, device=form.device)
+        value, dtype = identity(layout.reduction, form.dtype), piece_dtype(form.dtype, layout)
+        return torch.full(layout.local_shape(self.call.mesh.me), value, dtype=dtype, device=form.device)
 
     def _read(self, values: list[ShardStorage]) -> list[torch.Tensor]:
         if self.plan.gathered is not None:
@@ -153,7 +178,7 @@ class _Local:
         )
         if len(places) < len(call.specs) or not all(ready):
             return self.run
-        dtype = only.dtype
+        dtype = only.piece_dtype
 
         def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
             pieces = list(args)
@@ -172,49 +197,68 @@ class _Local:
         else:
             args, kwargs = substitute(args, kwargs, iter(pieces))
             result = self.kernel(*args, **kwargs)
-            if self.only is not None and result.dtype == self.only.form.dtype:
+            if self.only is not None and result.dtype == self.only.piece_dtype:
                 return wrap(ShardStorage(self.only, result))
             pairs = zip(self.specs, [result] if isinstance(result, torch.Tensor) else result, strict=True)
-            results = [spec and (piece if piece.dtype == spec.dtype else piece.to(spec.dtype)) for spec, piece in pairs]
+            results = [spec and piece.to(spec.piece_dtype) for spec, piece in pairs]
         if not self.loose:
             results = [
                 spec and wrap(ShardStorage(spec, piece)) for spec, piece in zip(self.specs, results, strict=True)
             ]
         return self.call.pack(results)
 
+    def _recipe(self, plan: Strategy, args: Args, kwargs: Kwargs) -> Recipe:
+        """The kernel under `plan`, for arguments in which specs stand for the tensors."""
+        form, layout = self.call.result, plan.outputs[0]
+
+        def run(*pieces: torch.Tensor) -> torch.Tensor:
+            if not plan.space.holds(self.call.mesh.me):
+                return self._unworked(form, layout)
+            logical = (toggled(piece, spec.form) for piece, spec in zip(pieces, self.call.specs, strict=True))
+            local_args, local_kwargs = substitute(args, kwargs, logical, Spec)
+            return self.kernel(*local_args, **local_kwargs).to(form.dtype)
+
+        return Recipe(plan.inputs, run, layout)
+
+    def _is_too_deep(self, operands: Sequence[LazyShard], result: Spec) -> bool:
+        is_too_deep = max((operand.depth for operand in operands), default=0) >= MAX_DEPTH
+        if is_too_deep and result.layout.numel >= SMALL:
+            report(self.call.op, result, TOO_DEEP)
+        return is_too_deep
+
     def deferring(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
-        if (depth := _depth(values)) > MAX_DEPTH:
+        """The op becomes a node of its operands' lazy graph."""
+        call, operands = self.call, [value.as_lazy() for value in values]
+        spec = spec_of(call.result, self.plan.outputs[0], call.mesh, True, self.loose, call.hints)
+        if self._is_too_deep(operands, spec):
             return self.run(args, kwargs, values)
-        mesh, form, layout = self.call.mesh, self.call.result, self.plan.outputs[0]
-        operands = [(value.as_lazy(), value.spec.form) for value in values]
-        args, kwargs = substitute(args, kwargs, iter(self.call.specs))  # so that the recipe keeps no tensor alive
-
-        def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-            plan = self._refined(wanted)
-            pieces = [toggled(lazy.piece(to), of) for (lazy, of), to in zip(operands, plan.inputs, strict=True)]
-            if not plan.space.holds(mesh.me):
-                return self._unworked(form, plan.outputs[0]), plan.outputs[0]
-            local_args, local_kwargs = substitute(args, kwargs, iter(pieces), Spec)
-            return self.kernel(*local_args, **local_kwargs).to(form.dtype), plan.outputs[0]
-
-        return wrap(
-            ShardStorage(spec_of(form, layout, mesh, True, self.loose), None, LazyShard(mesh, layout, compute, depth))
-        )
+        args, kwargs = substitute(args, kwargs, iter(call.specs))  # so that the node keeps no tensor alive
+        lazy = LazyShard(call.mesh, spec.layout, lambda to: self._recipe(self._refined(to), args, kwargs), operands)
+        return wrap(ShardStorage(spec, None, lazy))
 
     def _defer_write(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> bool:
-        """A small write, such as a boundary value, gives a tensor without storage no reason to take any."""
-        (target, *sources), depth = values, _depth(values)
-        stored = sum(value.spec.form.stored for value in sources if not value.spec.deferred)
-        if depth > MAX_DEPTH or stored >= (target.root or target).spec.layout.numel:
+        """Defer a small write, such as a boundary value: it gives a tensor without storage no reason to take any."""
+        (target, *sources), root = values, values[0].root or values[0]
+        if sum(value.spec.form.stored for value in sources if not value.spec.deferred) >= root.spec.layout.numel:
             return False
-        frozen = [(spec_of(v.spec.form, v.spec.layout, v.spec.mesh, True), v.as_lazy()) for v in sources]
+        operands = [value.as_lazy() for value in sources]
+        if root.lazy is None or self._is_too_deep([root.lazy, *operands], root.spec):
+            return False
         args, kwargs = substitute(args, kwargs, iter(self.call.specs))
 
-        def write(view: ShardStorage) -> None:
-            operands = [view, *(ShardStorage(spec, None, lazy) for spec, lazy in frozen)]
-            dispatch(self.call.op, *substitute(args, kwargs, map(wrap, operands), Spec))
+        def recipe_for(layout: Layout) -> Recipe:
+            plan = self.problem._replace(layouts=[layout, *self.problem.layouts[1:]]).keeping(0)
 
-        target.defer_write(write, depth, self.loose)
+            def run(piece: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+                if plan.space.holds(self.call.mesh.me):
+                    logical = (toggled(other, spec.form) for other, spec in zip(others, self.call.specs[1:]))
+                    local_args, local_kwargs = substitute(args, kwargs, iter([piece, *logical]), Spec)
+                    self.kernel(*local_args, **local_kwargs)
+                return piece
+
+            return Recipe(plan.inputs[1:], run, plan.inputs[0])
+
+        target.defer_write(recipe_for, operands, self.loose)
         return True
 
     def writer(self) -> OpPlan:
@@ -226,27 +270,29 @@ class _Local:
             splits = (split for split in lift(source.layout, labels) if split.dim is not None and split.dim in own)
             wanted = wanted.refined_by(split.on(own.index(split.dim)) for split in splits)
         may_defer = target.deferred and not any(source.layout.splits for source in sources)
-        may_materialize = target.deferred or wanted != target.layout
+        new_cut = wanted if target.deferred or wanted != target.layout else None
+        # If such an operand has the same root, the kernel reads what it has written, in a way that the cut decides.
+        shifted = [at for at, source in enumerate(sources, 1) if may_overlap(target.form, source.form)]
 
         def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
             value = values[0]
             if may_defer and self._defer_write(args, kwargs, values):
                 return args[0]
-            if may_materialize and value.materialize(wanted):
+            if value.begin_write(self.loose, new_cut, self.call.hints):
                 return dispatch(self.call.op, args, kwargs)
-            value.prepare_write(self.loose)
-            if self.segments and not self.idle and not any(map(value.shares_memory_with, values[1:])):
+            root = value.root or value
+            if self.segments and not self.idle and all((other.root or other) is not root for other in values[1:]):
                 self.segments.run(args, kwargs, values)
-                value.written()
+                value.end_write(value.piece)
                 return args[0]
             pieces = self._read(values)
             if not self.idle:
+                for at in shifted:
+                    if (values[at].root or values[at]) is root:
+                        pieces[at] = pieces[at].clone()
                 local_args, local_kwargs = substitute(args, kwargs, iter(pieces))
                 self.kernel(*local_args, **local_kwargs)
-            if pieces[0] is value.piece or self.idle:
-                value.written()
-            else:
-                value.write(pieces[0])
+            value.end_write(pieces[0], self.plan.inputs[0])
             return args[0]
 
         return run

@@ -16,11 +16,12 @@ from ..tensor.storage import ShardStorage
 from .mixed_devices import result_device
 from .registry import Args, Call, Kwargs, OpPlan, substitute
 
+NO_RULE = "has no rule for this cut"
 INTO_PLAIN = "writes split data into a plain tensor"
 
 
-def report(op: object, spec: Spec, *reason: str) -> None:
-    report_gather(op, spec.layout, spec.nbytes, *reason)
+def report(op: object, spec: Spec, reason: str = NO_RULE) -> None:
+    report_gather(op, spec.layout, spec.nbytes, reason)
 
 
 def is_gather(spec: Spec) -> bool:
@@ -100,15 +101,13 @@ def fallback(call: Call) -> OpPlan:
         written = private.pytree.tree_leaves([named.get(name) for name in private.written_arguments(op)])
         if largest is not None:
             into_plain = any(tensor is not None and not isinstance(tensor, ShardTensorBase) for tensor in written)
-            report(op, largest, *[INTO_PLAIN] * into_plain)
+            report(op, largest, INTO_PLAIN if into_plain else NO_RULE)
         if mesh.outside:
             return _nothing(call, sources) if not written else written[0]
         tensors = [leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         targets = {id(tensor): tensor for tensor in written if isinstance(tensor, ShardTensorBase)}
         for target in targets.values():
-            target._value.fresh().reduce_partial()
-            target._value.materialize()
-            target._value.prepare_write(loose)
+            target._value.fresh().begin_write(loose)
         wholes = {
             id(tensor): _whole(value.fresh()) if isinstance(tensor, ShardTensorBase) or tensor.is_conj() else tensor
             for tensor, value in zip(tensors, values, strict=True)
@@ -120,7 +119,7 @@ def fallback(call: Call) -> OpPlan:
             layout = target._value.fresh().spec.layout
             if wholes[key].shape != layout.shape:
                 raise LayoutError(f"{op} cannot resize a ShardTensor ({layout}). Call it without out=.")
-            target._value.write(redistribute(mesh, wholes[key], layout.whole, layout))
+            target._value.end_write(wholes[key], layout.whole)
         originals = {id(wholes[id(tensor)]): tensor for tensor in written if tensor is not None}
         return private.pytree.tree_map(lambda r: originals[id(r)] if id(r) in originals else split_again(r), results)
 

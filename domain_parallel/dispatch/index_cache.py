@@ -86,7 +86,7 @@ def remembered(
     shelves = [_shelf(value.root or value) if value in split else None for value in indices]
     key = key, *((shelf and shelf.serial, value.spec.form) for shelf, value in zip(shelves, indices))
     shelf = next(filter(None, shelves), None) or _shelves.setdefault(mesh, _Shelf())
-    stored = [value for value in split if value.lazy is None]
+    stored = [value for value in split if not value.spec.deferred]
 
     kept = next((kept for kept in shelf.kept if kept.key == key and _same(kept.replicas, replicas)), None)
     holds = kept is not None and _holds(kept, stored, mesh)

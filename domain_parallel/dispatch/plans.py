@@ -1,4 +1,4 @@
-"""What a rule may answer, besides factors: a view, or a function of global tensors."""
+"""What a rule may answer, besides `einsum_rule`: a view, or a function of global tensors."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..layout.views import Geometry
-from ..tensor.base import ShardTensorBase, wrap
-from ..tensor.spec import TensorMeta, spec_of
+from ..tensor.base import ShardTensorBase, value_of, wrap, wrap_piece
+from ..tensor.spec import TensorMeta, piece_dtype, spec_of
 from ..tensor.storage import ShardStorage
 from ..tensor.view_plan import View, viewed
 from .fallback import report
@@ -43,23 +43,30 @@ def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torc
 
 
 def _reformed(result: torch.Tensor | None, form: TensorMeta | None, call: Call, operands: list[ShardStorage]) -> Any:
+    """The result as a root of its own, with the strides and the dtype of `form`."""
     if result is None or form is None:
         return result
     if result.dtype != form.dtype:
-        result = result.to(form.dtype)
+        layout = result._value.fresh().spec.layout if isinstance(result, ShardTensorBase) else None
+        if layout and result.dtype == piece_dtype(form.dtype, layout):  # a share stays wide
+            result = wrap_piece(value_of(result, call.mesh).read(layout), layout, call.mesh, form)
+        else:
+            result = result.to(form.dtype)
     if not isinstance(result, ShardTensorBase):
         return result
     value = result._value.fresh()
     spec = value.spec
     assert spec.shape == form.shape, f"{call.op} gave {spec.shape}, not {form.shape}"
     if spec.form.conj or spec.form.neg:
-        return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh), value.read(spec.layout)))
+        return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, hints=spec.hints), value.read(spec.layout)))
     if spec.deferred:
-        return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, True, spec.loose), None, value.lazy))
+        return wrap(
+            ShardStorage(spec_of(form, spec.layout, spec.mesh, True, spec.loose, spec.hints), None, value.as_lazy())
+        )
     piece = value.piece.contiguous() if form.is_contiguous else value.piece
     if spec.form == form and piece is value.piece and not (value.root or value.escaped or value in operands):
         return result
-    return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, False, spec.loose), piece))
+    return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, False, spec.loose, spec.hints), piece))
 
 
 def decomposed(call: Call, function: Callable[..., Any], forms: Sequence[TensorMeta | None] | None = None) -> OpPlan:

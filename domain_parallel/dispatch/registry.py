@@ -10,8 +10,10 @@ import torch
 
 from .._torch import private
 from ..comm.mesh import MeshInfo
+from ..layout.hints import Hints
 from ..tensor.spec import Spec, TensorMeta
 from ..tensor.storage import ShardStorage
+from .meta import MetaResults, results_on_meta
 from .mixed_devices import result_device
 
 Args = tuple[Any, ...]
@@ -39,21 +41,23 @@ class Call:
 
     def __init__(self, op: private.Op, args: Args, kwargs: Kwargs, specs: list[Spec], mesh: MeshInfo) -> None:
         self.op, self.specs, self.mesh = op, specs, mesh
+        self.hints = Hints.merged(spec.hints for spec in specs)
         self.args, self.kwargs = substitute(args, kwargs, iter(specs))
 
     @functools.cached_property
-    def _meta(self) -> Any:
-        args, kwargs = substitute(self.args, self.kwargs, (spec.form.meta() for spec in self.specs), Spec)
+    def _meta(self) -> MetaResults:
+        kwargs = self.kwargs
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": torch.device("meta"), "pin_memory": None}
-        return private.run_on_meta(self.op, args, kwargs)
+        args, kwargs = substitute(self.args, kwargs, (spec.form for spec in self.specs), Spec)
+        return results_on_meta(self.op, args, kwargs)
 
     @functools.cached_property
     def results(self) -> list[TensorMeta | None]:
         """The global forms of the results. Asking raises the errors that one device would raise."""
-        device = self.kwargs.get("device") or result_device(self.op, self.specs)
-        metas = [self._meta] if self.returns_one else self._meta
-        forms = [None if meta is None else TensorMeta.of(meta, torch.empty(0, device=device).device) for meta in metas]
+        device = self.kwargs.get("device")
+        device = result_device(self.op, self.specs) if device is None else torch.empty(0, device=device).device
+        forms = [form and form._replace(device=device) for form in self._meta.forms]
         if self.op.is_view or private.written_arguments(self.op):
             return forms
         return [form and form._replace(offset=0, conj=False, neg=False) for form in forms]
@@ -63,13 +67,13 @@ class Call:
         assert self.results[0] is not None
         return self.results[0]
 
-    @functools.cached_property
+    @property
     def returns_one(self) -> bool:
-        return not isinstance(self._meta, list | tuple)
+        return self._meta.container is None
 
     def pack(self, tensors: list[Any]) -> Any:
         """Results in the container that the op returns them in."""
-        return tensors[0] if self.returns_one else tensors if isinstance(self._meta, list) else tuple(tensors)
+        return tensors[0] if self._meta.container is None else self._meta.container(tensors)
 
 
 Rule = Callable[..., OpPlan | None]  # takes a Call and the op's arguments; None means that it must gather

@@ -1,50 +1,68 @@
-"""What the forward pass leaves for the backward pass.
+"""What the forward pass leaves on autograd's nodes for the backward pass.
 
-Above all the layouts that its ops saw, for the backward ops that make a tensor from a shape alone.
+Above all the specs that an op saw, for the backward ops that make a tensor from a shape alone. An op is dispatched
+below autograd, before its result has a node. So they wait in `state` until the next op, or until the call returns.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections import deque
-from collections.abc import Iterator
-from typing import Any
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from .._torch import private
+from .._torch.private import Node
 from ..comm.mesh import MeshInfo
 from ..layout.cut import Layout, Shape
-from ..tensor.partial import reduce_partials
+from ..tensor.base import ShardTensorBase
 from ..tensor.spec import Spec
 from ..tensor.storage import ShardStorage
 
-GENERATION = 1 << 16  # the two newest generations are kept
-OPERANDS = "domain_parallel.operands"  # a key in a node's metadata
-
-_new: dict[int, list[Spec]] = {}
-_old: dict[int, list[Spec]] = {}
-_user_tasks: list[int] = []
-_losses: dict[MeshInfo, deque[ShardStorage]] = {}
+# Keys in a node's metadata.
+OPERANDS = "domain_parallel.operands"
+SCALAR = "domain_parallel.scalar"  # its result, while that is a scalar that not every rank knows
+FORWARD = "domain_parallel.forward"  # the mode of the parallelized forward that made it
 
 
-class Pass:
-    """The backward pass that is running, or else the latest."""
+class _State(threading.local):
+    last_op: tuple[object, list[Spec], bool] | None = None  # its results, its operands, and whether it wrote in place
+    forward: object = None  # the mode of the parallelized forward that is running
+    user_task = -1  # the backward pass in which user code is running
+    ranks: frozenset[int] = frozenset()  # those that the running backward pass, or else the latest, moves data between
 
-    ranks: frozenset[int] = frozenset()  # those of all meshes that it moves data between
+
+state = _State()
 
 
-def record(values: list[ShardStorage]) -> None:
-    """Autograd numbers an op's node just before it dispatches the op."""
-    global _new, _old
-    if len(_new) >= GENERATION:
-        _new, _old = {}, _new
-    _new.setdefault(private.sequence_number() - 1, [value.spec for value in values])
+def record(results: object, specs: list[Spec], values: Sequence[ShardStorage], in_place: bool) -> None:
+    """Note an op that autograd tracks, once it has run."""
+    state.last_op = results, specs, in_place
     for value in values:
         if (root := value.root or value).escaped:
             root.count_when_used = private.write_count(root.piece)
 
 
+def attach() -> None:
+    """Put the last op's operands on the node that autograd has given its results since."""
+    if state.last_op is None:
+        return
+    (results, specs, in_place), state.last_op = state.last_op, None
+    with private.no_torch_function():
+        for result in results if isinstance(results, list | tuple) else (results,):
+            if not isinstance(result, torch.Tensor):
+                continue
+            node = private.node_of(private.base_of(result) if in_place else result)
+            if node is not None and (metadata := node.metadata).setdefault(OPERANDS, specs) is specs:
+                if state.forward is not None:
+                    metadata[FORWARD] = state.forward
+                if isinstance(result, ShardTensorBase) and not result.ndim and not result._value.is_known:
+                    metadata[SCALAR] = result._value
+
+
 def check_unchanged(op: object, values: list[ShardStorage]) -> None:
-    """Autograd counts the writes to a ShardTensor, but not those to a piece that the user holds."""
+    """Raise if a piece that the user holds was written since the forward pass. Autograd does not count such writes."""
     for value in values:
         root = value.root or value
         if root.count_when_used is not None and root.count_when_used != private.write_count(root.piece):
@@ -54,56 +72,30 @@ def check_unchanged(op: object, values: list[ShardStorage]) -> None:
             )
 
 
-def note_scalar(value: ShardStorage) -> None:
-    if not value.is_known and not value.spec.mesh.outside:
-        _losses.setdefault(value.spec.mesh, deque(maxlen=64)).append(value)
-
-
-def resolve_losses(mesh: MeshInfo) -> None:
-    """Share the scalars that a loss may be made of, so that one rank alone can log any of them."""
-    reduce_partials(losses := _losses.pop(mesh, ()))
-    for value in losses:
-        value.scalar()
-
-
-@contextlib.contextmanager
-def set_aside() -> Iterator[None]:
-    """A traced pass must not touch the losses of the real one, nor leave its own behind."""
-    global _losses
-    before, _losses = (_losses, Pass.ranks), {}
-    try:
-        yield
-    finally:
-        _losses, Pass.ranks = before
-
-
-def operands_of(node: Any) -> list[Spec]:
-    """The ShardTensor operands of the op that made `node`; none for a plain op."""
-    number = private.node_number(node)
-    if specs := _new.pop(number, None) or _old.pop(number, None):  # from now on they live as long as the node
-        node.metadata[OPERANDS] = specs
+def operands_of(node: Node) -> list[Spec]:
+    """The operands of the op that made `node`; none if it had no ShardTensor among them."""
     return node.metadata.get(OPERANDS, [])
 
 
 @contextlib.contextmanager
 def user_code() -> Iterator[None]:
-    """Hooks and recomputations run inside a node of the backward pass, but are not its formula."""
-    _user_tasks.append(private.graph_task())
+    """Mark hooks and recomputations, which run inside a node of the backward pass but are not its formula."""
+    before, state.user_task = state.user_task, private.graph_task()
     try:
         yield
     finally:
-        _user_tasks.pop()
+        state.user_task = before
 
 
 def in_derivative() -> bool:
+    """Whether the op comes from one of torch's derivative formulas."""
     task = private.graph_task()
-    return task >= 0 and task not in _user_tasks
+    return task >= 0 and task != state.user_task
 
 
 def forward_layout(shape: Shape, mesh: MeshInfo) -> Layout | None:
     """In a backward pass, the cut of the current op's forward operand of this shape."""
-    node = private.current_node() if in_derivative() else None
-    for spec in operands_of(node) if node is not None else ():
-        if spec.shape == shape and spec.mesh is mesh and spec.layout.splits:
-            return spec.layout.complete
-    return None
+    if not in_derivative() or (node := private.current_node()) is None:
+        return None
+    fitting = (spec for spec in operands_of(node) if spec.shape == shape and spec.mesh is mesh and spec.layout.splits)
+    return next((spec.layout.complete for spec in fitting), None)

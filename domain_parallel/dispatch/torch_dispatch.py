@@ -1,10 +1,11 @@
-"""The door that every aten op on a ShardTensor comes through, below autograd."""
+"""`__torch_dispatch__`: finds or makes the plan of an aten op on ShardTensors, and runs it below autograd."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -12,7 +13,9 @@ from torch.distributed.tensor import DTensor
 from .._torch import private
 from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
+from ..layout.hints import NO_HINTS, Hints
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap
+from ..tensor.spec import Spec, with_hints
 from ..tensor.storage import ShardStorage
 from . import saved_specs
 from .fallback import fallback
@@ -23,9 +26,16 @@ MAX_PLANS = 8192
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_plans: dict[Any, OpPlan] = {}
-_generations: dict[MeshInfo, int] = {}  # of the habits that the plans were made under
-_ops: dict[int, private.Op] = {}  # keys hold an op's id, which is quicker to hash, so the op must stay alive
+
+class _Entry(NamedTuple):
+    op: private.Op  # keys hold its id, which is quicker to hash, so it must stay alive
+    run: OpPlan
+    specs: list[Spec]
+    writes: bool
+    hints: Hints  # what its results inherit; none for views and writes, whose results have them already
+
+
+_plans: dict[object, _Entry] = {}
 
 
 def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -61,7 +71,9 @@ def _values(op: private.Op, tensors: list[Any]) -> tuple[list[ShardStorage], Mes
 
 
 def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
-    """Every op pays for each line here, so the usual case, operands of one mesh, calls as little as it can."""
+    """Run an op. Each pays for every line here, so the usual case, operands of one mesh, calls as little as it can."""
+    if saved_specs.state.last_op is not None:
+        saved_specs.attach()
     with private.no_torch_function():
         if op in UNPLANNED:
             return UNPLANNED[op](op, args, kwargs)
@@ -90,31 +102,40 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
             if DTensor in map(type, tensors):
                 adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
                 args, kwargs = substitute(args, kwargs, adopted)
-        if tracked := tracked and torch.is_grad_enabled():
-            saved_specs.record(values)
         if in_derivative := saved_specs.in_derivative():
             saved_specs.check_unchanged(op, values)
-        runner = _plans.get(found := (*key, mesh.habits.generation, in_derivative, torch.get_default_dtype()))
-        if runner is None:
-            if (
-                len(_plans) >= MAX_PLANS
-                or _generations.setdefault(mesh, mesh.habits.generation) != mesh.habits.generation
-            ):
-                forget_plans()
-            with private.outside_tracing():
-                runner = _plan(Call(op, args, kwargs, [value.spec for value in values], mesh), args)
-            if not op.is_view and (op.namespace != "aten" or any(value.spec.dtype.is_complex for value in values)):
-                runner = private.with_lazy_bits(runner)
-            _plans[found], _ops[id(op)] = runner, op
-        result = runner(args, kwargs, values)
-        if tracked and isinstance(result, ShardTensorBase) and not result._value.spec.form.shape:
-            saved_specs.note_scalar(result._value)
-        return result
+        entry = _plans.get(found := (*key, in_derivative, torch.get_default_dtype()))
+        if entry is None:
+            if len(_plans) >= MAX_PLANS:
+                _drop_oldest_plans()
+            entry = _plans[found] = _entry(Call(op, args, kwargs, [value.spec for value in values], mesh), args)
+        results = entry.run(args, kwargs, values)
+        if entry.hints is not NO_HINTS:
+            for result in results if type(results) in (list, tuple) else (results,):
+                new = result._value if type(result) is ShardTensorBase._public else None
+                if new and new.spec.hints is not entry.hints and new.root is None and new not in values:
+                    new.spec = with_hints(new.spec, entry.hints)
+        if tracked and torch.is_grad_enabled():
+            saved_specs.record(results, entry.specs, values, entry.writes)
+        return results
+
+
+def _drop_oldest_plans() -> None:
+    for key in list(itertools.islice(_plans, MAX_PLANS // 4)):
+        del _plans[key]
 
 
 def forget_plans() -> None:
     _plans.clear()
-    _generations.clear()
+
+
+def _entry(call: Call, args: Args) -> _Entry:
+    op, writes = call.op, bool(private.written_arguments(call.op))
+    with private.outside_tracing():
+        run = _plan(call, args)
+    if not op.is_view and (op.namespace != "aten" or any(spec.dtype.is_complex for spec in call.specs)):
+        run = private.with_lazy_bits(run)
+    return _Entry(op, run, call.specs, writes, NO_HINTS if writes or op.is_view else call.hints)
 
 
 def _with_indices_on_device(op: private.Op, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:

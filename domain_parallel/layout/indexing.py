@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .cut import Layout, Shape, Split
-from .recut import Habits, place
+from .hints import Hints
+from .recut import place
 
 
-def covering(layout: Layout, axes: Iterable[int], dims: Sequence[int], habits: Habits, sole: bool = True) -> Layout:
-    """Split `dims` over those of `axes` that still replicate: as the user has cut such an extent, or else evenly.
+def covering(layout: Layout, axes: Iterable[int], dims: Sequence[int], hints: Hints, sole: bool = True) -> Layout:
+    """Split `dims` over those of `axes` that still replicate: by a hinted cut of their extent, or else evenly.
 
     Where they have no rows to give, the first part holds the tensor, if `sole`.
     """
@@ -21,7 +22,7 @@ def covering(layout: Layout, axes: Iterable[int], dims: Sequence[int], habits: H
         return layout
     order = sorted(dims, key=lambda dim: -layout.shape[dim])
     for dim in order:
-        usual = habits.suggest(Layout(layout.mesh, (layout.shape[dim],)).with_partial(layout.used_axes)).splits
+        usual = hints.suggest(Layout(layout.mesh, (layout.shape[dim],)).with_partial(layout.used_axes)).splits
         if usual and not layout.splits_on(dim) and set(usual[0].axes) <= axes:
             refined = layout.refined_by([usual[0].on(dim)])
             # A short dim, whose extent may match by chance, leaves an axis for the longest.
@@ -30,7 +31,7 @@ def covering(layout: Layout, axes: Iterable[int], dims: Sequence[int], habits: H
     if not (free := tuple(sorted(axes - layout.used_axes))):
         return layout
     first = Split(free, None, (0, *[1] * math.prod(layout.mesh[axis] for axis in free)))
-    return place(layout, free, dims) or layout.refined_by([first] * sole)
+    return place(layout, free, dims) or (layout.refined_by([first]) if sole else layout)
 
 
 class Access(NamedTuple):
@@ -85,15 +86,13 @@ def _aligned(splits: Iterable[Split], pairs: Iterable[tuple[int, int]], source: 
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_reading(
-    access: Access, table: Layout, indices: tuple[Layout, ...], unmade: bool, habits: Habits, generation: int
-) -> Plan:
+def plan_reading(access: Access, table: Layout, indices: tuple[Layout, ...], unmade: bool, hints: Hints) -> Plan:
     """The table stays, and the result is cut like the indices. A table that is still `unmade` is cut first."""
     data = Layout(table.mesh, access.shape).with_splits(_renamed(table.splits, access.features()))
     data = _indexed(data, access, indices).refined_by(_aligned(table.splits, access.aligned, table.shape, data.shape))
-    data = covering(data, table.split_axes, access.entries, habits)
+    data = covering(data, table.split_axes, access.entries, hints)
     if unmade:
-        table = covering(table, data.split_axes, access.rows, habits, sole=False)
+        table = covering(table, data.split_axes, access.rows, hints, sole=False)
     return Plan(table, data, _only(table, access.rows), _only(data, access.entries))
 
 
@@ -104,8 +103,7 @@ def plan_writing(
     indices: tuple[Layout, ...],
     source: Layout,
     unmade: bool,
-    habits: Habits,
-    generation: int,
+    hints: Hints,
 ) -> Plan:
     """The source stays, and the table is cut wherever the entries are, so that no rank sums into all of it.
 
@@ -116,7 +114,7 @@ def plan_writing(
     data = source.whole.with_splits(_renamed(table.splits, features))
     data = _indexed(data.refined_by(s for s in source.splits if s.dim not in features.values()), access, indices)
     table = table.refined_by(_aligned(data.splits, (pair[::-1] for pair in access.aligned), data.shape, table.shape))
-    table = covering(table, {*data.split_axes, *source.split_axes}, access.rows, habits)
+    table = covering(table, {*data.split_axes, *source.split_axes}, access.rows, hints)
     large = unmade and 2 * data.numel > table.numel
-    data = covering(data, table.split_axes if large else source.split_axes, access.entries, habits)
+    data = covering(data, table.split_axes if large else source.split_axes, access.entries, hints)
     return Plan(table, data, _only(table, access.rows), _only(data, access.entries))

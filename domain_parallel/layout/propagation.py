@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .cut import Layout, Shape, Split
-from .recut import Habits, place
+from .hints import Hints
+from .recut import place
 from .transfer import elements_moved
 
 Labels = tuple[int | None, ...]  # None: the dim is broadcast or needed whole, so it is not split
@@ -112,23 +113,27 @@ class Propagator(NamedTuple):
     def cost(self, plan: Strategy) -> int:
         return sum(map(elements_moved, self.layouts, plan.inputs))
 
-    def solve(self, habits: Habits, prefer_last: bool) -> Strategy:
-        """The cheapest arrangement. Ties go to the user's own cut, then to the first or last operand."""
+    def solve(self, hints: Hints, prefer_last: bool) -> Strategy:
+        """The cheapest arrangement. Ties go to a hinted cut, then to the first or last operand."""
         leaders = [index for index, layout in enumerate(self.layouts) if layout.splits] or [0]
-        plans = [self.led_by(leader) for leader in (reversed(leaders) if prefer_last else leaders)]
+        first = self.led_by(leaders[-1 if prefer_last else 0])
+        cuts = [lift(self.layouts[leader], self.inputs[leader]) for leader in leaders]
+        if first.inputs == tuple(self.layouts) and cuts.count(cuts[0]) == len(cuts):  # as in most ops
+            return first
+        plans = [first, *map(self.led_by, leaders[-2::-1] if prefer_last else leaders[1:])]
 
         def rank(plan: Strategy) -> tuple[bool, int, bool]:
             reduced = sum(2 * out.numel for out in plan.outputs if out.partial)
-            return plan.gathered is not None, self.cost(plan) + reduced, not habits.follows(plan.space)
+            return plan.gathered is not None, self.cost(plan) + reduced, not hints.follows(plan.space)
 
         best = min(plans, key=rank)
-        if not self.cost(best) or habits.follows(best.space):
+        if not self.cost(best) or hints.follows(best.space):
             return best
         # The slices of a stencil meet in the middle, where its other terms and its result are cut.
         space = best.space
         alone = [s for s in space.splits if s.dim is not None and space.splits_on(s.dim) == [s]]
         whole = [s for s in alone if s.dim is not None and s.period == space.shape[s.dim] and not s.sole]
-        centred = self.arrange(space.with_splits(habits.centred(s) if s in whole else s for s in space.splits))
+        centred = self.arrange(space.with_splits(hints.centred(s) if s in whole else s for s in space.splits))
         return centred if best.gathered is None and rank(centred)[:2] <= rank(best)[:2] else best
 
     def keeping(self, index: int) -> Strategy:

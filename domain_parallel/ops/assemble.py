@@ -22,10 +22,10 @@ from .common import aten, labels, piece_of, wrapped
 
 
 def enclosing(x: Spec, shape: Shape, starts: dict[int, int]) -> Layout:
-    """The cut of a tensor that contains `x` at `starts`. It snaps to the user's, so that cuts do not drift."""
-    habits, layout = x.mesh.habits, to_intervals(x.layout.complete, starts)
+    """The cut of a tensor that contains `x` at `starts`. It snaps to a hinted one, so that cuts do not drift."""
+    hints, layout = x.hints, to_intervals(x.layout.complete, starts)
     splits = (
-        habits.snap(grown(habits.snap(s), shape[s.dim], starts[s.dim])) if s.dim is not None and s.dim in starts else s
+        hints.snap(grown(hints.snap(s), shape[s.dim], starts[s.dim])) if s.dim is not None and s.dim in starts else s
         for s in layout.splits
     )
     return layout.with_splits(splits, shape)
@@ -74,7 +74,7 @@ def stack(call: Call, parts: Sequence[Spec], dim: int = 0) -> OpPlan:
     if held and len(parts) > 2:
         part, split = held[0]
         cuts = [s.on(s.dim + (s.dim >= dim)) for s in part.layout.splits if s.dim is not None]
-        rows = mesh.habits.snap(even_split(mesh.shape, split.axes, dim, len(parts)))
+        rows = call.hints.snap(even_split(mesh.shape, split.axes, dim, len(parts)))
         layout = mesh.whole(form.shape).with_splits([*cuts, rows])
     names = labels(len(form.shape), [dim])
     inputs = [tuple(name for name in names if name is not None)] * len(parts)

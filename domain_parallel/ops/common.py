@@ -17,7 +17,7 @@ from ..dispatch.registry import Call
 from ..layout.cut import Layout, Shape
 from ..layout.propagation import Labels
 from ..tensor.base import ShardTensorBase, spec, value_of, wrap, wrap_piece
-from ..tensor.spec import Spec, TensorMeta
+from ..tensor.spec import Spec, TensorMeta, with_hints
 
 aten: Any = torch.ops.aten
 
@@ -71,7 +71,9 @@ def relaid(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     present = spec(tensor)
     if present.layout == layout and not present.deferred:
         return tensor
-    return wrap_piece(piece_of(tensor, layout, present.mesh), layout, present.mesh)
+    moved = wrap_piece(piece_of(tensor, layout, present.mesh), layout, present.mesh)
+    moved._value.spec = with_hints(moved._value.spec, present.hints)
+    return moved
 
 
 def positions(tensor: torch.Tensor, dim: int) -> torch.Tensor:

@@ -20,11 +20,12 @@ from ..comm.mesh import MeshInfo
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Shape, Split
+from ..layout.hints import Hints
 from ..layout.recut import even_split, to_intervals, vacate
 from ..layout.windows import Frame, Subscript, Window, intersect, pad_widths, within
 from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
-from .common import aten, like_kernel, per_dim, piece_of, whole_of
+from .common import accumulating, aten, cast, like_kernel, per_dim, piece_of, whole_of
 
 Ints = Sequence[int]
 Gradients = Callable[..., tuple[Any, Any, Any]]  # of the input, the weight and the bias; None where not wanted
@@ -63,6 +64,10 @@ def _convolve(block: Tensor, weight: Tensor, bias: Tensor | None, options: _Opti
 
 
 def _convolve_back(grad: Tensor, block: Tensor, weight: Tensor, options: _Options, *wanted: bool) -> tuple[Tensor, ...]:
+    """The gradients of the block, the weight and the bias. The last two are in the dtype of `weight`."""
+    if weight.dtype != block.dtype:
+        grad_x = wanted[0] and _convolve_back(grad, block, weight.to(block.dtype), options, True, False, False)[0]
+        return grad_x, *_convolve_back(grad.float(), block.float(), weight, options, False, *wanted[1:])[1:]  # type: ignore[return-value]
     if not options.transposed and private.overlooks_onednn(block, weight):
         block, weight = block.to_mkldnn(), weight.contiguous()
     return aten.convolution_backward.default(grad, block, weight, [grad.shape[1]], *options, wanted)
@@ -80,12 +85,12 @@ class _Convolution:
             for size, s, p, d in zip(kernel, stride, padding, dilation, strict=True)
         ]
 
-    def output_layout(self, x: Layout, shape: Shape) -> Layout:
+    def output_layout(self, x: Layout, shape: Shape, hints: Hints) -> Layout:
         def split_of(split: Split) -> Split:
             if split.dim is None or split.dim == 0:
                 return split
             window = self.windows[split.dim - 2]
-            return self.mesh.habits.snap(window.output_split(split, shape[split.dim]), window.reach + window.stride)
+            return hints.snap(window.output_split(split, shape[split.dim]), window.reach + window.stride)
 
         return x.with_splits(map(split_of, x.splits), shape)
 
@@ -143,7 +148,11 @@ class _Convolution:
             else:
                 grad_x, grad_weight, grad_bias = torch.zeros_like(piece), torch.zeros_like(weight), None
             if wanted[2] and not with_bias:
-                grad_bias = grad.sum([0, *range(2, grad.ndim)]) if grad.numel() else grad.new_zeros(y.shape[1])
+                grad_bias = (
+                    grad.sum([0, *range(2, grad.ndim)], dtype=weight.dtype)
+                    if grad.numel()
+                    else weight.new_zeros(y.shape[1])
+                )
             for (edge, rows, inputs), (_, block) in zip(edges, work.blocks(), strict=True):
                 if edge and any(wanted[:2]):
                     block = _reframed(block, rows, edge.frame)
@@ -168,7 +177,7 @@ def _gradients(conv: _Convolution, x: Layout, grad: Layout, wanted: Sequence[boo
     for split in grad.splits:  # a replicated input shares the work like the gradient
         if split.dim is not None and not x.splits_on(split.dim):
             x = x.refined_by([even_split(x.mesh, split.axes, split.dim, x.shape[split.dim]) if split.dim else split])
-    y = conv.output_layout(x, grad.shape)
+    y = conv.output_layout(x, grad.shape, Hints.of(grad))
     if [s[:2] if s.dim else s for s in grad.splits] == [s[:2] if s.dim else s for s in y.splits]:
         y = grad  # the halo exchange reaches any cut along the same dims
     backward = conv.backward(x, y, wanted)
@@ -181,6 +190,13 @@ def _gradients(conv: _Convolution, x: Layout, grad: Layout, wanted: Sequence[boo
         grad: Tensor, tensor: Tensor, weight: Tensor, *_: object
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         grad, weight = piece_of(grad, y, mesh), whole_of(weight, mesh)
+        # Shares are summed in float32. In bfloat16 none can overflow, and a GPU would pay with twice the time.
+        if (
+            any(wanted[1:])
+            and pending_layout(weight.shape).partial
+            and (weight.is_cpu or weight.dtype == torch.float16)
+        ):
+            weight = cast(weight, accumulating(weight.dtype))
         grad_x, grad_weight, grad_bias = backward(grad, piece_of(tensor, x, mesh), weight)
         return (
             wrap_piece(grad_x, x, mesh) if wanted[0] else None,
@@ -224,7 +240,7 @@ def convolution(call: Call, x: Spec, weight: Spec, bias: Spec | None, *args: Any
     if all(operand.loose for operand in call.specs) or (x.layout.is_spread and not layout.is_spread) or 0 in x.shape:
         return None
     conv = _Convolution(mesh, weight.shape[2:], options)
-    result = conv.output_layout(layout, form.shape)
+    result = conv.output_layout(layout, form.shape, call.hints)
     forward = conv.forward(layout, result)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:

@@ -11,9 +11,11 @@ import torch
 from ..autograd.torch_function import override
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.registry import Call, OpPlan, rule
+from ..layout.cut import Layout
+from ..layout.hints import Spectrum
 from ..layout.recut import even_split, vacate
 from ..tensor.base import ShardTensorBase, spec
-from ..tensor.spec import Spec
+from ..tensor.spec import Spec, with_hints
 from .common import aten, labels, positions, relaid, wrapped
 
 Tensor = torch.Tensor
@@ -25,15 +27,24 @@ def _pencils(x: Tensor, dim: int) -> Tensor:
     of = spec(x)
     if not of.layout.spreads(dim):
         return x
-    return relaid(x, of.mesh.habits.snapped(vacate(of.layout.complete, [dim])))
+    return relaid(x, of.hints.snapped(vacate(of.layout.complete, [dim])))
+
+
+def _as_spectrum(x: Any, before: Layout, dim: int) -> Tensor:
+    """Hint where the cuts of a new tensor have moved to. A spectrum that is built from zeros will want the same."""
+    of = spec(x)
+    moved = tuple(split for split in of.layout.splits if split not in before.splits and split.dim is not None)
+    tail = of.shape[min([dim, *(split.dim or 0 for split in moved)]) :]
+    x._value.spec = with_hints(of, of.hints.with_spectra([Spectrum(of.ndim, tail, moved)]))
+    return x
 
 
 def _is_lone_signal(x: Tensor, dim: int) -> bool:
     """Whether the other dims are too short to keep the ranks busy."""
     layout = spec(x).layout.complete
-    redistributed = vacate(layout, [dim])
-    return len(redistributed.split_axes) < len(layout.split_axes) or any(
-        0 in split.sizes and not split.sole for split in redistributed.splits if split not in layout.splits
+    vacated = vacate(layout, [dim])
+    return len(vacated.split_axes) < len(layout.split_axes) or any(
+        0 in split.sizes and not split.sole for split in vacated.splits if split not in layout.splits
     )
 
 
@@ -45,8 +56,8 @@ def _phase(turns: Tensor, period: int, forward: bool, dtype: torch.dtype) -> Ten
 def _evenly(x: Tensor, dim: int, axes: tuple[int, ...]) -> Tensor:
     layout = spec(x).layout.complete
     others = [split for split in layout.splits if not set(split.axes) & set(axes) and split.dim != dim]
-    habitual = spec(x).mesh.habits.snap(even_split(layout.mesh, axes, dim, layout.shape[dim]))
-    return relaid(x, layout.with_splits([*others, habitual]))
+    hinted = spec(x).hints.snap(even_split(layout.mesh, axes, dim, layout.shape[dim]))
+    return relaid(x, layout.with_splits([*others, hinted]))
 
 
 def _axes(x: Tensor, dim: int) -> tuple[int, ...]:
@@ -83,8 +94,7 @@ def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Ten
             ready = left[:1]
             x = _long_transform(x, left[0], forward) / x.shape[left[0]] ** (scaling / 2)
         else:
-            before, x = spec(x).layout, _pencils(x, left[0])
-            spec(x).mesh.habits.remember_spectrum(before, spec(x).layout, left[0])
+            x = _as_spectrum(_pencils(x, left[0]), spec(x).layout, left[0])
         left = [dim for dim in left if dim not in ready]
     return x
 

@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._torch import private
+from .._torch import patches, private
 from ..autograd.functions import to_ranks
 from ..autograd.torch_function import is_list_op
 from ..comm.collectives import identity
-from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.mesh import MeshInfo, any_meshes, mesh_info
 from ..comm.redistribute import redistribute
 from ..dispatch import saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import UNPLANNED, Args, Kwargs
 from ..errors import LayoutError
+from ..layout.hints import Hints
 from ..layout.propagation import Propagator, Strategy
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap, wrap_piece
 from ..tensor.partial import reduce_partials
@@ -41,7 +42,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return not isinstance(tensor, ShardTensorBase | DTensor)
 
 
-def _grid(tensor: Any) -> MeshInfo:
+def _mesh_of(tensor: Any) -> MeshInfo:
     return tensor._value.spec.mesh if isinstance(tensor, ShardTensorBase) else mesh_info(tensor.device_mesh)
 
 
@@ -67,11 +68,11 @@ def _run(op: private.Op, named: Named) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _arranged(specs: tuple[Spec, ...], writes: bool, generation: int) -> Strategy:
+def _arranged(specs: tuple[Spec, ...], writes: bool) -> Strategy:
     shape = tuple(torch.broadcast_shapes(*(spec.shape for spec in specs)))
     inputs = [broadcast(spec.shape, shape) for spec in specs]
     problem = Propagator([spec.layout.complete for spec in specs], inputs, [shape], [broadcast(shape, shape)], "sum")
-    return problem.keeping(0) if writes else problem.solve(specs[0].mesh.habits, False)
+    return problem.keeping(0) if writes else problem.solve(Hints.merged(spec.hints for spec in specs), False)
 
 
 class _Element:
@@ -82,16 +83,16 @@ class _Element:
         self.written = [name for name in private.written_arguments(op) if name in tensors]
         others = [tensor for tensor in tensors.values() if not _is_plain(tensor)]
         self.of_dtensors = not any(isinstance(tensor, ShardTensorBase) for tensor in others)
-        self.mesh = _grid(others[0]) if self.written or self.of_dtensors else mesh_of_op(others)
+        self.mesh = _mesh_of(others[0]) if self.written or self.of_dtensors else mesh_of_op(others)
         try:
             self.values = {name: value_of(tensor, self.mesh) for name, tensor in tensors.items()}
         except LayoutError as error:
             raise LayoutError(f"{op}, element {at}: {error}") from None
-        self.device = others[0].device
+        self.device, self.hints = others[0].device, Hints.merged(value.spec.hints for value in self.values.values())
         for target in (tensors[name] for name in self.written):
-            if not _is_plain(target) and _grid(target) is not self.mesh:
+            if not _is_plain(target) and _mesh_of(target) is not self.mesh:
                 raise LayoutError(
-                    f"{op}, element {at}: it writes tensors on {self.mesh} and on {_grid(target)}. Put them on one."
+                    f"{op}, element {at}: it writes tensors on {self.mesh} and on {_mesh_of(target)}. Put them on one."
                 )
             if isinstance(target, DTensor) and not is_simple(target):
                 raise LayoutError(f"{op} cannot write a DTensor with placements {target.placements}. Redistribute it.")
@@ -103,10 +104,10 @@ class _Element:
             if isinstance(self.tensors[name], ShardTensorBase):
                 target = values[name].fresh()
                 cuts = (v.spec.layout for v in values.values() if v.spec.shape == target.spec.shape)
-                target.materialize(None if target.spec.layout.splits else next((c for c in cuts if c.splits), None))
-                target.prepare_write(all(value.spec.loose for value in values.values()))
+                wanted = None if target.spec.layout.splits else next((cut for cut in cuts if cut.splits), None)
+                target.begin_write(all(value.spec.loose for value in values.values()), wanted, self.hints)
         specs = tuple(value.fresh().spec for value in values.values())
-        self.plan = _arranged(specs, bool(self.written), mesh.habits.generation)
+        self.plan = _arranged(specs, bool(self.written))
         self.idle = not self.plan.space.holds(mesh.me)
         self.layouts = dict(zip(values, self.plan.inputs, strict=True))
         if any(_is_plain(self.tensors[name]) for name in self.written):
@@ -122,15 +123,13 @@ class _Element:
     def write_back(self) -> None:
         for name in self.written:
             value, piece, target = self.values[name].fresh(), self.pieces[name], self.tensors[name]
-            piece = redistribute(self.mesh, piece, self.layouts[name], value.spec.layout)
             if _is_plain(target):
+                piece = redistribute(self.mesh, piece, self.layouts[name], value.spec.layout)
                 if piece is not target:
                     target.copy_(piece)
-            elif piece is value.piece:
-                value.written()
-            else:
-                value.write(piece)
-            if not _is_plain(target) and "_foreach_" in self.op.name():  # torch leaves this to a list op's kernel
+                continue
+            value.end_write(piece, self.layouts[name])
+            if "_foreach_" in self.op.name():  # torch leaves this to a list op's kernel
                 torch.autograd.graph.increment_version(target)
 
     def result(self, named: Named, piece: Tensor | None) -> Tensor:
@@ -146,19 +145,19 @@ class _Element:
         layout = self.plan.outputs[0]
         if piece is None:
             piece = torch.empty(layout.local_shape(self.mesh.me), dtype=form.dtype, device=form.device)
-        return self.in_kind(wrap(ShardStorage(spec_of(form, layout, self.mesh), piece)))
+        return self.in_kind(wrap(ShardStorage(spec_of(form, layout, self.mesh, hints=self.hints), piece)))
 
     def in_kind(self, result: Any) -> Tensor:
         return result.to_dtensor() if self.of_dtensors else result
 
 
-def _replica(op: private.Op, name: str, tensor: Any, grids: set[MeshInfo]) -> Any:
+def _replica(op: private.Op, name: str, tensor: Any, meshes: set[MeshInfo]) -> Any:
     """A side argument, such as a step count or a scale, as a plain tensor."""
     if not isinstance(tensor, ShardTensorBase | DTensor):
         return tensor
-    value = value_of(tensor, mesh := _grid(tensor))
-    layout, is_shared = value.spec.layout, all(other.reach <= mesh.reach for other in grids)
-    if not is_shared or (layout != layout.whole and (grids != {mesh} or name in SIDE_LISTS)):
+    value = value_of(tensor, mesh := _mesh_of(tensor))
+    layout, is_shared = value.spec.layout, all(other.reach <= mesh.reach for other in meshes)
+    if not is_shared or (layout != layout.whole and (meshes != {mesh} or name in SIDE_LISTS)):
         raise LayoutError(
             f"{op}: `{name}` must be replicated on all ranks that use it, but lies on {mesh} ({layout}). "
             "Pass a plain tensor, or redistribute it to Replicate on a mesh of those ranks."
@@ -174,17 +173,16 @@ def _elements(op: private.Op, named: Named) -> tuple[int, dict[int, _Element]]:
     operands = {name: arg for name, arg in lists.items() if isinstance(arg[0], Tensor) and name not in SIDE_LISTS}
     rows = [dict(zip(operands, row, strict=True)) for row in zip(*operands.values(), strict=True)]
     elements = {at: _Element(op, at, row) for at, row in enumerate(rows) if not all(map(_is_plain, row.values()))}
-    values = [value for element in elements.values() for value in element.values.values()]
-    if elements and torch.is_grad_enabled():
-        saved_specs.record(values)
-    reduce_partials(values)
+    reduce_partials(value for element in elements.values() for value in element.values.values())
     return len(rows), elements
 
 
 def _pointwise(op: private.Op, named: Named) -> Any:
     count, elements = _elements(op, named)
-    grids = {element.mesh for element in elements.values()}
-    local: Named = {name: list(arg) if _is_list(arg) else _replica(op, name, arg, grids) for name, arg in named.items()}
+    meshes = {element.mesh for element in elements.values()}
+    local: Named = {
+        name: list(arg) if _is_list(arg) else _replica(op, name, arg, meshes) for name, arg in named.items()
+    }
     for name in (name for name in SIDE_LISTS if name in named):
         for at, side in enumerate(named[name]):
             local[name][at] = _replica(op, name, side, {elements[at].mesh} if at in elements else set())
@@ -207,15 +205,16 @@ def _pointwise(op: private.Op, named: Named) -> Any:
 def everywhere(tensors: Sequence[ShardTensorBase]) -> list[Tensor | None]:
     """Small tensors as plain ones, on the ranks of all their meshes and of the latest backward pass."""
     ranks = frozenset().union(*(tensor._value.spec.mesh.reach for tensor in tensors))
-    ranks |= saved_specs.Pass.ranks if ranks <= saved_specs.Pass.ranks else frozenset()
+    if ranks <= saved_specs.state.ranks:
+        ranks = saved_specs.state.ranks
     with private.below_autograd():
         reduce_partials(tensor._value for tensor in tensors)
     return [to_ranks(tensor, ranks) for tensor in tensors]
 
 
-def _agree_on_overflow(found: Tensor, grids: Sequence[MeshInfo]) -> None:
-    layouts = (mesh.whole(found.shape).with_partial(range(len(mesh.shape)), "max") for mesh in grids)
-    for flag in everywhere([wrap_piece(found.clone(), layout, mesh) for layout, mesh in zip(layouts, grids)]):
+def _agree_on_overflow(found: Tensor, meshes: Sequence[MeshInfo]) -> None:
+    layouts = (mesh.whole(found.shape).with_partial(range(len(mesh.shape)), "max") for mesh in meshes)
+    for flag in everywhere([wrap_piece(found.clone(), layout, mesh) for layout, mesh in zip(layouts, meshes)]):
         if flag is not None:
             found.clamp_(min=flag)
 
@@ -229,8 +228,9 @@ def _reducing(op: private.Op, named: Named) -> list[Tensor]:
     values = {at: element.values["self"] for at, element in elements.items()}
     pieces = [values[at].read(values[at].spec.layout) if at in values else t for at, t in enumerate(named["self"])]
     busy = [at for at in range(count) if at not in values or values[at].spec.layout.holds(values[at].spec.mesh.me)]
-    for at in values if "ord" in named and not named["dtype"] else ():
-        pieces[at] = pieces[at].to(accumulating(pieces[at].dtype))
+    if "ord" in named and not named["dtype"]:
+        for at in values:
+            pieces[at] = pieces[at].to(accumulating(pieces[at].dtype))
     results = dict(zip(busy, _run(op, _chosen({**named, "self": pieces}, busy)) if busy else (), strict=True))
     dtypes = {at: named.get("dtype") or value.spec.dtype for at, value in values.items()}
     dtypes = {at: dtype.to_real() if dtype.is_complex else dtype for at, dtype in dtypes.items()}
@@ -252,7 +252,7 @@ def _reducing(op: private.Op, named: Named) -> list[Tensor]:
 
 def _products(op: private.Op, named: Named) -> list[Tensor]:
     def adopted(tensor: Tensor) -> Tensor:
-        return wrap(value_of(tensor, _grid(tensor))) if isinstance(tensor, DTensor) else tensor
+        return wrap(value_of(tensor, _mesh_of(tensor))) if isinstance(tensor, DTensor) else tensor
 
     return [torch.mm(adopted(a), adopted(b)) for a, b in zip(*named.values(), strict=True)]
 
@@ -266,7 +266,13 @@ KINDS: dict[str, Callable[[private.Op, Named], Any]] = {
 
 
 def run_on_lists(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
-    return KINDS.get(op.overloadpacket.__name__, _pointwise)(op, private.bind(op, args, kwargs))
+    results = KINDS.get(op.overloadpacket.__name__, _pointwise)(op, private.bind(op, args, kwargs))
+    if torch.is_grad_enabled():
+        tensors = [leaf for leaf in private.pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+        values = [tensor._value for tensor in tensors if isinstance(tensor, ShardTensorBase)]
+        if values and any(tensor.requires_grad for tensor in tensors):
+            saved_specs.record(results or args[0], [value.spec for value in values], values, results is None)
+    return results
 
 
 def is_mixture(tensors: Sequence[Tensor]) -> bool:
@@ -279,10 +285,12 @@ def is_mixture(tensors: Sequence[Tensor]) -> bool:
 
 
 def _has_mixture(args: Args) -> bool:
-    leaves = private.pytree.tree_leaves(args)
-    return any(isinstance(leaf, ShardTensorBase) for leaf in leaves) or is_mixture(next(filter(_is_list, args)))
+    first = next(filter(_is_list, args))
+    if private.are_of_one_mesh(first) and not any_meshes():
+        return False
+    return any(isinstance(leaf, ShardTensorBase) for leaf in private.pytree.tree_leaves(args)) or is_mixture(first)
 
 
-for _op in private.ops_named(is_list_op):
-    UNPLANNED[_op] = run_on_lists
-    private.take_over_from_dtensor(_op, run_on_lists, _has_mixture)
+_LIST_OPS = list(private.ops_named(is_list_op))
+UNPLANNED.update(dict.fromkeys(_LIST_OPS, run_on_lists))
+patches.take_over_from_dtensor(_LIST_OPS, run_on_lists, _has_mixture)

@@ -11,7 +11,6 @@ import torch
 from ..comm.collectives import identity
 from ..comm.index_exchange import IndexExchange
 from ..comm.redistribute import indices as expanded
-from ..comm.redistribute import redistribute
 from ..dispatch.index_cache import remembered
 from ..dispatch.mixed_devices import result_device
 from ..dispatch.registry import Call
@@ -55,7 +54,7 @@ class Rows:
 
     def __init__(self, call: Call, access: Access, indices: Sequence[Tensor], wraps: bool = False) -> None:
         self.op, self.mesh, self.access, self.wraps = call.op, call.mesh, access, wraps
-        self.device = result_device(call.op, call.specs)
+        self.device, self.hints = result_device(call.op, call.specs), call.hints
         self.indices = [value_of(index, self.mesh) for index in indices]
         self.dim = min(access.entries, default=min(access.rows[0], len(access.shape)))
 
@@ -90,18 +89,17 @@ class Rows:
 
     def read(self, table: Tensor) -> Tensor:
         mesh, value = self.mesh, value_of(table, self.mesh)
-        layout, habits = value.spec.layout.complete, mesh.habits
-        plan = plan_reading(self.access, layout, self._layouts(), value.spec.deferred, habits, habits.generation)
+        plan = plan_reading(self.access, value.spec.layout.complete, self._layouts(), value.spec.deferred, self.hints)
         if mesh.outside:
             return wrap_piece(torch.empty(0, dtype=table.dtype, device=self.device), plan.data, mesh)
         pattern, (rows, data) = self._pattern(plan), self._flats(plan)
         return wrap_piece(data.undo(pattern.read(rows.of(value.fresh().read(plan.table)), self.dim)), plan.data, mesh)
 
     def _plan_writing(self, table: ShardStorage, source: ShardStorage | None) -> Plan:
-        habits, unmade = self.mesh.habits, source is not None and source.spec.deferred
+        unmade = source is not None and source.spec.deferred
         held = source.spec.layout.complete if source else self.mesh.whole(self.access.shape)
         layout = table.spec.layout.complete
-        return plan_writing(self.access, layout, self._layouts(), held, unmade, habits, habits.generation)
+        return plan_writing(self.access, layout, self._layouts(), held, unmade, self.hints)
 
     def write(
         self,
@@ -121,9 +119,7 @@ class Rows:
         else:
             data = value_of(sharded(source, mesh).expand(self.access.shape), mesh)
         if in_place:
-            value.reduce_partial()
-            value.materialize(self._plan_writing(value, data).table)
-            value.prepare_write(False)
+            value.begin_write(False, self._plan_writing(value, data).table, self.hints)
         plan = self._plan_writing(value, data and data.fresh())
         if mesh.outside:
             return (
@@ -142,10 +138,7 @@ class Rows:
             self._reduce(pattern, rows, values.expand(flat_data.shape), reduction, include_self, alpha)
         if not in_place:
             return wrap_piece(flat_table.undo(rows), plan.table, mesh)
-        if piece is value.piece and rows.data_ptr() == piece.data_ptr():
-            value.written()
-        else:
-            value.write(redistribute(mesh, flat_table.undo(rows), plan.table, value.spec.layout))
+        value.end_write(piece if rows.data_ptr() == piece.data_ptr() else flat_table.undo(rows), plan.table)
         return table
 
     def _reduce(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..devices import has_wide_products
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.propagation import Labels
@@ -53,7 +55,10 @@ def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> OpPlan:
     *inputs, output = _labels(call.op.overloadpacket)
     in_blocks = b.ndim > 1 and a.layout.is_spread and any(map(b.layout.spreads, (b.ndim - 1, b.ndim - 2)))
     otherwise = (lambda a, b, *_: _in_blocks(lambda x, y: call.op(x, y, *dtype), a, b)) if in_blocks else None
-    return einsum_rule(call, inputs, [output], linear=[(0,), (1,)], otherwise=otherwise)
+    wide = None
+    if call.op in (aten.mm.default, aten.bmm.default) and has_wide_products(a.form.device, a.dtype):
+        wide = functools.partial(call.op.overloadpacket.dtype, out_dtype=torch.float32)
+    return einsum_rule(call, inputs, [output], linear=[(0,), (1,)], wide_kernel=wide, otherwise=otherwise)
 
 
 @rule(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype, aten.addmv)

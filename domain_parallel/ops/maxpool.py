@@ -15,7 +15,7 @@ from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Shape
-from ..layout.recut import scaled, to_intervals, vacate
+from ..layout.recut import to_intervals, vacate
 from ..layout.windows import Frame, pad_widths, within
 from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
@@ -75,7 +75,7 @@ class _Pool:
         self.x = self.y = to_intervals(vacate(x.layout.complete, wide), self.spatial)
         for dim in self.spatial:
             if self.y.splits_on(dim):
-                self.y = scaled(self.y, dim, shape[dim], call.mesh.habits)
+                self.y = call.hints.scaled(self.y, dim, shape[dim])
         self.y = self.y.with_splits(self.y.splits, shape)
         self.inputs = Halo(self.mesh, self.x, self.y, {d: partial(_inputs_for, w) for d, w in self.windows.items()})
         self.outputs = Halo(self.mesh, self.y, self.x, {d: partial(_outputs_for, w) for d, w in self.windows.items()})

@@ -80,8 +80,8 @@ def to_copy(call: Call, x: Spec, **options: Any) -> OpPlan:
         return pointwise(call)
 
     def kernel(piece: torch.Tensor, **options: Any) -> torch.Tensor:
-        redistributed = call.op(unexpanded(piece), **options)
-        return redistributed if redistributed.shape == piece.shape else redistributed.expand(piece.shape).contiguous()
+        moved = call.op(unexpanded(piece), **options)
+        return moved if moved.shape == piece.shape else moved.expand(piece.shape).contiguous()
 
     return einsum_rule(call, [labels(x.ndim)], [labels(x.ndim)], kernel=kernel)
 
@@ -154,12 +154,6 @@ def into_out(call: Call, *args: Any, **kwargs: Any) -> OpPlan:
 @rule(aten.is_same_size)
 def is_same_size(call: Call, a: Spec, b: Spec) -> OpPlan:
     return direct(lambda a, b: a.shape == b.shape)
-
-
-@rule(aten._has_compatible_shallow_copy_type.default)
-def may_share_data(call: Call, a: Spec, b: Spec) -> OpPlan:
-    """Torch asks this before `a.data = b`."""
-    return direct(lambda a, b: isinstance(a, ShardTensorBase) and isinstance(b, ShardTensorBase))
 
 
 @rule(aten._has_same_storage_numel)

@@ -22,7 +22,7 @@ from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Shape
-from ..layout.recut import scaled, to_intervals
+from ..layout.recut import to_intervals
 from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
 from .common import accumulating, aten, labels, like_kernel, per_dim, piece_of, spatial_dims
@@ -247,7 +247,7 @@ def resample(call: Call, x: Spec, *args: object) -> OpPlan | None:
         others = tuple(at for at, dim in enumerate(spatial) if dim not in crossed)
         forward = saved_specs.forward_layout(shape, mesh) if backward else None
         for dim in crossed:
-            target = scaled(layout, dim, shape[dim], mesh.habits, forward)
+            target = call.hints.scaled(layout, dim, shape[dim], forward)
             sizes = tuple(n if d in crossed else shape[d] for d, n in enumerate(target.shape))
             target = target.with_splits(target.splits, sizes)
             piece = _band(mesh, linear, dim, others, layout, target, dtype, piece.device)(piece)

@@ -84,10 +84,10 @@ class _Sampler:
         access = Access(addressed, addressed, (*field.shape[:2], *points.shape[1:-1]), ((0, 0),))
         cuts = where.spec.layout.complete
         cuts = cuts.with_splits((s for s in cuts.splits if s.dim != dims + 1), cuts.shape[:-1])
-        held, habits = self.field.spec.layout.complete, mesh.habits
+        held = self.field.spec.layout.complete
         if any(set(split.axes) & cuts.used_axes for split in held.splits_on(1)):
             held = vacate(held, [1])  # or each rank would need all points for its channels
-        self.plan = plan = plan_reading(access, held, (cuts,), False, habits, habits.generation)
+        self.plan = plan = plan_reading(access, held, (cuts,), False, call.hints)
         self.points: Layout = plan.entries.with_splits(plan.entries.splits, tuple(points.shape))
         if mesh.outside:
             return

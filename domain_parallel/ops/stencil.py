@@ -28,7 +28,7 @@ def stencil(call: Call, widths: Mapping[int, int], periodic: bool) -> OpPlan | N
         return None
     fields = [spec.layout.complete for spec in call.specs if spec.shape == shape]
     names = broadcast(shape, shape)
-    layout = Propagator(fields, [names] * len(fields), [shape], [names], "sum").solve(mesh.habits, False).outputs[0]
+    layout = Propagator(fields, [names] * len(fields), [shape], [names], "sum").solve(call.hints, False).outputs[0]
     layout = to_intervals(layout, [dim % len(shape) for dim in widths])
     widths = {dim % len(shape): width for dim, width in widths.items() if layout.spreads(dim % len(shape))}
     reach = {dim: partial(widened, width=width, extent=shape[dim], periodic=periodic) for dim, width in widths.items()}

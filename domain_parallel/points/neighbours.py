@@ -13,6 +13,7 @@ import torch
 from .._torch import private
 from ..comm.collectives import all_gather
 from ..layout.cut import Layout, Split, along, bounds_of
+from ..layout.hints import Hints
 from ..layout.indexing import covering
 from ..layout.recut import to_intervals
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap_piece
@@ -124,13 +125,14 @@ class _Clouds:
             return
         with private.below_autograd():
             values = [value_of(tensor, self.mesh) for tensor in (self.points, self.queries)]
+            hints = Hints.merged(value.spec.hints for value in values)
             held, asking = (to_intervals(value.spec.layout.complete, [0, 1]) for value in values)
             asking = asking.with_splits(split for split in asking.splits if split.dim != 2)
             if held.shape[0] > 1:
                 asking = asking.refined_by(held.splits_on(0))
-            self.asking = covering(asking, held.split_axes, [1], self.mesh.habits)
+            self.asking = covering(asking, held.split_axes, [1], hints)
             self.held = held.whole.with_splits(self.asking.splits_on(0)).refined_by(held.splits_on(1))
-            self.held = covering(self.held, held.split_axes, [1], self.mesh.habits, sole=False)
+            self.held = covering(self.held, held.split_axes, [1], hints, sole=False)
             self._pieces = [values[0].read(self.held).detach(), values[1].read(self.asking).detach()]
 
     def unbatched(self, tensor: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class Partition:
             layout = _interval(keys, mesh, self._cut.axes)
             firsts = torch.tensor([(bound, 0) for bound in self._cut.bounds[1:-1]], device=mesh.device).view(-1, 2)
             order = _argsort(_piece(keys, layout, mesh), layout, mesh, firsts)
-            mesh.habits.remember(spec(order).layout)
+            mesh.note_cuts(spec(order).layout)
         edges = edges.index_select(1, order)
         return (edges, *(feature.index_select(0, order) for feature in features)) if features else edges
 
@@ -133,7 +133,7 @@ def _orders(points: Tensor, weights: Tensor | None, mesh: MeshInfo) -> tuple[Ten
     if weights is not None:
         order = redistributed(order, _by_weight(_piece(weights[order], even, mesh), even, mesh), mesh)
     after = spec(order).layout
-    mesh.habits.remember(after)
+    mesh.note_cuts(after)
     inverse = wrap_piece(torch.empty_like(keys), before, mesh)
     # Through a copy of the order, which takes this one-off exchange pattern with it.
     inverse.index_copy_(0, order.clone(), wrap_piece(_own_indices(after, mesh), after, mesh))

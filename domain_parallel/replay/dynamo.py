@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from .._torch import private
+from .._torch import patches
 from ..api import optim, parallel
 from ..api.attention import neighborhood_attention
 from ..api.shard_tensor import ShardTensor
@@ -17,13 +17,12 @@ from ..comm.mesh import any_meshes
 def _hook_up() -> None:
     from .programs import Captured
 
-    private.treat_as_plain_in_dynamo(ShardTensor, Captured)
-    private.ignore_mode_in_dynamo(Factories)
+    patches.treat_as_plain_in_dynamo(ShardTensor, Captured)
+    patches.ignore_mode_in_dynamo(Factories)
     # Under dynamo a ShardTensor looks plain, so code that tells the two apart must run outside it.
     ours = [path for path in Path(__file__).parents[1].iterdir() if path.name != "models"]
-    private.hide_from_dynamo(ours, but=(*parallel.HOOKS, optim.get_total_norm, any_meshes))
+    patches.hide_from_dynamo(ours, but=(*parallel.HOOKS, optim.get_total_norm, any_meshes))
     torch.compiler.allow_in_graph(neighborhood_attention)
 
 
-def install() -> None:
-    private.when_imported("torch._dynamo", _hook_up)
+patches.when_imported("torch._dynamo", _hook_up)

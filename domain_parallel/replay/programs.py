@@ -127,36 +127,36 @@ class Captured:
             args = tuple(np.float64(arg.item()) if is_float else arg for arg, is_float in zip(args, self.floats))
             found = [settled(arg) for arg in args if isinstance(arg, Tensor)]
             tensors, slots = [tensor for tensor, _ in found], [slot for _, slot in found]
-            grids = list(dict.fromkeys(slot.spec.mesh for slot in slots if slot.spec))
+            meshes = list(dict.fromkeys(slot.spec.mesh for slot in slots if slot.spec))
             pieces = [t._value.fresh().piece if isinstance(t, ShardTensorBase) else t for t in tensors]
             key = *slots, *((t.shape, t.stride()) for t in pieces), *(a for a in args if not isinstance(a, Tensor))
-        if len(grids) == 1 and torch.is_grad_enabled():
-            parallel.note_replicas_of(tensors, grids[0])
+        if len(meshes) == 1 and torch.is_grad_enabled():
+            parallel.note_replicas_of(tensors, meshes[0])
         if key not in self.programs and len(self.programs) < MOST_PROGRAMS:
-            self.programs[key] = self._compile(args, tensors, slots, grids)
+            self.programs[key] = self._compile(args, tensors, slots, meshes)
         if program := self.programs.get(key):
             return program(tensors)
-        if len(grids) != 1 or len(grids[0].ranks) == 1 or grids[0].outside:
+        if len(meshes) != 1 or len(meshes[0].ranks) == 1 or meshes[0].outside:
             return self._run(args, tensors)
-        with Factories(grids[0]):
+        with Factories(meshes[0]):
             return self._run(args, tensors)
 
     def _run(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
         return self.graph.forward(*(next(given) if isinstance(arg, Tensor) else arg for arg in args))
 
-    def _compile(self, args: Any, tensors: list[Tensor], slots: list[Slot], grids: list[MeshInfo]) -> _Program | None:
-        if not grids or grids[0].outside:
+    def _compile(self, args: Any, tensors: list[Tensor], slots: list[Slot], meshes: list[MeshInfo]) -> _Program | None:
+        if not meshes or meshes[0].outside:
             return None
         try:
-            if len(grids) > 1 or any(isinstance(tensor, DTensor) for tensor in tensors):
+            if len(meshes) > 1 or any(isinstance(tensor, DTensor) for tensor in tensors):
                 raise Untraceable("its tensors lie on several meshes, or are DTensors")
             if self.graph.state_dict():
                 raise Untraceable("it holds tensors of its own")
             with private.no_torch_function():
                 pieces = list(map(piece_in, tensors))
-            found = trace(lambda *inputs: self._run(args, inputs), pieces, slots, grids[0])
+            found = trace(lambda *inputs: self._run(args, inputs), pieces, slots, meshes[0])
         except Untraceable as reason:
             warnings.warn(f"torch.compile runs a graph of ShardTensors op by op, because {reason}.", stacklevel=1)
             return None
-        return _Program(found, self.backend, grids[0])
+        return _Program(found, self.backend, meshes[0])

@@ -11,7 +11,7 @@ import torch
 from .._torch import private
 from ..autograd.factories import Factories
 from ..autograd.functions import to_plain
-from ..autograd.grad_reducer import bucketed, replicated_over
+from ..autograd.grad_reducer import Reduction, reductions
 from ..comm import transport
 from ..comm.mesh import MeshInfo
 from ..dispatch import saved_specs
@@ -77,7 +77,9 @@ def _result(tensor: Tensor) -> tuple[Tensor, Slot]:
         spec = tensor._value.fresh().spec
         piece = tensor._value.read(spec.layout)
         piece = piece.clone() if 0 in piece.stride() else piece
-        return piece, Slot(spec_of(copy_form(spec.form), spec.layout, spec.mesh), tensor.requires_grad)
+        return piece, Slot(
+            spec_of(copy_form(spec.form), spec.layout, spec.mesh, hints=spec.hints), tensor.requires_grad
+        )
 
 
 def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: list[Slot], mesh: MeshInfo) -> Trace:
@@ -88,10 +90,7 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
     def both_passes(*pieces: Tensor) -> list[Tensor]:
         pairs = zip(slots, pieces, strict=True)
         inputs = [slot.around(piece.detach()).requires_grad_(slot.requires_grad) for slot, piece in pairs]
-        bucketed.update((tensor, True) for tensor in inputs if not isinstance(tensor, ShardTensorBase))
-        replicated_over.update(
-            (tensor, mesh) for tensor in inputs if not (isinstance(tensor, ShardTensorBase) or tensor.is_cpu)
-        )
+        reductions.update((t, Reduction(True, equal_over=mesh)) for t in inputs if not isinstance(t, ShardTensorBase))
         tracked = torch.is_grad_enabled()
         with torch.set_grad_enabled(tracked), Factories(mesh) if len(mesh.ranks) > 1 else contextlib.nullcontext():
             returned = function(*inputs)
@@ -113,7 +112,7 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
         roots = [(output, *pair) for output, pair in zip(outputs, found, strict=True) if output.requires_grad]
         given = border(edge[len(pieces) :], [piece for _, piece, _ in roots])
         if roots:
-            with torch.autocast(mesh.device.type, enabled=False), saved_specs.set_aside():
+            with torch.autocast(mesh.device.type, enabled=False):
                 grads = [slot.gradient.around(grad) for (_, _, slot), grad in zip(roots, given, strict=True)]
                 torch.autograd.backward([output for output, _, _ in roots], grads)
         found = [(None, None) if t.grad is None else _result(settled(t.grad)[0]) for t in inputs]  # type: ignore[misc]
@@ -121,8 +120,9 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
         return [piece for piece, _ in found if piece is not None]
 
     gathers: list[Gather] = []
+    ranks = saved_specs.state.ranks  # those of the latest real pass
     try:
-        with transport.using(Recorder()), listening(gathers.append), saved_specs.set_aside(), saved_specs.user_code():
+        with transport.using(Recorder()), listening(gathers.append), saved_specs.user_code():
             graphs = split(private.trace_ops(both_passes, pieces))
     except private.data_dependent_errors() as error:
         raise Untraceable("what it sends or computes depends on the values of its tensors") from error
@@ -130,6 +130,8 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
         if "leaf Variable" not in str(error):  # here all inputs are leaves
             raise
         raise Untraceable("it writes into a tensor that it is given") from error
+    finally:
+        saved_specs.state.ranks = ranks
     needed = [tensor.untyped_storage() for tensor in graphs.needed]
     watched = [at for at, piece in enumerate(edge) if any(piece.untyped_storage() is memory for memory in needed)]
     return Trace(graphs, results, gradients, watched, gathers)

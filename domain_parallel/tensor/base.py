@@ -13,7 +13,7 @@ from ..comm.mesh import MeshInfo, mesh_info
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from .placements import chunk_layout
-from .spec import Spec, TensorMeta, dense_spec, spec_of
+from .spec import Spec, TensorMeta, dense_spec, piece_dtype, spec_of
 from .storage import ShardStorage
 
 
@@ -35,9 +35,17 @@ def wrap(value: ShardStorage) -> Any:
     return tensor
 
 
-def wrap_piece(piece: torch.Tensor, layout: Layout, mesh: MeshInfo, form: TensorMeta | None = None) -> Any:
-    """A new tensor that owns `piece`."""
-    spec = spec_of(form, layout, mesh) if form else dense_spec(layout, piece.dtype, piece.device, mesh)
+def wrap_piece(
+    piece: torch.Tensor,
+    layout: Layout,
+    mesh: MeshInfo,
+    form: TensorMeta | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """A new tensor that owns `piece`. Without a `form` it is contiguous, of `dtype` or else of the piece's."""
+    spec = spec_of(form, layout, mesh) if form else dense_spec(layout, dtype or piece.dtype, piece.device, mesh)
+    if layout.partial:
+        piece = piece.to(spec.piece_dtype)
     return wrap(ShardStorage(spec, piece if spec.held else piece.new_empty(spec.local_shape)))
 
 
@@ -98,6 +106,7 @@ def value_of_dtensor(dtensor: DTensor) -> ShardStorage:
         piece = piece.reshape(expected)
     piece = piece.resolve_conj().resolve_neg()
     form = TensorMeta(layout.shape, dtensor.stride(), 0, piece.dtype, piece.device)
+    piece = piece.to(piece_dtype(piece.dtype, layout))
     value = ShardStorage(spec_of(form, layout, mesh), piece if scale == 1 else piece * scale)
-    value.escaped = True
+    value.escaped = value.keeps_layout = True
     return value

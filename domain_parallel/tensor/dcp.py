@@ -16,7 +16,6 @@ def chunks_of(tensor: ShardTensorBase) -> list[ChunkStorageMetadata]:
     """A periodic cut has many. An empty piece has none, or it would evict its neighbour at the same offset."""
     with private.below_autograd():
         tensor._value.fresh().reduce_partial()
-        tensor._value.expose()
     spec = tensor._value.spec
     if not spec.layout.numel:
         return [ChunkStorageMetadata(torch.Size([0] * spec.ndim), tensor.shape)]

@@ -20,7 +20,7 @@ def reduce_partials(values: Iterable[ShardStorage], limit: int = DIRECT_BYTES) -
     def is_small(root: ShardStorage) -> bool:
         layout = root.spec.layout
         shares = math.prod(layout.mesh[axis] for axis in layout.partial)
-        return layout.largest_numel * root.spec.dtype.itemsize * shares <= limit
+        return layout.largest_numel * root.spec.piece_dtype.itemsize * shares <= limit
 
     if len(small := list(filter(is_small, roots))) > 1:
         small = [root for root in small if root.piece.numel()]  # an empty one is empty on all ranks that share it

@@ -12,6 +12,9 @@ import torch
 from .._torch import private
 from ..comm.mesh import MeshInfo
 from ..layout.cut import Layout, Shape
+from ..layout.hints import NO_HINTS, Hints
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,11 +43,15 @@ class TensorMeta(NamedTuple):
         return TensorMeta(tuple(shape), _contiguous_strides(tuple(shape)), 0, dtype, device)
 
     def meta(self) -> torch.Tensor:
-        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        storage = torch.empty(self.offset + span, dtype=self.dtype, device="meta")
+        storage = torch.empty(self.offset + self.span, dtype=self.dtype, device="meta")
         tensor = storage.as_strided(self.shape, self.strides, self.offset)
         private.set_lazy_bits(tensor, self.conj, self.neg)
         return tensor
+
+    @property
+    def span(self) -> int:
+        """The number of elements in memory from the first to the last."""
+        return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def is_contiguous(self) -> bool:
@@ -54,6 +61,20 @@ class TensorMeta(NamedTuple):
     def stored(self) -> int:
         """The number of elements, less those that only repeat others."""
         return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+
+def may_overlap(a: TensorMeta, b: TensorMeta) -> bool:
+    """Whether two views of one storage may have an element in common, at different indices."""
+    if a == b or 0 in a.shape or 0 in b.shape:
+        return False
+    if (a.shape, a.strides, a.dtype) != (b.shape, b.strides, b.dtype):
+        return a.dtype != b.dtype or max(a.offset, b.offset) < min(a.offset + a.span, b.offset + b.span)
+    shifts = {b.offset - a.offset}  # what is left of it after a whole number of steps along each dim
+    for stride, size in sorted(zip(a.strides, a.shape), reverse=True):
+        if stride:
+            steps = ((shift, n) for shift in shifts for n in (shift // stride, shift // stride + 1, 0))
+            shifts = {shift - n * stride for shift, n in steps if abs(n) < size}
+    return 0 in shifts
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,6 +93,7 @@ class Spec:
     mesh: MeshInfo
     deferred: bool  # not computed yet: see `LazyShard`
     loose: bool  # made from plain tensors alone, so a result that is computed from it is plain too
+    hints: Hints
 
     @property
     def shape(self) -> Shape:
@@ -90,6 +112,10 @@ class Spec:
         return self.layout.numel * self.form.dtype.itemsize
 
     @functools.cached_property
+    def piece_dtype(self) -> torch.dtype:
+        return piece_dtype(self.form.dtype, self.layout)
+
+    @functools.cached_property
     def local_shape(self) -> Shape:
         return self.layout.local_shape(self.mesh.me)
 
@@ -106,8 +132,31 @@ class Spec:
 _interned = functools.lru_cache(maxsize=8192)(Spec)
 
 
-def spec_of(form: TensorMeta, layout: Layout, mesh: MeshInfo, deferred: bool = False, loose: bool = False) -> Spec:
-    return _interned(form, layout, mesh, deferred, loose)
+def spec_of(
+    form: TensorMeta,
+    layout: Layout,
+    mesh: MeshInfo,
+    deferred: bool = False,
+    loose: bool = False,
+    hints: Hints = NO_HINTS,
+) -> Spec:
+    """A tensor that inherits no hints is its own origin. One that is stored without a cut has none to hand on."""
+    if not (layout.splits or deferred):
+        hints = NO_HINTS
+    elif hints is NO_HINTS:
+        hints = Hints.of(layout)
+    return _interned(form, layout, mesh, deferred, loose, hints)
+
+
+@functools.lru_cache(maxsize=4096)
+def with_hints(spec: Spec, hints: Hints) -> Spec:
+    """The spec with other hints. It keeps those of spectra, which only its own op can know."""
+    return spec_of(spec.form, spec.layout, spec.mesh, spec.deferred, spec.loose, hints.with_spectra(spec.hints.spectra))
+
+
+def piece_dtype(dtype: torch.dtype, layout: Layout) -> torch.dtype:
+    """The dtype of a piece. A share of a half-precision sum is wider: it may overflow where the total does not."""
+    return _WIDER.get(dtype, dtype) if layout.partial and layout.reduction in ("sum", "product") else dtype
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,56 +2,50 @@
 
 A root owns a piece and counts its writes. A view remembers how it was taken from its parent, and takes itself
 again when the root has been written, reduced or recut since. Whether that sends anything depends on layouts alone.
+
+Every write is `begin_write`, a kernel on a piece, and `end_write`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
 
 import torch
 
 from .._torch import private
+from ..callsite import call_site
 from ..comm.collectives import start_all_reduce
 from ..comm.mesh import MeshInfo, this_rank
 from ..comm.redistribute import redistribute, start_cross_mesh
 from ..errors import LayoutError
 from ..layout.cut import Layout
+from ..layout.hints import NO_HINTS, Hints
 from ..layout.recut import grown
-from .lazy import MAX_DEPTH, LazyShard
+from .lazy import LazyShard, Recipe
 from .spec import Spec, TensorMeta, plain_spec, spec_of
 from .view_plan import View, viewed
 
 
 def toggled(piece: torch.Tensor, form: TensorMeta) -> torch.Tensor:
-    """Pieces never carry the lazy conjugate and negative bits: this maps stored values to logical ones, and back."""
+    """Map stored values to logical ones, and back. Pieces never carry the lazy conjugate and negative bits."""
     if form.conj:
         piece = piece.conj_physical()
     return piece.neg() if form.neg else piece
 
 
 class ShardStorage:
+    """A root, or a view of one. `spec` and `version` change only in ops that all ranks run together."""
+
     __slots__ = (
-        "borrowed",
-        "count_when_used",
-        "mirror",
-        "parent",
-        "patterns",
-        "piece",
-        "escaped",
-        "lazy",
-        "shared",
-        "root",
-        "spec",
-        "stamp",
-        "version",
-        "view",
+        *("spec", "piece", "version", "root", "shared"),
+        *("lazy", "memo", "keeps_layout", "borrowed", "escaped", "count_when_used", "patterns"),  # of roots
+        *("parent", "view", "mirror", "stamp"),  # of views
     )
 
-    patterns: Any  # of a root that has served as an index: see `patterns`
-
-    # Views only:
+    patterns: object  # of a root that has served as an index: see `dispatch.index_cache`
     parent: ShardStorage
     view: View
     mirror: torch.Tensor | None  # the copy of the parent that the piece is an alias of, if a copy was needed
@@ -59,42 +53,46 @@ class ShardStorage:
 
     def __init__(self, spec: Spec, piece: torch.Tensor | None, lazy: LazyShard | None = None) -> None:
         self.spec = spec
-        self.piece: torch.Tensor = piece  # type: ignore[assignment]  # None only while there is a recipe
-        self.lazy = lazy
+        self.piece: torch.Tensor = piece  # type: ignore[assignment]  # None only while the spec is deferred
+        self.lazy, self.memo = lazy, lazy and lazy.hold()
         self.version = 0
-        self.escaped = False  # the user holds the piece, so it must stay where it is
+        self.keeps_layout = False  # the user chose its placements, so no write may cut what they replicate
         self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
-        self.count_when_used: int | None = None  # torch's count of writes to a pinned piece, at its last tracked op
+        self.escaped = False  # the user may hold the piece. Ranks differ in this, so it must decide no message.
+        self.count_when_used: int | None = None  # torch's count of writes to such a piece, at its last tracked op
         self.shared: tuple[int, torch.Tensor] | None = None
         self.root: ShardStorage | None = None
 
     @staticmethod
     def plain(tensor: torch.Tensor, mesh: MeshInfo) -> ShardStorage:
-        """A plain tensor is a replica."""
+        """A plain tensor, as a replica."""
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()
         return ShardStorage(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, mesh), tensor)
 
+    # Views
+
     def viewed(self, view: View) -> ShardStorage:
-        if self.lazy is not None and self.lazy.depth > 2 * MAX_DEPTH:
-            self.materialize()
-        child = ShardStorage(self.spec, None)
-        child.root, child.parent, child.view = self.root or self, self, view
-        child._take()
-        return child
+        """Take a view. One that leads back to an ancestor is that ancestor, so a loop of views does not pile up."""
+        ancestor = self
+        while ancestor.spec.form != view.form:
+            if ancestor.root is None:
+                child = ShardStorage(self.spec, None)
+                child.root, child.parent, child.view = ancestor, self, view
+                child._take()
+                return child
+            ancestor = ancestor.parent
+        return ancestor
 
     def _take(self) -> None:
         parent = self.parent
-        step, self.spec = viewed(self.view, parent.spec)
+        plan, self.spec = viewed(self.view, parent.spec)
         self.version = parent.version
         self.mirror = self.stamp = None
-        if parent.lazy is None:
-            self.lazy = None
-            self.piece, self.mirror = step.take(parent.piece)
+        if not parent.spec.deferred:
+            self.piece, self.mirror = plan.take(parent.piece)
             if self.mirror is not None or (parent.root is not None and parent.stamp is not None):
                 self.stamp = private.write_count((parent.root or parent).piece)
-        else:
-            self.lazy = parent.lazy.viewed(self.view, step.result)
 
     def _chain(self) -> list[ShardStorage]:
         """This view and its ancestors, without the root."""
@@ -104,7 +102,12 @@ class ShardStorage:
             value = value.parent
         return chain
 
+    def retaken(self, root: ShardStorage) -> ShardStorage:
+        """The same view of another root."""
+        return functools.reduce(ShardStorage.viewed, (value.view for value in reversed(self._chain())), root)
+
     def fresh(self) -> ShardStorage:
+        """Bring a view up to date with its root."""
         if self.root is not None and self.version != self.root.version:
             for value in reversed(self._chain()):
                 if value.version != self.root.version:
@@ -125,34 +128,47 @@ class ShardStorage:
             spec = viewed(value.view, spec)[1]
         return spec
 
-    def _replace_root(self, piece: torch.Tensor, layout: Layout, loose: bool) -> None:
-        root = self.root or self
-        root.spec = spec_of(root.spec.form, layout, root.spec.mesh, False, loose)
-        root.piece, root.lazy, root.count_when_used = piece, None, None
-        root.version += 1
-        self.fresh()
-
-    def reduce_partial(self) -> None:
-        """Complete a pending reduction, once for all aliases."""
-        root = self.root or self
-        layout = root.spec.layout
-        if layout.partial:
-            self.complete(start_all_reduce(root.spec.mesh, root.piece, layout.partial, layout.reduction)())
-
-    def complete(self, total: torch.Tensor) -> None:
-        """Put the root's reduced piece in the place of this rank's share."""
-        self._replace_root(total, (self.root or self).spec.layout.complete, False)
+    # Reading
 
     def read(self, layout: Layout) -> torch.Tensor:
         """This rank's values under `layout`. They may be shared, and must not be written."""
         if self.spec.layout.partial and not layout.partial:
             self.reduce_partial()
         spec = self.spec
-        if self.lazy is not None:
-            piece = self.lazy.piece(layout)
+        if spec.deferred:
+            piece = self.as_lazy().piece(layout)
         else:
             piece = redistribute(spec.mesh, self.piece, spec.layout, layout)
         return toggled(piece, spec.form) if spec.form.conj or spec.form.neg else piece
+
+    def copy(self, layout: Layout) -> torch.Tensor:
+        """Like `read`, in memory of its own."""
+        piece = self.read(layout)
+        shared = self.spec.deferred or piece.untyped_storage() is self.piece.untyped_storage()
+        return piece.clone() if shared else piece
+
+    def as_lazy(self) -> LazyShard:
+        """The present values, as a node that later writes do not change."""
+        root = self.root or self
+        if root.lazy is None:
+            return LazyShard.snapshot(self.spec.mesh, self.piece, self.spec.layout)
+        lazy = root.lazy
+        if root.piece is not None:  # the user holds it, and may have written it
+            lazy = LazyShard.snapshot(lazy.mesh, root.piece, lazy.layout, lazy.depth)
+        for value in reversed(self._chain()):
+            lazy = lazy.viewed(value.view, value.spec.layout)
+        return lazy
+
+    def expose(self) -> torch.Tensor:
+        """The piece itself, for the user to keep. It changes no spec, so one rank may do it alone."""
+        root, spec = self.root or self, self.fresh().spec
+        root.escaped = True
+        if not spec.deferred:
+            return self.read(spec.layout).to(spec.dtype)
+        if root.piece is None:
+            root.piece = root.copy(root.spec.layout)
+        stored = ShardStorage(spec_of(root.spec.form, root.spec.layout, spec.mesh), root.piece)
+        return self.retaken(stored).read(spec.layout)
 
     @property
     def is_known(self) -> bool:
@@ -178,74 +194,83 @@ class ShardStorage:
             element = start_cross_mesh(mesh, element, layout, ranks | mesh.reach, layout)()
             self.shared = (self.root or self).version, element
 
-    def copy(self, layout: Layout) -> torch.Tensor:
-        """Like `read`, in memory of its own."""
-        piece = self.read(layout)
-        shared = self.lazy is not None or piece.untyped_storage() is self.piece.untyped_storage()
-        return piece.clone() if shared else piece
+    # Changing the root
 
-    def shares_memory_with(self, other: ShardStorage) -> bool:
-        return other.lazy is None and self.piece.untyped_storage() is other.piece.untyped_storage()
+    def _replace_root(self, piece: torch.Tensor, layout: Layout, loose: bool, hints: Hints = NO_HINTS) -> None:
+        root = self.root or self
+        hints = Hints.merged((root.spec.hints, hints))
+        root.spec = spec_of(root.spec.form, layout, root.spec.mesh, False, loose, hints)
+        root.piece, root.lazy, root.memo, root.count_when_used = piece, None, None, None
+        root.version += 1
+        self.fresh()
 
-    def materialize(self, wanted: Layout | None = None) -> bool:
+    def reduce_partial(self) -> None:
+        """Complete a pending reduction, once for all aliases."""
+        root = self.root or self
+        layout = root.spec.layout
+        if layout.partial:
+            self.complete(start_all_reduce(root.spec.mesh, root.piece, layout.partial, layout.reduction)())
+
+    def complete(self, total: torch.Tensor) -> None:
+        """Put the root's reduced piece in the place of this rank's share."""
+        spec = (self.root or self).spec
+        self._replace_root(total if total.dtype is spec.dtype else total.to(spec.dtype), spec.layout.complete, False)
+
+    def materialize(self, wanted: Layout | None = None, hints: Hints = NO_HINTS) -> bool:
         """Give the root storage, split so that this view is cut like `wanted` where that sends nothing.
 
-        Returns whether anything changed.
+        `hints` are those of the tensors that `wanted` comes from. Returns whether the spec has changed.
         """
         root = self.root or self
-        spec, habits = root.spec, root.spec.mesh.habits
-        layout = spec.layout
-        if wanted is not None and not root.escaped:
+        spec, layout, hints = root.spec, root.spec.layout, Hints.merged((root.spec.hints, hints))
+        if wanted is not None and not root.keeps_layout:
             if spec.deferred and spec.dtype.is_complex and any(split.sole for split in wanted.splits):
-                layout = habits.like_spectrum(layout)
+                layout = hints.like_spectrum(layout)
             for value in self._chain():
                 wanted = value.view.geometry.pull(wanted, value.view.source.shape, grown)
-            layout = layout.refined_by(habits.snapped(wanted).splits)
+            layout = layout.refined_by(hints.snapped(wanted).splits)
             if spec.deferred and not spec.loose:
-                layout = habits.suggest(layout)
+                layout = hints.suggest(layout)
         if not spec.deferred and layout == spec.layout:
             return False
-        self._replace_root(root.copy(layout), layout, spec.loose and not layout.splits)
+        stays = layout == spec.layout and root.piece is not None
+        handed_out = weakref.ref(root.piece.untyped_storage()) if root.escaped and not stays else None
+        self._replace_root(root.piece if stays else root.copy(layout), layout, spec.loose and not layout.splits, hints)
+        if handed_out and handed_out() is not None:
+            warnings.warn(
+                f"{call_site()} gives a tensor a new cut ({layout}), so what to_local() or numpy() returned for it "
+                "earlier no longer shares its memory. Ask for it again after the write, or keep a copy.",
+                stacklevel=1,
+            )
         return True
 
-    def prepare_write(self, loose: bool) -> None:
-        """Call on a settled value before writing it from operands that are all `loose`, or not."""
+    # Writing
+
+    def begin_write(self, loose: bool, wanted: Layout | None = None, hints: Hints = NO_HINTS) -> bool:
+        """Make the piece fit to be written, from operands that are all `loose` or not.
+
+        `wanted` and `hints` are those of `materialize`. Returns whether the layout or the storage is another now.
+        """
         root = self.root or self
+        if changed := bool(root.spec.layout.partial):
+            self.reduce_partial()
+        if wanted is not None or root.spec.deferred:
+            changed = self.materialize(wanted, hints) or changed
         unshare = root.borrowed and torch.is_grad_enabled()
         if unshare or (root.spec.loose and not loose):
             root.borrowed = root.borrowed and not unshare
-            self._replace_root(
-                root.piece.clone() if unshare else root.piece, root.spec.layout, root.spec.loose and loose
-            )
+            piece = root.piece.clone() if unshare else root.piece
+            self._replace_root(piece, root.spec.layout, root.spec.loose and loose)
+        return changed
 
-    def defer_write(self, write: Callable[[ShardStorage], None], depth: int, loose: bool) -> None:
-        """Make a write through this view a further step of the root's recipe."""
-        root, views = self.root or self, [value.view for value in reversed(self._chain())]
-        before, spec = root.as_lazy(), root.spec
-
-        def compute(wanted: Layout) -> tuple[torch.Tensor, Layout]:
-            copy = ShardStorage(spec_of(spec.form, wanted, spec.mesh), before.piece(wanted).clone())
-            copy.escaped = True
-            write(functools.reduce(ShardStorage.viewed, views, copy))
-            return copy.piece, wanted
-
-        root.spec = spec_of(spec.form, spec.layout, spec.mesh, True, loose)
-        root.lazy = LazyShard(spec.mesh, spec.layout, compute, depth)
-        root.version += 1
-
-    def expose(self) -> torch.Tensor:
-        """The piece itself, for the user to keep."""
-        self.fresh().materialize()
-        (self.root or self).escaped = True
-        return self.read(self.spec.layout)
-
-    def written(self) -> None:
-        """Call after writing the piece of a fresh value."""
-        root = self.root or self
-        root.version += 1
-        if root.escaped and not root.piece.is_inference():  # plain ops may have saved it
-            torch.autograd.graph.increment_version(root.piece)
-            root.count_when_used = None
+    def end_write(self, piece: torch.Tensor, layout: Layout | None = None) -> None:
+        """Take `piece` as the new values, and tell all aliases. It is the own piece, or else one under `layout`."""
+        root, spec = self.root or self, self.spec
+        if piece is not self.piece:
+            piece = redistribute(spec.mesh, piece, layout or spec.layout, spec.layout)
+            if not spec.idle:
+                self.piece.copy_(toggled(piece, spec.form))
+        root._count_write()
         for value in self._chain():
             value.version = root.version
             if value.stamp is not None:
@@ -253,20 +278,52 @@ class ShardStorage:
             if value.mirror is not None:
                 viewed(value.view, value.parent.spec)[0].write_back(value.mirror, value.parent.piece)
 
-    def write(self, piece: torch.Tensor) -> None:
-        """Overwrite a settled, complete value."""
-        if not self.spec.idle:
-            self.piece.copy_(toggled(piece, self.spec.form))
-        self.written()
+    def _count_write(self) -> None:
+        self.version += 1
+        if self.escaped and not self.piece.is_inference():  # plain ops may have saved it
+            torch.autograd.graph.increment_version(self.piece)
+            self.count_when_used = None
 
-    def as_lazy(self) -> LazyShard:
-        return self.lazy or LazyShard.snapshot(self.spec.mesh, self.piece, self.spec.layout)
+    def defer_write(self, recipe_for: Callable[[Layout], Recipe], sources: Sequence[LazyShard], loose: bool) -> None:
+        """Make a write through this view a further node of the deferred root's graph.
+
+        `recipe_for` takes the view's layout. Its recipe writes the view's piece from those of `sources`.
+        """
+        root, views = self.root or self, [value.view for value in reversed(self._chain())]
+        spec = root.spec
+
+        def root_recipe_for(wanted: Layout) -> Recipe:
+            stored = spec_of(spec.form, wanted, spec.mesh)
+            recipe = recipe_for(functools.reduce(lambda of, view: viewed(view, of)[1], views, stored).layout)
+
+            def run(before: torch.Tensor, *pieces: torch.Tensor) -> torch.Tensor:
+                copy = ShardStorage(stored, before.clone())
+                view = functools.reduce(ShardStorage.viewed, views, copy)
+                view.end_write(recipe.run(view.read(recipe.layout), *pieces), recipe.layout)
+                return copy.piece
+
+            return Recipe([wanted, *recipe.inputs], run, wanted)
+
+        root.lazy = LazyShard(spec.mesh, spec.layout, root_recipe_for, [root.as_lazy(), *sources])
+        root.memo = root.lazy.hold()
+        root.spec = spec_of(spec.form, spec.layout, spec.mesh, True, loose, spec.hints)
+        if root.piece is not None:
+            root.piece.copy_(root.lazy.piece(spec.layout))
+        root._count_write()
+
+    # Copies
+
+    def cloned_root(self) -> ShardStorage:
+        """A new root with the same values as this one's. It sends nothing."""
+        root = self.root or self
+        if root.spec.deferred:
+            return ShardStorage(root.spec, None, root.as_lazy())
+        return ShardStorage(root.spec, root.piece.clone())
 
     def __deepcopy__(self, memo: object) -> ShardStorage:
-        """Only `async_save` copies a value apart from its tensor. It wants a snapshot on the CPU."""
+        """A snapshot on the CPU. Only `async_save` copies a storage apart from its tensor."""
         with private.below_autograd():
             spec = self.fresh().spec
             piece = self.read(spec.layout.complete).to("cpu", copy=True)
-        return ShardStorage(
-            spec_of(TensorMeta.contiguous(spec.shape, spec.dtype, piece.device), spec.layout.complete, spec.mesh), piece
-        )
+        form = TensorMeta.contiguous(spec.shape, spec.dtype, piece.device)
+        return ShardStorage(spec_of(form, spec.layout.complete, spec.mesh), piece)

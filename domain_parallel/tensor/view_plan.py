@@ -14,7 +14,7 @@ from ..comm.mesh import MeshInfo
 from ..comm.redistribute import redistribute
 from ..layout.cut import Layout
 from ..layout.views import Geometry, Lattice, Reshape
-from .spec import Spec, TensorMeta, spec_of
+from .spec import Spec, TensorMeta, piece_dtype, spec_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class ViewPlan:
                 self.mesh, piece.reshape(self.before.local_shape(self.mesh.me)), self.before, self.after
             )
         if 0 in self.shape:
-            local = source.new_empty(self.shape, dtype=view.form.dtype)
+            local = source.new_empty(self.shape, dtype=piece_dtype(view.form.dtype, self.result))
         elif isinstance(geometry, Reshape):
             local = source.reshape(*self.shape) if self.shape else source.reshape(())
             if not source.is_contiguous() and local.untyped_storage() is not source.untyped_storage():
@@ -100,4 +100,5 @@ view_plan = functools.lru_cache(maxsize=4096)(ViewPlan)
 @functools.lru_cache(maxsize=4096)
 def viewed(view: View, source: Spec) -> tuple[ViewPlan, Spec]:
     step = view_plan(view, source.layout, source.mesh)
-    return step, spec_of(view.form, step.result, source.mesh, source.deferred, source.loose and not step.result.splits)
+    loose = source.loose and not step.result.splits
+    return step, spec_of(view.form, step.result, source.mesh, source.deferred, loose, source.hints)

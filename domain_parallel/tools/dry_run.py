@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import errors
 from .._torch import private
+from ..autograd.grad_reducer import REDUCES
 from ..callsite import CallSite, call_site
 from ..comm import transport
 from ..comm.mesh import mesh_info, playing
@@ -122,7 +123,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Transport):
             for owner in kept.keys() - {BEFORE, GRADIENTS, UPDATE}:
                 self.play.accounts[owner].kept = max(self.play.accounts[owner].kept, kept[owner])
         node = private.current_node()
-        if node is None or hasattr(node, "variable") or getattr(node, "leaf", None) is not None:
+        if node is None or private.leaf_of(node) is not None or node.metadata.get(REDUCES):
             return GRADIENTS
         return self._marks[bisect.bisect(self._marks, private.node_number(node), key=lambda mark: mark[0]) - 1][1]
 
@@ -239,12 +240,14 @@ class _Rehearsal(private.TorchDispatchMode, transport.Transport):
         node = private.current_node() if saved_specs.in_derivative() else None
         forms = [None if isinstance(tensor, ShardTensorBase) else TensorMeta.of(tensor) for tensor in tensors]
         pieces = [value.piece.stride() for value in values]
-        context = specs[0].mesh.habits.generation, node and tuple(saved_specs.operands_of(node))
-        kernels, key = self.kernels, (func, scalars, *specs, *forms, *pieces, *context)
+        context = node and tuple(saved_specs.operands_of(node))
+        kernels, key = self.kernels, (func, scalars, *specs, *forms, *pieces, context)
         if repeat := self._repeats.get(key):
+            saved_specs.attach()
+            results = self._repeat(repeat)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                saved_specs.record(values)
-            return self._repeat(repeat)
+                saved_specs.record(results, specs, values, False)
+            return results
         before, count, gathers = self._totals(), kernels.count, len(self.play.gathers)
         live, peak, kernels.peak = kernels.live, kernels.peak, kernels.live
         results = run()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import os
@@ -17,7 +16,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
 from ..api.parallel import parallelize
-from ..comm.mesh import mesh_info
 from ..errors import LayoutError
 from ..layout.cut import Split
 from ..runtime import job
@@ -77,8 +75,6 @@ def stage_of(
     model: nn.Module, inputs: Inputs, loss: Callable[[Any], Tensor], optimizer: Optimizer | None, split: Any
 ) -> Stage:
     def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
-        if inputs.mesh is not None:  # the cuts that the user has made before steer those of new tensors
-            mesh_info(mesh).habits = copy.deepcopy(habits)
         tensors = []
         for at, tensor in enumerate(inputs.tensors):
             whole = stand_in(tensor, known=at not in inputs.dims and not tensor.is_floating_point())
@@ -98,7 +94,6 @@ def stage_of(
 
         return twin, step
 
-    habits: Any = inputs.mesh is not None and mesh_info(inputs.mesh).habits
     return stage
 
 

@@ -116,7 +116,7 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
         if type(at) is int and metas[at].shape != tensors[at].shape:  # an `out=` that the kernel resizes
             if type(tensors[at]) is not FakeTensor:
                 raise NotImplementedError(f"only the real kernel of {op} can resize a real tensor")
-            private.resize_hollow(tensors[at], metas[at].shape)
+            private.resize_wrapper(tensors[at], metas[at].shape)
     read = [] if op.name().startswith("aten::new_") or op.name().endswith("_like") else metas
     touched = 0 if "empty" in op.name() else sum(TensorMeta.of(t).stored * t.itemsize for t in (*read, *made))
     small = all(tensor.numel() <= REAL_ELEMENTS for tensor in made)
@@ -206,7 +206,7 @@ class Kernels:
         if op is aten.lift_fresh.default:  # the result of torch.tensor([...])
             return self.track(args[0], owner)
         if op is aten.resize_.default and type(args[0]) is FakeTensor:
-            return private.resize_hollow(args[0], args[1])
+            return private.resize_wrapper(args[0], args[1])
         with private.no_dispatch():
             views = op(*args, **kwargs)
         if type(args[0]) is not FakeTensor or views is args[0]:  # it may be a number, as in the derivative of `1j * x`

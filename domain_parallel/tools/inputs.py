@@ -62,7 +62,7 @@ def layout_of(tensor: Tensor) -> Layout | None:
 def laid_out(tensor: Tensor, layout: Layout | None, mesh: DeviceMesh) -> Tensor:
     if layout is None:
         return tensor
-    mesh_info(mesh).habits.remember(layout)
+    mesh_info(mesh).note_cuts(layout)
     return functions.redistributed(tensor, layout, mesh_info(mesh))
 
 

@@ -7,8 +7,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from domain_parallel.layout.cut import Layout, Split, bounds_of, chunk_sizes, coordinates
+from domain_parallel.layout.hints import MOST_CUTS, NO_HINTS, Hints
 from domain_parallel.layout.propagation import Propagator
-from domain_parallel.layout.recut import Habits, to_intervals, vacate
+from domain_parallel.layout.recut import to_intervals, vacate
 from domain_parallel.layout.transfer import box_shape, elements_moved, plan_transfer
 from domain_parallel.layout.views import Lattice, Reshape, reshaped
 from domain_parallel.layout.windows import Window
@@ -160,7 +161,7 @@ def test_a_vacated_dim_is_whole(layout):
 def test_an_arranged_product_is_the_product(data):
     mesh, (i, k, j) = data.draw(MESHES), data.draw(st.tuples(*[st.integers(1, 8)] * 3))
     operands = [data.draw(layouts(mesh, (i, k))), data.draw(layouts(mesh, (k, j)))]
-    plan = Propagator(operands, [(0, 1), (1, 2)], [(i, j)], [(0, 2)], "sum").solve(Habits(), data.draw(st.booleans()))
+    plan = Propagator(operands, [(0, 1), (1, 2)], [(i, j)], [(0, 2)], "sum").solve(NO_HINTS, data.draw(st.booleans()))
     a, b = (np.random.default_rng(0).integers(1, 99, layout.shape) for layout in operands)
     (out,) = plan.outputs
     for me in filter(out.holds, coordinates(mesh)):
@@ -185,11 +186,13 @@ def test_chunks_are_those_of_torch():
     assert [chunk_sizes(n, 4) for n in (10, 5, 2)] == [[3, 3, 3, 1], [2, 2, 1, 0], [1, 1, 0, 0]]
 
 
-def test_habits_stay_bounded_and_snap_to_the_nearest_cut():
-    habits = Habits()
-    for extent in range(2, 2000):
-        habits.remember(Layout((2,), (extent,), (Split((0,), 0, bounds_of([1, extent - 1])),)))
-    habits.remember(Layout((2,), (1999,), (Split((0,), 0, (0, 1000, 1999)),)))
-    assert habits.snap(Split((0,), 0, (0, 4, 1999))).bounds == (0, 1, 1999)
-    assert habits.snap(Split((0,), 0, (0, 900, 1999))).bounds == (0, 1000, 1999)
-    assert habits.snap(Split((0,), 0, (0, 4, 10))).bounds == (0, 4, 10)
+def test_hints_stay_bounded_and_snap_to_the_nearest_cut():
+    def of(*sizes):
+        return Hints.of(Layout((2,), (sum(sizes),), (Split((0,), 0, bounds_of(sizes)),)))
+
+    assert len(Hints.merged(of(1, extent) for extent in range(2, 2000)).cuts) <= MOST_CUTS
+    hints = Hints.merged([of(1, 1998), of(1000, 999)])
+    assert hints is Hints.merged([of(1000, 999), of(1, 1998)])
+    assert hints.snap(Split((0,), 0, (0, 4, 1999))).bounds == (0, 1, 1999)
+    assert hints.snap(Split((0,), 0, (0, 900, 1999))).bounds == (0, 1000, 1999)
+    assert hints.snap(Split((0,), 0, (0, 4, 10))).bounds == (0, 4, 10)

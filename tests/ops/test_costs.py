@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import domain_parallel as dp
 from domain_parallel.comm import traffic, transport
-from domain_parallel.dispatch import saved_specs, torch_dispatch
+from domain_parallel.dispatch import torch_dispatch
 
 EVEN = ({"domain": 4}, [(0.25,) * 4])
 
@@ -142,9 +142,9 @@ def test_parameter_gradients_travel_in_one_bucket(ranks):
 def run_solver():
     u = cut_up(torch.randn(41), (0,), "uneven")
     shapes, plans = u.sharding_shapes(), []
-    torch_dispatch._plans.clear()
-    for step in range(60):
-        u = F.pad(u[2:] + u[:-2] - 2 * u[1:-1], (1, 1)) * (0.1 + step / 1000) + F.pad(u, (0, 1))[1:]
+    torch_dispatch.forget_plans()
+    for step in range(1000):
+        u = F.pad(u[2:] + u[:-2] - 2 * u[1:-1], (1, 1)) * (0.1 + step / 100000) + F.pad(u, (0, 1))[1:]
         u = torch.cat([u[:1], u[2:], u[-1:]])
         plans.append(len(torch_dispatch._plans))
     assert u.sharding_shapes() == shapes and plans[2] == plans[-1]
@@ -264,10 +264,12 @@ def test_a_spectral_layer_transposes_its_half_spectrum_twice_in_each_pass():
 
 
 @on_ranks
-def test_changing_shapes_leave_no_plans_and_no_history_behind():
-    held = []
-    for rows in range(200, 230):
+def test_a_new_shape_evicts_no_other_plan():
+    def step(rows):
         x = dp.shard(torch.ones(rows, 2), mesh_of(4), 0).requires_grad_()
         (x[1:] * x[:-1]).tanh().mean().backward()
-        held.append((len(torch_dispatch._plans), len(saved_specs._new) + len(saved_specs._old)))
-    assert held[-1][0] <= held[5][0] + 2 and held[-1][1] == held[5][1]
+        return len(torch_dispatch._plans)
+
+    torch_dispatch.forget_plans()
+    counts = [step(rows) for rows in (200, 201, 202, 200, 201)]
+    assert counts[0] < counts[1] < counts[2] == counts[3] == counts[4]

@@ -101,7 +101,7 @@ class _SplitAttention:
         mesh, shape = call.mesh, operands[0].shape
         names = labels(len(shape), whole=[len(shape) - 1])
         problem = Propagator([spec.layout.complete for spec in operands], [names] * 3, [shape], [names], "sum")
-        layout = to_intervals(problem.solve(mesh.habits, False).outputs[0], range(1, len(shape) - 2))
+        layout = to_intervals(problem.solve(call.hints, False).outputs[0], range(1, len(shape) - 2))
         self.mesh, self.layout, self.axes = mesh, layout, _axes(shape, *windows)
         self.rows = layout.with_splits(layout.splits, (*shape[:-1], 1))
         self.halo = Halo(mesh, layout, layout, {dim: axis.keys_for for dim, axis in enumerate(self.axes, 1)})

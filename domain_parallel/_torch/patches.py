@@ -1,0 +1,197 @@
+"""Every lasting change that this package makes to torch. docs/architecture.md lists them for users.
+
+Each says why it is needed, and leaves a program without ShardTensors its behaviour. A release of torch that lacks what
+a patch needs gets one warning, which names what will not work.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import operator
+import sys
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..errors import LayoutError
+from .private import Op, no_torch_function
+
+Parameters = ParamSpec("Parameters")
+
+_library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
+
+
+def _needs(module: str, *names: str, for_: str) -> Callable[[Callable[Parameters, None]], Callable[Parameters, None]]:
+    """Apply a patch only if this release of torch has these attributes of `module`."""
+
+    def guard(patch: Callable[Parameters, None]) -> Callable[Parameters, None]:
+        @functools.wraps(patch)
+        def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+            try:
+                operator.attrgetter(*names)(importlib.import_module(module))
+            except (AttributeError, ImportError):
+                warnings.warn(f"domain-parallel does not support {for_} on torch {torch.__version__}.", stacklevel=1)
+            else:
+                patch(*args, **kwargs)
+
+        return guarded
+
+    return guard
+
+
+def wrap_engine(wrapper: Callable[..., Any]) -> None:
+    """Send every `backward` and `grad` call through `wrapper(engine, roots, gradients, ...)`.
+
+    A loss may be a plain tensor, so no method of ours would see the call. Without this, gradients would be wrong; so
+    here a missing name is an error.
+    """
+    torch.autograd._engine_run_backward = functools.partial(wrapper, torch.autograd._engine_run_backward)
+
+
+def guard_data_setter(kind: type) -> None:
+    """Make `plain.data = tensor` raise for a tensor of `kind`. Torch would take its storage, which has no memory.
+
+    The key that the kernel is registered for belongs to tensor subclasses alone.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        if isinstance(data, kind) and not isinstance(tensor, kind):
+            raise LayoutError(
+                f"the .data of a plain tensor cannot be set to a ShardTensor ({data._layout}). "  # type: ignore[attr-defined]
+                "Assign its .full_tensor(), or write it with .data.copy_()."
+            )
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, data)
+
+    _library.impl(op, kernel, "PythonTLSSnapshot")
+
+
+# Optimizers
+
+
+@_needs("torch.distributed.tensor", "DTensor._op_dispatcher._custom_op_handlers", for_="lists with a DTensor in them")
+def take_over_from_dtensor(ops: Sequence[Op], handler: Callable[..., Any], wanted: Callable[..., bool]) -> None:
+    """Where `wanted(args)`, `handler(op, args, kwargs)` runs an op that has a DTensor among its operands.
+
+    DTensor refuses a list that also has tensors of other kinds, before any other class is asked.
+    """
+    handlers: dict[Op, Any] = DTensor._op_dispatcher._custom_op_handlers
+    theirs = dict(handlers)
+
+    def run(op: Op, args: Any, kwargs: Any) -> Any:
+        if wanted(args):
+            with no_torch_function():
+                return handler(op, args, kwargs)
+        if op in theirs:
+            return theirs[op](op, args, kwargs)
+        handlers.pop(op, None)  # DTensor's own dispatch has no other entrance
+        try:
+            return op._op(*args, **kwargs)
+        finally:
+            handlers[op] = run
+
+    handlers.update(dict.fromkeys(ops, run))
+
+
+@_needs("torch.optim.optimizer", "_foreach_supported_types", for_="foreach optimizers by default")
+def allow_foreach(kind: type) -> None:
+    """Add `kind` to the two lists in which torch looks up a tensor's exact type, as DTensor does."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        sys.modules[module]._foreach_supported_types.append(kind)
+
+
+@_needs("torch.nn.utils.clip_grad", "_get_total_norm", for_="clipping gradients of several kinds")
+def replace_total_norm(function: Callable[..., Any]) -> None:
+    """Make `function` torch's `get_total_norm`, also for `clip_grad_norm_`. Torch stacks norms of unlike kinds."""
+    function.__doc__ = torch.nn.utils.get_total_norm.__doc__
+    torch.nn.utils.clip_grad._get_total_norm = torch.nn.utils.get_total_norm = function
+
+
+def before_optimizer_steps(hook: Callable[..., None]) -> None:
+    """Hook all optimizers, since a parameter does not know its own."""
+    register_optimizer_step_pre_hook(hook)
+
+
+# Compiling
+
+
+def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Call back now, or right after the module's import, which may take seconds that most programs need not spend."""
+
+    class Finder:
+        @staticmethod
+        def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
+            spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
+            if spec is not None:
+                execute = spec.loader.exec_module
+
+                def execute_and_call_back(module: types.ModuleType) -> None:
+                    execute(module)
+                    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not Finder]
+                    callback()
+
+                spec.loader.exec_module = execute_and_call_back
+            return spec
+
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, Finder)
+
+
+def treat_as_plain_in_dynamo(kind: type, captured: Callable[[Any, Any], Any]) -> None:
+    """Dynamo traces such tensors as plain ones, and runs a graph that takes any as `captured(graph, backend)`.
+
+    Its own way with subclasses cannot express uneven cuts or messages.
+    """
+    from torch._dynamo import output_graph
+    from torch._dynamo.variables import builder
+
+    graphs: Any = output_graph.OutputGraph
+    if not hasattr(builder, "infer_subclass_type"):  # in such a release, ops on these tensors stay in eager mode
+        return
+    subclass_of, call_backend = vars(builder)["infer_subclass_type"], graphs.call_user_compiler
+
+    def call_user_compiler(self: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if any(isinstance(tensor, kind) for tensor in (*inputs, *graph.parameters(), *graph.buffers())):
+            return captured(graph, self.compiler_fn).__call__
+        return call_backend(self, graph, inputs)
+
+    for with_numpy in (False, True):
+        builder.VariableBuilder._type_dispatch_impl(with_numpy)[kind] = builder.VariableBuilder.wrap_tensor
+    builder.infer_subclass_type = lambda value: None if type(value) is kind else subclass_of(value)  # type: ignore[assignment]
+    graphs.call_user_compiler = call_user_compiler
+
+
+@_needs("torch._dynamo.trace_rules", "SKIP_DIRS", "_recompile_re", "manual_torch_name_rule_map", for_="torch.compile")
+def hide_from_dynamo(paths: Sequence[Path], but: Sequence[Callable[..., Any]]) -> None:
+    """A call into these files and folders ends a graph. Those in `but` are traced where traced code calls them."""
+    from torch._dynamo import trace_rules, variables
+
+    trace_rules.SKIP_DIRS.extend(f"{path.as_posix()}/" if path.is_dir() else path.as_posix() for path in paths)
+    trace_rules._recompile_re()
+    trace_rules.manual_torch_name_rule_map.update(
+        (f"{function.__module__}.{function.__name__}", variables.UserFunctionVariable) for function in but
+    )
+    trace_rules.get_torch_obj_rule_map.cache_clear()
+
+
+@_needs("torch._dynamo.variables.torch_function", "SymbolicTorchFunctionState.in_torch_function_mode", for_="compiling")
+def ignore_mode_in_dynamo(kind: type) -> None:
+    """Hide a function mode. Under any, dynamo steps into torch's Python methods, some of which it cannot trace."""
+    from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
+
+    ignored = (kind, *getattr(SymbolicTorchFunctionState.in_torch_function_mode, "ignored", ()))
+
+    def in_mode(self: Any) -> bool:
+        return any(type(getattr(mode, "value", None)) not in ignored for mode in self.mode_stack)
+
+    in_mode.ignored = ignored  # type: ignore[attr-defined]
+    SymbolicTorchFunctionState.in_torch_function_mode = in_mode  # type: ignore[method-assign]
