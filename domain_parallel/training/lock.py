@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
 import sys
@@ -10,6 +9,8 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from ..errors import UserError
 
@@ -20,36 +21,32 @@ VISIBLE = 10  # seconds for a network file system to show a new file on other no
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[str]:
-    """Yields a text that is in the lock's file, and nowhere else."""
-    path, deadline = folder / NAME, time.monotonic() + RELEASE
-    while True:
-        with open(path, "a+b", buffering=0) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() < deadline:
-                    time.sleep(0.05)
-                    continue
-                holder = path.read_text(errors="replace").partition("\n")[0]
-                raise UserError(
-                    f"run.dir={folder} is in use by another run ({holder}). Stop that one, or give another run.dir."
-                ) from None
-            except OSError as error:
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                    raise
-                print(f"warning: {folder} cannot be locked, so see that no other run uses it.", file=sys.stderr)
-            if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
-                continue  # its last holder removed it meanwhile
-            try:
-                text = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
-                file.truncate(0)
-                file.write(text.encode())
-                os.fsync(file.fileno())
-                yield text
-            finally:
-                with contextlib.suppress(OSError):
-                    path.unlink()
-            return
+    """Hold the folder's lock, and yield a text that is in its file and nowhere else."""
+    path, text = folder / NAME, f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
+
+    def sign(descriptor: int) -> None:
+        os.ftruncate(descriptor, os.write(descriptor, text.encode()))
+        os.fsync(descriptor)
+
+    lock = filelock.FileLock(path, RELEASE, on_acquired=sign)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        holder = path.read_text(errors="replace").partition("\n")[0]
+        raise UserError(
+            f"run.dir={folder} is in use by another run ({holder}). Stop that one, or give another run.dir."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        print(f"warning: {folder} cannot be locked, so see that no other run uses it.", file=sys.stderr)
+        path.write_text(text)
+    try:
+        yield text
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        lock.release()
 
 
 def is_visible(folder: Path, text: str) -> bool:
