@@ -34,7 +34,7 @@ def asked_device_type() -> str | None:
 
 
 def is_launched() -> bool:
-    """Whether this process is one of the ranks that torchrun, srun or `job.launch` started.
+    """Whether this process is one of the ranks that torchrun, srun or `launcher.launch` started.
 
     Under srun it sets the variables that torchrun would have set, which torch and other libraries read.
     """

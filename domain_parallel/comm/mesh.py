@@ -156,7 +156,9 @@ def is_playing() -> bool:
 
 
 def this_rank() -> int:
-    return _played[-1][0] if _played else dist.get_rank()
+    if _played:
+        return _played[-1][0]
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:

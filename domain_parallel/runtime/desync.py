@@ -36,11 +36,11 @@ class Step(NamedTuple):
 def ranks_text(ranks: Sequence[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     words = (f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(words)}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(words)}"
 
 
 def listing(texts: Mapping[int, str]) -> str:
-    """A line for each set of ranks that have the same text."""
+    """Write a line for each set of ranks that have the same text."""
     alike: dict[str, list[int]] = {}
     for rank in sorted(texts):
         alike.setdefault(texts[rank], []).append(rank)
@@ -48,11 +48,11 @@ def listing(texts: Mapping[int, str]) -> str:
 
 
 def _described(step: Step) -> str:
-    return step.where + f"\n      {step.detail}" * bool(step.detail)
+    return f"{step.where}\n      {step.detail}" if step.detail else step.where
 
 
 class DesyncDetector:
-    """One for a process group. Each set of ranks counts its own steps, so meshes may run different programs."""
+    """Compares the ranks' steps. Each set of ranks counts its own, so meshes may run different programs."""
 
     def __init__(self) -> None:
         self.world, self.rank, self.size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
@@ -69,7 +69,7 @@ class DesyncDetector:
         return self._key(len(group), zlib.crc32(repr(group).encode()), count)
 
     def meet(self, steps: Mapping[Group, Step], judge: Callable[[dict[int, Step]], str] | None = None) -> None:
-        """Returns when each group's ranks have all come with the same step, and `judge` has no complaint."""
+        """Wait until each group's ranks have all come with the same step, and `judge` has no complaint."""
         slots = {}
         for group, step in steps.items():
             self._counts[group] += 1
@@ -92,11 +92,11 @@ class DesyncDetector:
                 self._store.delete_key(f"{self._slot(group, self._counts[group] - 1)}/{self.rank}")
 
     def _diverged(self, steps: Mapping[int, Step]) -> str:
+        since = f"They had already been on different lines since:\n{self._apart}\n" if self._apart else ""
         return (
             f"the ranks are about to do different things:\n{listing({r: _described(s) for r, s in steps.items()})}\n"
-            + f"They had already been on different lines since:\n{self._apart}\n" * bool(self._apart)
-            + "Every rank must run the same ops on the same global shapes. Compute a value on all ranks and print it "
-            "on one; branch on global values, not on a rank's piece."
+            f"{since}Every rank must run the same ops on the same global shapes. Compute a value on all ranks and "
+            "print it on one; branch on global values, not on a rank's piece."
         )
 
     def _await(self, group: Group, keys: list[str], step: Step) -> None:
@@ -134,7 +134,7 @@ class DesyncDetector:
         return {rank: (tuple(group), count, Step(*step)) for rank, (group, count, step) in found.items()}
 
     def announce(self, message: str) -> str:
-        """The first failure stands. Returns it, once all ranks have seen it or some time has passed."""
+        """Publish a failure, and return the job's first one, once all ranks have seen it or some time has passed."""
         message = self._store.compare_set(self._key("failure"), "", message).decode()
         with contextlib.suppress(dist.DistError):
             deadline, seen = time.monotonic() + PARTING, self._store.add(self._key("seen"), 1)

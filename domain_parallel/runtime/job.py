@@ -11,39 +11,39 @@ import torch
 import torch.distributed as dist
 
 from ..comm.backends import host_group
+from ..comm.mesh import is_playing
+from ..comm.mesh import this_rank as rank  # noqa: F401
+from ..comm.mesh import world_size as size
 from ..errors import UserError
 from . import watchdog
 
 T = TypeVar("T")
 
 
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+def _has_peers() -> bool:
+    """Whether there are ranks to talk to. In a dry run, all are taken to say what this one says."""
+    return size() > 1 and dist.is_initialized() and not is_playing()
 
 
 def total(values: np.ndarray) -> np.ndarray:
-    """The sum over all ranks."""
-    if size() == 1:
-        return values
+    """Sum over all ranks."""
+    if not _has_peers():
+        return values * size()
     summed = torch.tensor(values)  # `join` keeps gloo beside NCCL for tensors on the CPU
     dist.all_reduce(summed)
     return summed.numpy()
 
 
-def collect(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    """Every rank's value, in the order of the ranks."""
+def collect(value: T) -> list[T]:
+    """List every rank's value, in the order of the ranks."""
     values = [value] * size()
-    if size() > 1:
-        dist.all_gather_object(values, value, group)
+    if _has_peers():
+        dist.all_gather_object(values, value)
     return values
 
 
 def background_group() -> dist.ProcessGroup:
-    """All ranks again, for one thread beside the main one. The first call is made by all main threads."""
+    """Return a group of all ranks for one thread beside the main one. The first call is made by all main threads."""
     return _second_group(dist.group.WORLD)
 
 
@@ -91,7 +91,7 @@ class HeldError:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Raises on all ranks a `UserError` that the block, which must not communicate, raises on any."""
+    """Raise on all ranks a `UserError` that the block, which must not communicate, raises on any."""
     if _holding.get():
         yield
         return

@@ -29,7 +29,7 @@ GRACE = 5  # seconds that the launcher leaves the other ranks, once one has exit
 
 
 def run_rank(function: Callable[..., None], *args: object) -> int:
-    """Runs this rank's part of a job, and returns its exit status. If a job of several ranks fails, the rank exits."""
+    """Run this rank's part of a job, and return its exit status. If a job of several ranks fails, the rank exits."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         watchdog.die_with(os.getppid())
     try:  # with no handler for SIGTERM yet, which could not run while torch connects
@@ -56,7 +56,7 @@ def run_rank(function: Callable[..., None], *args: object) -> int:
 
 
 def _join() -> None:
-    """Starts the process group. The ranks of a job on one machine listen on loopback only."""
+    """Call `rendezvous.join` as a command does: on loopback if the job has one machine, and with plain warnings."""
     if dist.is_initialized():
         return
     if not is_launched() or os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
@@ -83,7 +83,7 @@ def _outcome_of(function: Callable[..., None], args: tuple[object, ...]) -> Outc
 
 
 def launch(ranks: int, function: Callable[..., None], *args: object, **options: str) -> int:
-    """Runs `function` on new processes of this machine, with the environment that torchrun would give them.
+    """Run `function` on new processes of this machine, with the environment that torchrun would give them.
 
     `options` are those of torch's `start_processes`.
     """
@@ -127,7 +127,7 @@ def _shared_cores(ranks: int) -> Iterator[None]:
 
 
 def _supervise(processes: list[BaseProcess], request: signals.StopRequest) -> int:
-    """Passes a signal on, and returns the job's exit status as soon as it is known."""
+    """Pass a signal on, and return the job's exit status as soon as it is known."""
     told = False
     while None in (codes := [process.exitcode for process in processes]) and not any(codes):
         if request.number and not told:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
 ECHO = 1.0  # seconds in which a repeated Ctrl-C is the same one, passed on by a launcher
@@ -23,12 +22,11 @@ class Stopped(BaseException):
 
 @contextmanager
 def handled(handler: Callable[[int], object] | None, numbers: tuple[int, ...] = STOPS) -> Iterator[None]:
-    """Passes the signals to `handler` during the block. With None they are ignored, by new processes too."""
+    """Pass the signals to `handler` during the block. With None they are ignored, by new processes too."""
     if threading.current_thread() is not threading.main_thread():  # which alone gets signals
         yield
         return
-    action: Any = signal.SIG_IGN if handler is None else lambda number, _: handler(number)
-    before = {number: signal.signal(number, action) for number in numbers}
+    before = {n: signal.signal(n, (lambda number, _: handler(number)) if handler else signal.SIG_IGN) for n in numbers}
     try:
         yield
     finally:
@@ -57,7 +55,7 @@ class StopRequest:
 
 @contextmanager
 def postponed() -> Iterator[StopRequest]:
-    """Only notes a signal, for the block to act on, or else stops after it. A second Ctrl-C stops at once."""
+    """Only note a signal, for the block to act on, or else stop after it. A second Ctrl-C stops at once."""
     request = StopRequest()
     with handled(request.note):
         yield request

@@ -5,18 +5,20 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from ..callsite import call_site
+from ..comm import transport
 from ..comm.backends import host_group
 from ..errors import DEBUG_HINT
 from .desync import listing
 
-PERIOD = 0.5  # seconds between roll calls
+PERIOD = 0.5  # seconds between heartbeats
+WAITING = (transport.__file__, os.path.dirname(dist.__file__) + os.sep)  # where a thread waits for messages
 
 timeout = 300.0  # seconds of silence after which a rank counts as lost
 
@@ -35,14 +37,14 @@ STUCK = -2  # a status: the rank has waited for one message for longer than the 
 
 
 def end(status: int) -> NoReturn:
-    """Python's own exit would wait for threads and process groups, which may wait for a lost rank."""
+    """Exit at once. Python's own exit would wait for threads and process groups, which may wait for a lost rank."""
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     os._exit(status)
 
 
 def die_with(launcher: int) -> None:
-    """A launcher that is killed cannot end its ranks, which would train on and keep the run's folder locked."""
+    """End this rank when its launcher is gone, or it would train on and keep the run's folder locked."""
 
     def watch() -> None:
         while os.getppid() == launcher:
@@ -67,7 +69,7 @@ class Heartbeat:
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._outcome, self._ended = RUNNING, threading.Event()
         self._period = PERIOD * max(1, self._size / 256)  # rank 0 has a step to compute as well
-        self._thread = threading.Thread(target=self._watch, name="roll call", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="heartbeat", daemon=True)
         self._speaks = self._rank < 2 or os.environ.get("LOCAL_RANK") == "0"  # of a lost rank, which may be rank 0
         self._awaited, self._silence = 0, 0.0
         self._main, self._stuck_for = threading.get_ident(), 0.0
@@ -77,7 +79,7 @@ class Heartbeat:
         self._timer.start()
 
     def finish(self, outcome: Outcome) -> None:
-        """Returns when all ranks have succeeded. Otherwise the process exits."""
+        """Report this rank's outcome, and return when all ranks have succeeded. Otherwise the process exits."""
         self._outcome = outcome
         self._ended.set()
         self._thread.join()
@@ -86,26 +88,27 @@ class Heartbeat:
         self._timer.join()
 
     def _watch(self) -> None:
-        verdict = self._answer() if self._rank else self._call()
+        verdict = self._report() if self._rank else self._judge()
         if verdict != FINISHED:
             end(verdict.status)
 
     def _state(self) -> Outcome:
-        """A rank is stuck if its main thread is still in the same call that communicates."""
+        """Tell how this rank is. It is stuck if its main thread is still in the same call that communicates."""
         frame = sys._current_frames().get(self._main)
-        module = frame.f_globals.get("__name__", "") if frame else ""
-        waits = module == "domain_parallel.comm.transport" or module.startswith("torch.distributed.")
-        now = (frame, frame.f_lasti) if frame and waits and self._outcome == RUNNING else None
+        now = (frame, frame.f_lasti) if frame and frame.f_code.co_filename.startswith(WAITING) else None
         self._stuck_for = self._stuck_for + self._period if now and now == self._waits_in else 0
         self._waits_in = now
-        return Outcome(STUCK, f"waits in {call_site(frame)}") if self._stuck_for > timeout else self._outcome
+        if self._outcome == RUNNING and self._stuck_for > timeout:
+            return Outcome(STUCK, f"waits in {call_site(frame)}")
+        return self._outcome
 
-    def _call(self) -> Outcome:
+    def _judge(self) -> Outcome:
+        """Do rank 0's part, until there is a verdict."""
         peers, verdict, failed = range(1, self._size), RUNNING, False
         while verdict == RUNNING:
             self._ended.wait(self._period)
             try:
-                outcomes = [self._state(), *(self._receive(peer) for peer in peers)]
+                outcomes = [self._state(), *(self._pass(dist.recv_object_list, peer) for peer in peers)]
                 failures = [outcome for outcome in outcomes if outcome.status > 0]
                 # A failure waits one more round, which shows whether it only followed from another rank's death.
                 if failed:
@@ -125,16 +128,17 @@ class Heartbeat:
             verdict.show()
             for peer in peers:
                 with contextlib.suppress(Lost):  # the next round finds it, if there is one
-                    self._send(verdict, peer)
+                    self._pass(dist.send_object_list, peer, verdict)
         return verdict
 
-    def _answer(self) -> Outcome:
+    def _report(self) -> Outcome:
+        """Do another rank's part, until there is a verdict."""
         verdict, first_of_node = RUNNING, os.environ.get("LOCAL_RANK") == "0"  # each node has a log of its own
         try:
             while verdict == RUNNING:
                 self._ended.wait(self._period)
-                self._send(self._state(), 0)
-                verdict = self._receive(0)
+                self._pass(dist.send_object_list, 0, self._state())
+                verdict = self._pass(dist.recv_object_list, 0)
         except Lost as error:
             time.sleep(2 * PERIOD)  # whoever knows more speaks first
             verdict, first_of_node = Outcome(1, f"error: {error}"), self._speaks
@@ -142,27 +146,17 @@ class Heartbeat:
             verdict.show()
         return verdict
 
-    def _send(self, outcome: Outcome, peer: int) -> None:
-        text = list(outcome.report.encode(errors="backslashreplace"))
-        self._pass(torch.tensor([outcome.status, len(text)]), peer, sending=True)
-        self._pass(torch.tensor(text, dtype=torch.uint8), peer, sending=True)
-
-    def _receive(self, peer: int) -> Outcome:
-        status, length = self._pass(torch.zeros(2, dtype=torch.int64), peer, sending=False).tolist()
-        text = self._pass(torch.zeros(length, dtype=torch.uint8), peer, sending=False)
-        return Outcome(status, bytes(text.tolist()).decode())
-
-    def _pass(self, tensor: torch.Tensor, peer: int, sending: bool) -> torch.Tensor:
+    def _pass(self, transfer: Callable[..., object], peer: int, outcome: Outcome = RUNNING) -> Outcome:
+        """Send or receive one outcome."""
         self._awaited, self._silence = peer, 0
         try:
-            if len(tensor):
-                (dist.send if sending else dist.recv)(tensor, peer, self._group)
+            transfer(message := [outcome], peer, self._group)
         except RuntimeError as error:
             raise Lost(f"rank {peer} has ended, or its connection to rank {self._rank} broke.") from error
-        return tensor
+        return message[0]
 
     def _time(self) -> None:
-        """Counts its own ticks and not the clock's, so that a job which is suspended as a whole can go on."""
+        """End the rank when a peer is silent. It counts ticks, not the clock, so that a suspended job can go on."""
         allowance = self._period * (4 if self._rank else 2)  # rank 0 gives up first, since it knows who is silent
         while self._thread.is_alive():
             if self._silence > timeout + allowance:
