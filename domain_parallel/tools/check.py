@@ -9,11 +9,12 @@ import pickle
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle  # takes along the classes of a notebook or a script
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -33,12 +34,14 @@ from ..runtime import job, launcher
 from ..runtime.rendezvous import default_device_type, join
 from .debug import debug
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
-from .module_trace import Event, Trace
+from .module_trace import Event, ModuleTrace
 from .text import cut_text, gathers_text, shape_text
 
 # Against a tensor's largest value. Models often take some steps in float32 whatever their input.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
 HALF_TOLERANCE = 5e-2
+
+Tensors = Mapping[Event, Tensor | None]
 
 
 @dataclass(repr=False)
@@ -58,8 +61,14 @@ class Verdict:
         return "\n".join([self.title, self.finding, *self.remarks])
 
 
+class _Finding(NamedTuple):
+    order: int  # the lowest among the ranks' findings is reported
+    module: str
+    text: str
+
+
 def _error(found: Tensor | None, expected: Tensor | None, floor: float) -> float:
-    """The largest difference, over the largest value or `floor`."""
+    """Measure the largest difference, over the largest value or `floor`."""
     if found is None or expected is None:
         present = expected if found is None else found
         return 0 if present is None else _error(torch.zeros_like(present), present, floor)
@@ -80,7 +89,14 @@ def _peak(tensor: Tensor | None) -> float:
 
 
 class _Comparison:
-    def __init__(self, model: nn.Module, inputs: Inputs, mesh: DeviceMesh, split: Any, tolerance: float | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        mesh: DeviceMesh,
+        split: Mapping[str, Any] | None,
+        tolerance: float | None,
+    ) -> None:
         self.inputs, self.mesh, self.split, self.tolerance = inputs, mesh, split, tolerance
         self.remarks: list[str] = []
         self.gathers: list[tuple[str, Gather]] = []
@@ -89,7 +105,7 @@ class _Comparison:
         self._layouts: list[Layout | None] = []
 
         def whole(tensor: Tensor) -> Tensor:
-            """The first rank's values, on all."""
+            """Gather a tensor, and give all ranks the first one's values."""
             self._layouts.append(layout_of(tensor))
             plain = to_plain(tensor.detach()).to(mesh_info(mesh).device, copy=True)
             collectives.broadcast(mesh_info(mesh), [plain])
@@ -107,7 +123,8 @@ class _Comparison:
         wide = {torch.float32: torch.float64, torch.complex64: torch.complex128} if self.double else {}
         return tensor.detach().to(device, wide.get(tensor.dtype, tensor.dtype), copy=True)
 
-    def _begin(self, mesh: DeviceMesh | None, cut: Callable[[int, Tensor], Tensor]) -> tuple[Trace, Any, Any]:
+    def _begin(self, mesh: DeviceMesh | None, cut: Callable[[int, Tensor], Tensor]) -> ModuleTrace:
+        """Prepare a run of a fresh copy of the model, on `mesh` or in plain PyTorch."""
         device, layouts = mesh_info(mesh or self.mesh).device, iter(self._layouts)
 
         def convert(tensor: Tensor) -> Tensor:
@@ -119,22 +136,22 @@ class _Comparison:
         # The copy lets a model write into its input.
         tensors = [t.requires_grad_().clone() if t.is_floating_point() or t.is_complex() else t for t in tensors]
         torch.manual_seed(0)
-        return Trace(model), *self.inputs.call_with(tensors)
+        return ModuleTrace(model, *self.inputs.call_with(tensors))
 
-    def _whole(self, mesh: DeviceMesh | None = None) -> Trace:
+    def _whole(self, mesh: DeviceMesh | None = None) -> ModuleTrace:
         def cut(at: int, tensor: Tensor) -> Tensor:
             is_cut = mesh is not None and (at in self.inputs.dims or self.inputs.layouts[at])
             return laid_out(tensor, mesh_info(mesh).whole(tensor.shape), mesh) if mesh and is_cut else tensor
 
-        trace, args, kwargs = self._begin(mesh, cut)
+        trace = self._begin(mesh, cut)
         state = _random_state()
-        trace.backward(trace.forward(args, kwargs))
+        trace.backward(trace.forward())
         self.draws = not all(map(torch.equal, state, _random_state()))
         trace.values = {event: to_plain(value) for event, value in trace.values.items()}
         trace.gradients = {event: g if g is None else to_plain(g) for event, g in trace.gradients.items()}
         return trace
 
-    def reference(self) -> Trace:
+    def reference(self) -> ModuleTrace:
         try:
             trace = self._whole()
         except (RuntimeError, TypeError, NotImplementedError, AssertionError):
@@ -147,12 +164,12 @@ class _Comparison:
                 trace = self._whole(alone)
         return trace
 
-    def _first(self, events: Iterable[Event], found: Any, expected: Any, blamed: dict[Event, str], of: str) -> Any:
-        """Every rank looks at all tensors, since that takes messages. Returns the first finding of any rank."""
+    def _first(self, found: Tensors, expected: Tensors, blamed: dict[Event, str], of: str = "") -> _Finding | None:
+        """Find the first difference on any rank. Every rank looks at all tensors, since that takes messages."""
         findings = []
         floor = max((_peak(g) for event, g in expected.items() if event.kind == "parameter"), default=0) / 100
-        for at, event in enumerate(events):
-            ours, theirs = found.get(event), expected.get(event)
+        for at, event in enumerate(event for event in blamed if event in expected):
+            ours, theirs = found.get(event), expected[event]
             layout = None if ours is None else layout_of(ours)
             ours = ours if ours is None else to_plain(ours)
             is_inner = event.module and event.kind in ("input", "output")
@@ -165,64 +182,70 @@ class _Comparison:
             error = _error(ours, theirs, floor if event.kind == "parameter" else 0)
             self.worst, self.count = max(self.worst, error), self.count + 1
             if error > limit:
-                findings.append((at, blamed[event], _finding(event, blamed[event], of, ours, theirs, layout, error)))
+                text = f"{of}{_name(event, blamed[event])} {_difference(ours, theirs, layout, error)}"
+                findings.append(_Finding(at, blamed[event], text))
         return min((found for some in job.collect(findings[:1]) for found in some), default=None)
 
-    def _compare(self, expected: Trace, trace: Trace, args: Any, kwargs: Any) -> Any:
+    def _compare(self, expected: ModuleTrace, trace: ModuleTrace) -> _Finding | None:
         def note(gather: Gather) -> None:
             self.gathers.append((trace.innermost, gather))
 
         with errors.listening(note):
-            outputs = trace.forward(args, kwargs)
-        if found := self._first(expected.values, trace.values, expected.values, expected.order, ""):
+            outputs = trace.forward()
+        if found := self._first(trace.values, expected.values, expected.order):
             return found
         with errors.listening(note):
             trace.backward(outputs)
-        events = [event for event in reversed(expected.order) if event in expected.gradients]
-        return self._first(events, trace.gradients, expected.gradients, expected.users, "the gradient of ")
+        users = {event: expected.users[event] for event in reversed(expected.order) if event in expected.gradients}
+        return self._first(trace.gradients, expected.gradients, users, "the gradient of ")
 
-    def run(self) -> tuple[str, str] | None:
-        """The module to blame, and why. In the debug mode, a rank that fails alone leaves no other one waiting."""
+    def run(self) -> _Finding | None:
+        """Find the module to blame. In the debug mode, a rank that fails alone leaves no other one waiting."""
         expected = self.reference()
-        trace, args, kwargs = self._begin(self.mesh, functools.partial(self.inputs.cut, mesh=self.mesh))
-        self.cuts = [layout for arg in (*args, *kwargs.values()) if (layout := layout_of(arg))]
+        trace = self._begin(self.mesh, functools.partial(self.inputs.cut, mesh=self.mesh))
+        self.cuts = [layout for arg in (*trace.args, *trace.kwargs.values()) if (layout := layout_of(arg))]
         found = None
         try:
             with debug():
                 try:
-                    found = self._compare(expected, trace, args, kwargs)
+                    found = self._compare(expected, trace)
                 except DivergenceError:
                     raise
                 except Exception as error:
                     raised = f"{type(error).__name__}: {error}\n    {failing_line(error)}"
-                    found = (-1, trace.innermost, f"on rank {job.rank()}, it raises {raised}")
+                    found = _Finding(-1, trace.innermost, f"on rank {job.rank()}, it raises {raised}")
         except DivergenceError as error:
-            found = found or (0 if trace.running else 1, trace.innermost, str(error))
-        first = min(filter(None, job.collect(found)), key=lambda finding: finding[0], default=None)
-        return first and first[1:]
+            found = found or _Finding(0 if trace.running else 1, trace.innermost, str(error))
+        return min(filter(None, job.collect(found)), key=lambda finding: finding.order, default=None)
 
 
 def _random_state() -> list[Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
-def _finding(event: Event, blamed: str, of: str, ours: Any, theirs: Any, layout: Layout | None, error: float) -> str:
-    what = f"{event.kind} {event.name}" if event.name != "0" else event.kind
-    what = what if event.kind in ("parameter", "buffer") else f"its {what}"
-    if event.module != blamed and event.kind in ("input", "output"):
-        what = f"what it {'passes to' if event.kind == 'input' else 'gets from'} {event.module}"
-    what = of + what + f" (call {event.call})" * (event.call > 1)
+def _name(event: Event, blamed: str) -> str:
+    """Name a tensor as the module that is `blamed` sees it."""
+    what = event.kind if event.name == "0" else f"{event.kind} {event.name}"
+    if event.kind in ("input", "output"):
+        verb = "passes to" if event.kind == "input" else "gets from"
+        what = f"its {what}" if event.module == blamed else f"what it {verb} {event.module}"
+    return f"{what} (call {event.call})" if event.call > 1 else what
+
+
+def _difference(ours: Tensor | None, theirs: Tensor | None, layout: Layout | None, error: float) -> str:
     if ours is None or theirs is None:
-        return f"{what} is missing in the {'sharded' if ours is None else 'whole'} run."
+        return f"is missing in the {'sharded' if ours is None else 'whole'} run."
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-        return f"{what} is {ours.dtype} {tuple(ours.shape)}, but whole it is {theirs.dtype} {tuple(theirs.shape)}."
-    difference = (ours.to(theirs.device).cdouble() - theirs.cdouble()).abs().nan_to_num(math.inf)
+        return f"is {ours.dtype} {tuple(ours.shape)}, but whole it is {theirs.dtype} {tuple(theirs.shape)}."
+    difference = (ours.to(theirs.device, torch.cdouble) - theirs.to(torch.cdouble)).abs().nan_to_num(math.inf)
     index = tuple(int(at) for at in torch.unravel_index(difference.argmax(), difference.shape))
     how = f" by {error:.2g} of its largest value" if math.isfinite(error) else ""
-    return f"{what} differs{how}, most at {index} ({layout or f'a plain tensor, on rank {job.rank()}'})."
+    return f"differs{how}, most at {index} ({layout or f'a plain tensor, on rank {job.rank()}'})."
 
 
-def _on_these_ranks(model: nn.Module, name: str, inputs: Inputs, split: Any, tolerance: float | None) -> Verdict:
+def _on_these_ranks(
+    model: nn.Module, name: str, inputs: Inputs, split: Mapping[str, Any] | None, tolerance: float | None
+) -> Verdict:
     join()  # which picks this rank's GPU
     devices = [torch.cuda.current_device()] if default_device_type() == "cuda" else []
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
@@ -233,37 +256,31 @@ def _on_these_ranks(model: nn.Module, name: str, inputs: Inputs, split: Any, tol
         found = comparison.run()
     cuts = "; ".join(f"{shape_text(layout)}, {cut_text(layout)}" for layout in comparison.cuts)
     verdict = Verdict(
-        f"{name}, whole and on {world_size()} ranks" + f" ({cuts})" * bool(cuts),
+        f"{name}, whole and on {world_size()} ranks" + (f" ({cuts})" if cuts else ""),
         finding=f"All agree: {comparison.count} tensors, to within {comparison.worst:.1g} of their largest values.",
         gathers=[gather for _, gather in comparison.gathers],
         remarks=[*comparison.remarks, gathers_text(comparison.gathers)],
     )
     if not found:
         return verdict
-    label = f"{found[0]} ({type(model.get_submodule(found[0])).__name__})" if found[0] else f"{name} itself"
-    return replace(verdict, module=found[0], finding=f"The first difference is in {label}: {found[1]}")
+    label = f"{found.module} ({type(model.get_submodule(found.module)).__name__})" if found.module else f"{name} itself"
+    return replace(verdict, module=found.module, finding=f"The first difference is in {label}: {found.text}")
 
 
 def _in_new_rank(work: Callable[[], Verdict] | bytes, file: Path) -> None:
     torch.set_num_threads(1)  # a forked process must not use its parent's pool of threads
     try:
-        outcome: Any = (pickle.loads(work) if isinstance(work, bytes) else work)()
+        outcome = (pickle.loads(work) if isinstance(work, bytes) else work)()
     except Exception as error:
         error.add_note(f"Raised in a rank that check started, {failing_line(error)}")
         outcome = error
     if job.rank() == 0:
-        file.write_bytes(_pickled(outcome))
-
-
-def _pickled(value: Any) -> bytes:
-    import cloudpickle  # takes along the classes of a notebook or a script
-
-    return cloudpickle.dumps(value)
+        file.write_bytes(cloudpickle.dumps(outcome))
 
 
 @contextlib.contextmanager
 def _without_main() -> Iterator[None]:
-    """Or each new process would run the user's script again."""
+    """Hide the user's script, or each new process would run it again."""
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         yield
@@ -272,10 +289,10 @@ def _without_main() -> Iterator[None]:
 
 
 def _on_new_ranks(ranks: int, work: Callable[[], Verdict]) -> Verdict:
-    """A fork is quick, and takes along the ops and rules that the user has registered. It is not always safe."""
+    """Start ranks for `work`, by a fork where that is safe: it is quick, and takes along the user's ops and rules."""
     may_fork = sys.platform == "linux" and not dist.is_initialized() and not torch.accelerator.is_available()
     with tempfile.TemporaryDirectory() as folder:
-        file, task = Path(folder) / "verdict", work if may_fork else _pickled(work)
+        file, task = Path(folder) / "verdict", work if may_fork else cloudpickle.dumps(work)
         with contextlib.nullcontext() if may_fork else _without_main():
             status = launcher.launch(ranks, _in_new_rank, task, file, start_method="fork" if may_fork else "spawn")
         if status == launcher.INTERRUPTED:
@@ -300,7 +317,7 @@ def check(
     tolerance: float | None = None,
     quiet: bool = False,
 ) -> Verdict:
-    """Runs copies of `model` whole and on pieces, and prints the first module whose output or gradient differs.
+    """Run copies of `model` whole and on pieces, and print the first module whose output or gradient differs.
 
     In a job of several ranks, all must call it. Elsewhere it starts ranks of its own, two by default. The result is
     true if all agree, so a test can be `assert check(model, x)`.

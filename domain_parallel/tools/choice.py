@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..api.sharding import mesh_axes
-from ..errors import LayoutError
+from ..errors import LayoutError, UserError
 from ..layout.balance import balanced_sizes
 from ..layout.cut import Split, bounds_of, even_sizes
 from ..runtime import job
@@ -67,6 +67,11 @@ class Ranking(list[Option]):
         super().__init__(option for option in ordered if not option.error and option.peak_bytes <= hardware.memory)
         self.unfit, self.hardware = [option for option in ordered if option not in self], hardware
 
+    @property
+    def leaders(self) -> list[Option]:
+        """Those that fit, or if there are none, those that run, the smallest first."""
+        return self or sorted((option for option in self.unfit if not option.error), key=lambda o: o.peak_bytes)
+
     def __str__(self) -> str:
         rows = [["data", "pieces", "align", "predicted step", "peak memory", "sent", ""]]
         for option in (*self, *self.unfit):
@@ -79,7 +84,8 @@ class Ranking(list[Option]):
 
 def _factors(count: int, limits: Sequence[int]) -> Iterator[tuple[int, ...]]:
     if not limits:
-        yield from [()] * (count == 1)
+        if count == 1:
+            yield ()
         return
     for first in (n for n in range(min(count, limits[0]), 0, -1) if count % n == 0):
         yield from ((first, *rest) for rest in _factors(count // first, limits[1:]))
@@ -94,7 +100,7 @@ def _candidates(ranks: int, datas: Sequence[int], dims: tuple[int, ...], extents
 
 
 def _stride(play: Play, option: Option) -> int:
-    """The coarsest version of a cut that the step makes tells a patch size or a total stride."""
+    """Find the model's patch size or total stride, from the coarsest version of a cut that the step makes."""
     strides = [1]
     for first in (split for split in (play.inputs[0].splits if play.inputs else ()) if split.dim in option.dim):
         alike = (s for splits in play.cuts for s in splits if s.axes == first.axes and s.dim is not None and not s.sole)
@@ -108,7 +114,7 @@ def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware) -> Op
     try:
         axes, stage = stager(option)
         play = rehearse(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1}), within=0.02), hardware)
-    except LayoutError as error:
+    except (LayoutError, UserError) as error:
         return option._replace(error=str(error))
     return option._replace(
         seconds=play.seconds, peak_bytes=play.peak_bytes, bytes=play.bytes, stride=_stride(play, option)
@@ -124,23 +130,20 @@ def rank_options(
     hardware: Hardware,
     together: bool = False,
 ) -> Ranking:
-    """With `together`, all ranks of the job call this, and share the work."""
+    """Play and rank the meshes that could cut `dims`. With `together`, all ranks call this, and share the work."""
     batch, extents = 1 if 0 in dims else shape[0], tuple(shape[dim] for dim in dims)
     datas = [n for n in ([data] if data else range(1, min(batch, ranks) + 1)) if ranks % n == 0]
     if not (options := list(_candidates(ranks, datas, tuple(dims), extents))):
-        raise LayoutError(
-            f"no mesh of {ranks} ranks{f' with data={data}' * bool(data)} divides a batch of {batch} on {extents}."
-        )
+        fixed = f" with data={data}" if data else ""
+        raise LayoutError(f"no mesh of {ranks} ranks{fixed} divides a batch of {batch} on {extents}.")
 
     def tried(options: list[Option]) -> list[Option]:
         share = options[job.rank() :: job.size()] if together else options
         done = [_tried(option, stager, batch, hardware) for option in share]
         return list(itertools.chain(*job.collect(done))) if together else done
 
-    first = Ranking(options := tried(options), hardware)
-    if all(option.error for option in options):
+    if not (leaders := Ranking(options := tried(options), hardware).leaders[:REFINED]):
         raise LayoutError(options[0].error)
-    leaders = (first or sorted((o for o in options if not o.error), key=lambda option: option.peak_bytes))[:REFINED]
     refined = [o._replace(align=o.stride) for o in leaders if o._replace(align=o.stride).sizes != o.sizes]
     return Ranking([*options, *tried(refined)], hardware)
 
@@ -157,7 +160,7 @@ def choose_mesh(
     optimizer: Optimizer | None = adamw,
     quiet: bool = False,
 ) -> Ranking:
-    """Explains the model on the meshes of `ranks` ranks, prints them, and returns those that fit, the quickest first.
+    """Explain the model on the meshes of `ranks` ranks, print them, and return those that fit, the quickest first.
 
     data: fixes the data axis. By default all that the batch allows are tried.
     dim: the dims of the largest input that may be cut. By default those of its grid.

@@ -1,7 +1,5 @@
 """How long kernels and messages would take. It is a model: a roofline for kernels, and one link for each rank."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from dataclasses import dataclass
@@ -34,7 +32,7 @@ class Hardware:
         return max(self.launch, flops / self.flops, touched / self.memory_bandwidth)
 
     def link_seconds(self, round: Round) -> tuple[float, float]:
-        """How long a round keeps the link busy, and how much later it is complete."""
+        """Predict how long a round keeps the link busy, and how much later it is complete."""
         volume: float = max(sum(tensor.nbytes for _, tensor in side) for side in (round.sends, round.receives))
         hops = 1
         if ranks := len(round.group):
@@ -44,7 +42,7 @@ class Hardware:
 
 
 def flops_of(op: private.Op, args: Any, kwargs: Any, result: Any) -> int:
-    """Of products, convolutions and attention. Other kernels count as bound by memory."""
+    """Count the operations of products, convolutions and attention. Other kernels count as bound by memory."""
     from torch.utils import flop_counter  # slow to import
 
     if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:

@@ -1,15 +1,16 @@
 """Every tensor that enters or leaves a module, and its gradient, for `check` to compare."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._torch import private
+
+Keywords = dict[str, Any]
 
 
 class Event(NamedTuple):
@@ -19,11 +20,11 @@ class Event(NamedTuple):
     name: str
 
 
-class Trace:
-    """Hooks a model for good, so give it a copy."""
+class ModuleTrace:
+    """Records one call of a model. It hooks the model for good, so give it a copy."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.running = model, list[tuple[str, int]]()
+    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Keywords) -> None:
+        self.model, self.args, self.kwargs, self.running = model, args, kwargs, list[tuple[str, int]]()
         self.values: dict[Event, Tensor] = {}
         self.gradients: dict[Event, Tensor | None] = {}
         self.order: dict[Event, str] = {}  # as in the forward pass, each with the module in which its tensor was made
@@ -39,7 +40,7 @@ class Trace:
     def innermost(self) -> str:
         return self.running[-1][0] if self.running else ""
 
-    def _note(self, kind: str, tree: Any) -> None:
+    def _note(self, kind: str, tree: object) -> None:
         (name, call), caller = self.running[-1], self.running[-2][0] if len(self.running) > 1 else ""
         for at, tensor in enumerate(leaf for leaf in private.pytree.tree_leaves(tree) if isinstance(leaf, Tensor)):
             event = Event(name, call, kind, str(at))
@@ -52,11 +53,13 @@ class Trace:
         if not self._recording and gradient is not None:  # a model may take derivatives of its own
             self.gradients[event] = gradient.detach().clone()
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _enter(
+        self, module: nn.Module, args: tuple[object, ...], kwargs: Keywords
+    ) -> tuple[tuple[object, ...], Keywords]:
         name, aliases = self._names[module], dict[int, Tensor]()
 
         def alias(tensor: Tensor) -> Tensor:
-            """Its gradient is this module's contribution alone."""
+            """Make a view, whose gradient is this module's contribution alone."""
             return aliases.setdefault(id(tensor), tensor.view_as(tensor)) if tensor.requires_grad else tensor
 
         # Only the outer containers are rebuilt, since a module may fill a list that it is given.
@@ -70,19 +73,20 @@ class Trace:
         return args, kwargs
 
     def _place(self, module: nn.Module, recurse: bool) -> None:
+        """Give the parameters of `module` their place in the order, unless they have one."""
         name = self._names[module]
         for owner in module.modules() if recurse else [module]:
             for key, _ in owner.named_parameters(self._names[owner], recurse=False):
                 self.order.setdefault(event := Event(self._names[owner], 1, "parameter", key), name)
                 self.users.setdefault(event, name)
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if self._recording:
             self._note("output", output)
             self.running.pop()
 
-    def forward(self, args: Any, kwargs: Any) -> list[Tensor]:
-        output = self.model(*args, **kwargs)
+    def forward(self) -> list[Tensor]:
+        output = self.model(*self.args, **self.kwargs)
         self._recording = False
         for key, buffer in self.model.named_buffers():
             event = Event(key.rpartition(".")[0], 1, "buffer", key)

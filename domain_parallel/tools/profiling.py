@@ -1,15 +1,11 @@
 """Where a run's time goes: the share that is spent waiting for messages, and traces of a few steps."""
 
-from __future__ import annotations
-
-import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch.profiler import ProfilerAction, profile
 
 from ..comm import transport
 from ..comm.backends import backends
@@ -21,9 +17,9 @@ class Stopwatch(transport.CommHook):
     """Adds up the time for which messages hold this rank up. On a GPU they hold up the stream, not the host."""
 
     def __init__(self) -> None:
-        self._start, self._seconds, self._events = time.perf_counter(), 0.0, deque[Any]()
+        self._start, self._seconds, self._events = time.perf_counter(), 0.0, deque[tuple[torch.Event, ...]]()
 
-    def wait(self, round: transport.Round, handle: Any) -> None:
+    def wait(self, round: transport.Round, handle: object) -> None:
         if round.device.type == "cpu" or backends().carrier_for(round.device).type == "cpu":
             start = time.perf_counter()
             self.inner.wait(round, handle)
@@ -36,40 +32,27 @@ class Stopwatch(transport.CommHook):
         self._events.append((before, after))
 
     def settle(self) -> None:
-        """Counts the waits that the device has behind it, without waiting for it. Call it after each step."""
+        """Count the waits that the device has behind it, without waiting for it. Call it after each step."""
         while self._events and self._events[0][1].query():
             before, after = self._events.popleft()
             self._seconds += before.elapsed_time(after) / 1000
 
     def share(self) -> float:
-        """Of the time since it was made."""
+        """Return the waits' share of the time since it was made."""
         if self._events:
             self._events[-1][1].synchronize()
         self.settle()
         return self._seconds / (time.perf_counter() - self._start)
 
 
-@contextlib.contextmanager
-def traced(file: Path, steps: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each of the `steps`. Torch's profiler traces a few early ones into `file`."""
+def profiler(file: Path, steps: int) -> profile:
+    """Set up torch's profiler to trace a few early ones of `steps` into `file`."""
     first = max(0, min(WARM_UP, steps - TRACED))
-    profile, done = torch.profiler.profile(), 0
+    actions = dict.fromkeys(range(first, first + TRACED), ProfilerAction.RECORD)
+    actions[max(actions)] = ProfilerAction.RECORD_AND_SAVE
 
-    def write() -> None:
-        profile.stop()
+    def write(done: profile) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(str(file))
+        done.export_chrome_trace(str(file))
 
-    with contextlib.ExitStack() as tracing:
-
-        def advance() -> None:
-            nonlocal done
-            if done == first:
-                profile.start()
-                tracing.callback(write)
-            elif done == first + TRACED:
-                tracing.close()
-            done += 1
-
-        advance()
-        yield advance
+    return profile(schedule=lambda step: actions.get(step, ProfilerAction.NONE), on_trace_ready=write)

@@ -10,7 +10,8 @@ from ..errors import UserError
 
 
 @contextlib.contextmanager
-def writing(what: object) -> Iterator[None]:
+def writing(what: object, advice: str = "") -> Iterator[None]:
+    """Turn the system's refusal to write into a `UserError`."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -19,11 +20,11 @@ def writing(what: object) -> Iterator[None]:
             cause = cause.__context__
         if not isinstance(cause, OSError):
             raise
-        raise UserError(f"cannot write {what}: {cause.strerror or cause}.") from error
+        raise UserError(f"cannot write {what}: {cause.strerror or cause}.{advice}") from error
 
 
 def sync(path: Path) -> None:
-    """For a folder, this makes the names in it last."""
+    """Flush a file, or the names in a folder, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -35,7 +36,7 @@ def sync(path: Path) -> None:
 
 
 def replace(path: Path, content: bytes | Callable[[BinaryIO], object]) -> None:
-    """Stores the bytes, or what a function writes, whole or not at all."""
+    """Store the bytes, or what a function writes, whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:

@@ -1,6 +1,7 @@
 """The run folder. Rank 0 writes it, but for the ranks' pieces of checkpoints. All ranks call every method."""
 
 import contextlib
+import importlib.util
 import itertools
 import json
 import os
@@ -21,11 +22,12 @@ CONFIG, METRICS, CHECKPOINTS, PROFILE = "config.yaml", "metrics.jsonl", "checkpo
 SUMMARY, PICTURE, REPORT = "summary.json", "prediction.png", "report.html"
 WEIGHTS, STATISTICS = "weights.pt", "statistics.json"
 RESULTS = SUMMARY, PICTURE, REPORT, WEIGHTS, STATISTICS
+NO_TENSORBOARD = "run.tensorboard needs the extra 'tensorboard': pip install \"domain-parallel[tensorboard]\""
 HEADER = b"# The keys of this domain-parallel run. Each start writes this file again.\n"
 
 
 def default_path(config: Config) -> str:
-    """A restart by torchrun must arrive at the same folder, so there the job's id stands in for the time."""
+    """Name a new run's folder by the time, or by the job's id if torchrun may restart it and must find it again."""
     label = time.strftime("%Y%m%d-%H%M%S")
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         label = os.environ.get("TORCHELASTIC_RUN_ID", "none")
@@ -36,36 +38,36 @@ def default_path(config: Config) -> str:
     return f"runs/{config.model.name}-{config.task.name}-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)}"
 
 
+def on_rank_0(method: Callable[..., None]) -> Callable[..., None]:
+    """Run a method of `RunFolder` on rank 0 alone, and raise its failure on all."""
+
+    def run(folder: "RunFolder", *args: object) -> None:
+        with job.together(), disk.writing(f"to run.dir={folder.path}"):
+            if job.rank() == 0:
+                method(folder, *args)
+
+    return run
+
+
 class RunFolder:
     def __init__(self, config: Config) -> None:
         """`name` is `run.dir`, or else rank 0's default for it."""
         with job.together():
             self.name = config.run.dir or default_path(config)
+            if config.run.tensorboard and job.rank() == 0 and not importlib.util.find_spec("tensorboard"):
+                raise UserError(NO_TENSORBOARD)
         if not config.run.dir:
             self.name = job.collect(self.name)[0]
         self.path = Path(self.name).expanduser()
-
-    def _on_rank_0(self, action: Callable[[], object]) -> None:
-        with job.together(), disk.writing(f"to run.dir={self.path}"):
-            if job.rank() == 0:
-                action()
+        self._cleanup, self._signature = contextlib.ExitStack(), ""
+        self._add_scalar: Callable[[str, float, int], None] | None = None  # to TensorBoard
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other runs out. A run that cannot start leaves no trace."""
-        with contextlib.ExitStack() as stack:
-            text = ""
-
-            def claim() -> None:
-                nonlocal text
-                for folder in reversed([path for path in (self.path, *self.path.parents) if not path.exists()]):
-                    folder.mkdir(exist_ok=True)
-                    stack.callback(remove_if_empty, folder)
-                text = stack.enter_context(lock.locked(self.path))
-                self._check_ours()
-
-            self._on_rank_0(claim)
-            text = job.collect(text)[0]
+        """Keep other runs out. A run that cannot start leaves no trace."""
+        with self._cleanup:
+            self._claim()
+            text = job.collect(self._signature)[0]
             with job.together():
                 if job.rank() and not lock.is_visible(self.path, text):
                     raise UserError(
@@ -73,6 +75,14 @@ class RunFolder:
                         "checkpoints there, so put it on a file system that all nodes share."
                     )
             yield
+
+    @on_rank_0
+    def _claim(self) -> None:
+        for folder in reversed([path for path in (self.path, *self.path.parents) if not path.exists()]):
+            folder.mkdir(exist_ok=True)
+            self._cleanup.callback(quietly, folder.rmdir)  # if it is still empty
+        self._signature = self._cleanup.enter_context(lock.locked(self.path))
+        self._check_ours()
 
     def _check_ours(self) -> None:
         if any((path / store.RECORD).exists() for path in store.all_in(self.path / CHECKPOINTS)):
@@ -86,56 +96,57 @@ class RunFolder:
                 whose = "but no checkpoint to go on from" if begun else "which is not from a run that can be resumed"
                 raise UserError(f"run.dir={self.path} holds {name}, {whose}. Give another run.dir, or move it.")
 
+    @on_rank_0
     def begin(self, config: Config, step: int, damaged: Sequence[Path]) -> None:
-        """Makes the folder that of a run which has taken `step` steps."""
+        """Make the folder that of a run which has taken `step` steps, and drop what was logged later."""
+        disk.replace(self.path / CONFIG, HEADER + as_yaml(config).encode())
+        for path in damaged:  # their steps will be saved again
+            suffixes = itertools.chain([".damaged"], (f".damaged-{n}" for n in itertools.count(2)))
+            path.rename(next(name for name in map(path.with_suffix, suffixes) if not name.exists()))
+        with open(self.path / METRICS, "ab") as file:
+            file.truncate(max((end for end, logged, _ in self._logged() if logged <= step), default=0))
+        if config.run.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-        def rewind() -> None:
-            disk.replace(self.path / CONFIG, HEADER + as_yaml(config).encode())
-            for path in damaged:  # their steps will be saved again
-                names = (path.with_name(f"{path.name}.damaged{f'-{n}' * (n > 1)}") for n in itertools.count(1))
-                path.rename(next(name for name in names if not name.exists()))
-            with open(self.path / METRICS, "a+b") as file:
-                file.truncate(length_up_to(step, file))
+            board = SummaryWriter(self.path / "tensorboard", purge_step=step + 1, flush_secs=10)
+            self._cleanup.callback(quietly, board.close)
+            self._add_scalar = board.add_scalar
 
-        self._on_rank_0(rewind)
+    @on_rank_0
+    def log(self, step: int, loss: float) -> None:
+        with open(self.path / METRICS, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "loss": loss}) + "\n")
+        if self._add_scalar:
+            self._add_scalar("loss", loss, step)
 
-    def log(self, metrics: Mapping[str, float]) -> None:
-        def append() -> None:
-            with open(self.path / METRICS, "a", encoding="utf-8") as file:
-                file.write(json.dumps(metrics) + "\n")
+    @on_rank_0
+    def plot(self, step: int, metrics: Mapping[str, object]) -> None:
+        """Give TensorBoard the single numbers among `metrics`, if the run asks for it."""
+        for name, value in metrics.items():
+            if self._add_scalar and isinstance(value, float):
+                self._add_scalar(name, value, step)
 
-        self._on_rank_0(append)
-
-    def losses(self) -> dict[int, float]:
-        """By step. Only rank 0 calls this."""
-        losses = {}
+    def _logged(self) -> Iterator[tuple[int, int, float]]:
+        """Yield where each whole line of the log ends, with its step and its loss."""
         with open(self.path / METRICS, "rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError, LookupError, TypeError):
-                    metrics = json.loads(line)
-                    losses[int(metrics["step"])] = float(metrics["loss"])
-        return losses
+                    if line.endswith(b"\n") and (metrics := json.loads(line)):
+                        yield file.tell(), int(metrics["step"]), float(metrics["loss"])
 
+    def losses(self) -> dict[int, float]:
+        """Read the losses, by step. Only rank 0 calls this."""
+        return {step: loss for _, step, loss in self._logged()}
+
+    @on_rank_0
     def write(self, name: str, content: Callable[[BinaryIO], object]) -> None:
-        """Stores what `content` writes to a file on rank 0, whole or not at all."""
-        self._on_rank_0(lambda: disk.replace(self.path / name, content))
+        """Store what `content` writes to a file, whole or not at all."""
+        disk.replace(self.path / name, content)
 
     def write_json(self, name: str, value: object) -> None:
         self.write(name, lambda file: file.write(json.dumps(value, indent=2).encode() + b"\n"))
 
 
-def remove_if_empty(folder: Path) -> None:
+def quietly(action: Callable[[], object]) -> None:
     with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
-def length_up_to(step: int, metrics: BinaryIO) -> int:
-    """Where the last whole line of the steps up to `step` ends."""
-    metrics.seek(0)
-    length = position = 0
-    for line in metrics:
-        position += len(line)
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                length = position
-    return length
+        action()

@@ -46,7 +46,7 @@ def takes_condition(model: nn.Module) -> bool:
 
 
 def build_model(config: Config, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:
-    """`facts` replace those of the examples. A model is told only those that it has an argument for."""
+    """Build a grid's model. It is told those facts of the examples, or of `facts`, that it has an argument for."""
     sizes = {"in_channels": examples.in_channels, "out_channels": examples.out_channels, "dims": len(examples.grid)}
     sample: dict[str, Any] = sizes | {"grid": list(examples.grid), "periodic": list(examples.periodic)} | facts
     return model_for(config, sample, conditions)
@@ -67,7 +67,7 @@ def model_for(config: Config, sample: dict[str, Any], conditions: int = 0) -> nn
 
 
 def by_target(options: dict[str, Any], sample: dict[str, Any]) -> nn.Module:
-    """A value such as `sample.grid` stands for that fact of the data. Arguments of the facts' names need no key."""
+    """Build the class `_target_`. Facts of the data fill arguments of their names, and values like `sample.grid`."""
     facts = {f"sample.{key}": value for key, value in sample.items()}
     channels_last, target = options.pop("channels_last", False), options["_target_"]
     if os.getcwd() not in sys.path:  # as `python -m` has it

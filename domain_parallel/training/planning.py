@@ -1,10 +1,8 @@
 """A run's configuration as the tools see it: `explain`, `check` and `mesh.domain=auto`."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +21,11 @@ from ..tools.explain import explain_stage, hollow_copy, stand_in, take_first_ste
 from ..tools.explanation import Explanation
 from ..tools.hardware import Hardware
 from .config.schema import AUTO, Config, domain_shape, on_points
-from .loop import micro_batches, tell, train_step
+from .loop import micro_batches, tell
 from .recompute import recompute_blocks
 from .schedule import Schedule
 from .state import TrainState
-from .tasks.base import Task
+from .tasks.base import AnyBatch, Task
 from .tasks.build import open_task
 from .tasks.points import is_local
 
@@ -56,15 +54,6 @@ def _alone(config: Config) -> Config:
 
 
 @contextlib.contextmanager
-def _privately() -> Iterator[None]:
-    """Raise a `UserError` on this rank alone, as a `LayoutError`: ranks plan different meshes, so none may speak."""
-    with (failure := job.HeldError()).held():
-        yield
-    if failure.error:
-        raise LayoutError(str(failure.error))
-
-
-@contextlib.contextmanager
 def _as_user_error() -> Iterator[None]:
     try:
         yield
@@ -72,21 +61,28 @@ def _as_user_error() -> Iterator[None]:
         raise UserError(str(error)) from error
 
 
+def _model_of(config: Config, task: Task[AnyBatch]) -> nn.Module:
+    model = task.build_model()
+    if config.train.activation_checkpointing:
+        recompute_blocks(model)
+    return model
+
+
 class Planner:
+    """Plays the trainer's step for a configuration, on any mesh."""
+
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self._shape = config, tuple[int, ...]()
 
         def build(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
-            with _privately():
-                task = open_task(_alone(config), mesh)
-                self._model = task.build_model()
-                if on_points(config) and is_local(self._model):
-                    raise UserError(
-                        f"what model={config.model.name} holds and sends depends on the points' neighbours, so it "
-                        "cannot be planned without data. Train it for a few train.steps on a mesh of your choice."
-                    )
-                self._shape: tuple[int, ...] = ()
-                task.blank(min(config.train.batch_size, len(task)), self._note_shape)
+            task = open_task(_alone(config), mesh)
+            self._model = _model_of(config, task)
+            if on_points(config) and is_local(self._model):
+                raise UserError(
+                    f"what model={config.model.name} holds and sends depends on the points' neighbours, so it "
+                    "cannot be planned without data. Train it for a few train.steps on a mesh of your choice."
+                )
+            task.blank(min(config.train.batch_size, len(task)), self._note_shape)
             return nn.Identity(), lambda: None
 
         rehearse(build, {"domain": 1}, 0, Hardware())  # large weights are never allocated
@@ -99,24 +95,19 @@ class Planner:
         """Set up the trainer's step for a dry run, and give the axes of its mesh."""
 
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
-            with _privately():
-                task = open_task(config, mesh)
-                model = hollow_copy(self._model, mesh)
-                if config.train.activation_checkpointing:
-                    recompute_blocks(model)
-            learner = TrainState(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
-            take_first_step(learner.optimizer)
+            task, model = open_task(config, mesh), hollow_copy(self._model, mesh)
+            state = TrainState(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
+            take_first_step(state.optimizer)
 
             def tensor(shape: tuple[int, ...]) -> Tensor:
                 return task.slabs.wrap(stand_in(torch.empty(task.slabs.local_shape(shape), device="meta")), shape)
 
-            parts = micro_batches(list(range(self._shape[0])), config.train.accumulate)
-            batches = {size: task.blank(size, tensor) for size in set(map(len, parts))}
-            exchange = functools.partial(tell, has_failed=False, signal=0, mesh=mesh)
+            sizes = list(map(len, micro_batches(list(range(self._shape[0])), config.train.accumulate)))
+            batches = {size: task.blank(size, tensor) for size in set(sizes)}
 
-            @_privately()
             def step() -> None:
-                train_step(config, mesh, learner, task.loss, parts, lambda part: batches[len(part)], exchange)
+                tell(state.backward(task.loss, sizes, batches.__getitem__), False, 0, mesh)
+                state.update()
 
             return model, step
 
@@ -130,7 +121,7 @@ class Planner:
         return with_mesh(self.config, domain=domain, data=option.data, align=max(option.align, self.config.mesh.align))
 
     def choose(self, ranks: int, hardware: Hardware, together: bool) -> tuple[Ranking, Config]:
-        """The ranking, and the configuration with the best mesh, or else with the one that is nearest to fitting."""
+        """Rank the meshes, and put the best into the configuration, or else the one that is nearest to fitting."""
         config = self.config
         data = None if config.mesh.data == AUTO else config.mesh.data
         shape = math.ceil(self._shape[0] / config.train.accumulate), *self._shape[1:]
@@ -139,8 +130,7 @@ class Planner:
             return self.stage(self._taking(option))
 
         ranking = rank_options(stager, shape, range(2, len(shape)), ranks, data, hardware, together)
-        best = ranking[0] if ranking else min((o for o in ranking.unfit if not o.error), key=lambda o: o.peak_bytes)
-        return ranking, self._taking(best)
+        return ranking, self._taking(ranking.leaders[0])
 
     def explain(self, config: Config, hardware: Hardware) -> Explanation:
         axes, stage = self.stage(config)
@@ -192,8 +182,8 @@ class _Called(Exception):
     """Carries the arguments with which a task calls its model."""
 
 
-def _arguments(task: Task[Any], model: nn.Module, size: int, tensor: Callable[..., Tensor]) -> tuple[Any, ...]:
-    def stop(module: nn.Module, args: tuple[Any, ...]) -> None:
+def _arguments(task: Task[AnyBatch], model: nn.Module, size: int, tensor: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+    def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
         raise _Called(*args)
 
     with model.register_forward_pre_hook(stop):
@@ -206,16 +196,14 @@ def _arguments(task: Task[Any], model: nn.Module, size: int, tensor: Callable[..
 
 @_as_user_error()
 def check_run(config: Config, is_small: bool) -> bool:
-    """Checks the model on random inputs like the task's. With `is_small`, the grid is cut down first."""
+    """Check the model on random inputs like the task's. With `is_small`, the grid is cut down first."""
     if config.mesh.domain in (None, AUTO):
         data = config.mesh.replicas
         ranks = job.size() if is_launched() else config.mesh.ranks or 2 * data
         config = with_mesh(config, domain=max(1, ranks // data), data=data)
     with job.together(), playing(0, (1,), ("domain",)) as alone:
         task = open_task(_alone(config), alone)
-        model = task.build_model()
-        if config.train.activation_checkpointing:
-            recompute_blocks(model)
+        model = _model_of(config, task)
         # Another's model may have been built for its grid.
         is_small = is_small and (on_points(config) or "sample.grid" not in str(config.model))
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +13,7 @@ LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of lists that are made of layers themselves. A single layer has nothing to drop."""
+    """Yield the outermost members of lists that are made of layers themselves. A single layer has nothing to drop."""
     for child in module.children():
         if isinstance(module, LISTS) and any(True for _ in child.children()) and not isinstance(child, LISTS[:2]):
             yield child
@@ -24,7 +23,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 @contextlib.contextmanager
 def spare_buffers(block: nn.Module) -> Iterator[None]:
-    """Keeps the second run from counting in a batch norm's statistics."""
+    """Keep the second run from counting in a batch norm's statistics."""
     buffers = [(layer, *named) for layer in block.modules() for named in layer.named_buffers(recurse=False)]
     for layer, name, buffer in buffers:
         setattr(layer, name, buffer.clone())
@@ -36,7 +35,7 @@ def spare_buffers(block: nn.Module) -> Iterator[None]:
 
 
 def recompute_blocks(model: nn.Module) -> None:
-    """Changes each block's `forward` in place, since a wrapper would change the names of the weights."""
+    """Checkpoint each block's `forward` in place, since a wrapper would change the names of the weights."""
     found = set(blocks(model))
     if not found:
         raise UserError(
@@ -47,8 +46,6 @@ def recompute_blocks(model: nn.Module) -> None:
         block.forward = functools.partial(run, block, block.forward)
 
 
-def run(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), spare_buffers(block)
-
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+def run(block: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    contexts = contextlib.nullcontext(), spare_buffers(block)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)

@@ -16,13 +16,13 @@ class Schedule:
     steps: int
 
     def learning_rate(self, step: int) -> float:
-        """A linear warm-up and a cosine decay, for steps that count from 1."""
+        """Warm up linearly and decay as a cosine, over steps that count from 1."""
         warmup = min(LONGEST_WARMUP, self.steps / 10)
         return self.peak * min(1, step / warmup) * (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
 
 
 def batches(examples: int, batch_size: int, seed: int, taken: int = 0) -> Iterator[list[int]]:
-    """Epoch after epoch of shuffled indices, after the first `taken` batches. An epoch's last batch may be short."""
+    """Yield epoch after epoch of shuffled indices, but for the first `taken` batches. An epoch's last may be short."""
     first, within = divmod(taken, math.ceil(examples / batch_size))
     for epoch in itertools.count(first):
         order = np.random.default_rng([seed, epoch]).permutation(examples)

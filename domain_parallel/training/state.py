@@ -1,6 +1,8 @@
 """All that a step changes: the model, its optimizer, the average of its weights and the random state."""
 
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from ..errors import UserError
 from .checkpoint.store import Checkpoint, State, is_plain
 from .config.schema import Config
 from .schedule import Schedule
+
+Batch = TypeVar("Batch")
 
 
 def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
@@ -19,7 +23,7 @@ def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimi
 
 
 def weights_of(model: nn.Module) -> State:
-    """The `state_dict`, without the notes that some classes add to it, such as their own arguments."""
+    """Return the `state_dict`, without the notes that some classes add to it, such as their own arguments."""
     weights = model.state_dict()
     for name in [name for name, value in weights.items() if not isinstance(value, Tensor)]:
         if not name.endswith("_extra_state"):
@@ -38,15 +42,28 @@ class TrainState:
         self.model, self.schedule, self.device_type = model, schedule, device_type
         self.optimizer = build_optimizer(model, config.optimizer.weight_decay)
         self.step = 0
-        self._clip, self._decay = config.optimizer.clip, config.train.ema or 0.0
+        self._clip, self._decay = config.optimizer.clip or torch.inf, config.train.ema or 0.0
+        self._is_bf16 = config.train.precision == "bf16"
         self._parameters = dict(model.named_parameters())
         self._averages = {p: p.detach().clone() for p in model.parameters() if self._decay and p.requires_grad}
         self._names = dict(model.named_parameters(remove_duplicate=False))  # a tied parameter has several
 
-    def clip(self) -> Tensor:
-        """Returns the gradients' norm from before."""
-        limit = torch.inf if self._clip is None else self._clip
-        return nn.utils.clip_grad_norm_(self._parameters.values(), limit, foreach=True)
+    def backward(
+        self, loss_of: Callable[[nn.Module, Batch], Tensor], sizes: Sequence[int], batch_of: Callable[[int], Batch]
+    ) -> dict[str, Tensor]:
+        """Run both passes on micro-batches of these sizes, and clip. Return the loss, and the norm before clipping."""
+        losses = []
+        for size in sizes:
+            batch = batch_of(size)
+            with torch.autocast(self.device_type, torch.bfloat16, enabled=self._is_bf16):
+                loss = loss_of(self.model, batch)
+            if len(sizes) > 1:
+                loss = loss * (size / sum(sizes))
+            loss.backward()
+            losses.append(loss.detach())
+            del batch, loss  # before the next batch is read
+        loss = sum(losses[1:], losses[0])
+        return {"loss": loss, "norm": nn.utils.clip_grad_norm_(self._parameters.values(), self._clip, foreach=True)}
 
     @torch.no_grad()
     def update(self) -> None:
@@ -61,15 +78,15 @@ class TrainState:
 
     @torch.no_grad()
     def adopt_averages(self) -> None:
-        """Ends the training."""
+        """Put the averages in place of the parameters, which ends the training."""
         for parameter, average in self._averages.items():
             parameter.copy_(average)
 
     def learned(self) -> set[str]:
-        """The parameters' names in `state`. Unlike a buffer, such as a mask, none of them may be infinite."""
+        """Name the parameters in `state_dict`. Unlike a buffer, such as a mask, none of them may be infinite."""
         return {f"model.{name}" for name, parameter in self._parameters.items() if parameter.requires_grad}
 
-    def state(self) -> State:
+    def state_dict(self) -> State:
         state: State = {f"model.{name}": value for name, value in weights_of(self.model).items()}
         state |= {f"ema.{name}": self._averages[p] for name, p in self._names.items() if p in self._averages}
         for name, parameter in self._parameters.items():
@@ -85,7 +102,7 @@ class TrainState:
                 device = parameter.device if self.optimizer.defaults["fused"] else "cpu"
                 moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
                 self.optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
-        state = self.state()
+        state = self.state_dict()
         # The run may have moved to another kind of device.
         if other := sorted(key for key in state.keys() ^ saved.entries.keys() if not key.startswith("random.")):
             raise UserError(

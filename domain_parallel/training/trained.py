@@ -3,14 +3,13 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from ..data.statistics import Statistics
 from ..errors import UserError
 from .checkpoint import resume
-from .checkpoint.store import State
+from .checkpoint.store import Record, State
 from .folder import CHECKPOINTS
 
 
@@ -20,12 +19,12 @@ class Trained:
     step: int
     weights: State  # the model's whole state_dict on the CPU, with the averaged parameters if the run kept them
     statistics: Statistics
-    data: dict[str, Any]  # the training set's `examples`, `grid`, `in_channels` and `out_channels`
-    outline: dict[str, Any]  # its fields' names, axes and attributes
+    data: Record  # the training set's `examples`, `grid`, `in_channels` and `out_channels`
+    outline: Record  # its fields' names, axes and attributes
 
 
 def load_run(folder: str | os.PathLike[str]) -> Trained:
-    """Reads the newest intact checkpoint of a run, finished or not. It needs no process group and changes nothing."""
+    """Read the newest intact checkpoint of a run, finished or not. It needs no process group and changes nothing."""
     saved, _ = resume.newest(Path(folder).expanduser() / CHECKPOINTS, alone=True)
     if saved is None:
         raise UserError(f"{folder} holds no checkpoint. Give the run.dir of a run that has saved one.")

@@ -1,10 +1,8 @@
 """One rank's part in a training run."""
 
 import contextlib
-import itertools
 import math
 import time
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import debug, parallelize
 from ..comm import transport
 from ..runtime import job
-from ..tools.profiling import Stopwatch, traced
+from ..tools.profiling import Stopwatch, profiler
 from .checkpoint import resume
 from .checkpoint.saver import Saver
-from .checkpoint.store import State
+from .checkpoint.store import Record, State
 from .config.schema import AUTO, Config
 from .folder import CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
 from .loop import fit
@@ -25,18 +23,17 @@ from .model import FieldToField
 from .planning import with_best_mesh, with_mesh
 from .recompute import recompute_blocks
 from .report import page
-from .report.tensorboard import TensorBoard
 from .report.terminal import Terminal, duration
-from .schedule import Schedule, batches
+from .schedule import Schedule
 from .state import TrainState, weights_of
-from .tasks.base import Task
+from .tasks.base import AnyBatch, Task
 from .tasks.build import build_mesh, check_same_data, check_same_keys, open_task
 from .tf32 import tf32
 from .trained import load_run
 
 
 def run(config: Config) -> None:
-    """Trains from the start, or from the newest checkpoint in `run.dir`, and then scores the model."""
+    """Train from the start, or from the newest checkpoint in `run.dir`, and then score the model."""
     job.set_timeout(config.run.timeout)
     config, choice = with_best_mesh(config) if config.mesh.domain == AUTO else (config, "")
     if config.mesh.domain is None and not config.mesh.ranks:
@@ -49,7 +46,7 @@ def train_and_score(config: Config, choice: str) -> None:
     mesh = build_mesh(config)
     folder = RunFolder(config)
     with job.together():
-        task, board = open_task(config, mesh), TensorBoard(folder.path, config.run.tensorboard)
+        task = open_task(config, mesh)
         model = task.build_model().to(mesh.device_type)
         weights_of(model)  # refuses now what the first checkpoint would refuse
         if config.train.activation_checkpointing:
@@ -63,38 +60,32 @@ def train_and_score(config: Config, choice: str) -> None:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(task) / config.train.batch_size))
     model = parallelize(model, mesh, shard_parameters=config.train.shard_parameters)
-    learner, terminal = TrainState(config, model, schedule, mesh.device_type), Terminal(silent=job.rank() > 0)
+    state, terminal = TrainState(config, model, schedule, mesh.device_type), Terminal(silent=job.rank() > 0)
 
     with folder.claimed():
         saved, damaged = resume.newest(folder.path / CHECKPOINTS)
         with job.together():
             if saved:
                 resume.check_same_run(saved, description)
-                learner.restore(saved)
+                state.restore(saved)
         task.statistics = resume.statistics_of(saved) if saved else task.compute_statistics()
         statistics = resume.stored_statistics(task.statistics)
         record = {**description, "schedule": vars(schedule), "statistics": statistics, "outline": task.outline()}
-        folder.begin(config, learner.step, damaged)
+        folder.begin(config, state.step, damaged)
 
         facts = [*task.describe(), ("model", f"{config.model.name}, {parameters:,} parameters")]
         if choice:
             facts.append(("mesh", choice))
         terminal.rows(facts)
-        start, first = time.monotonic(), learner.step
-        with board.opened(first):
-            waiting = train_to_the_end(config, mesh, task, learner, folder, record, terminal, board)
-            if learner.step > first:
-                steps = f"{learner.step - first:,} steps in {duration(time.monotonic() - start)}"
-                share = f", {waiting:.0%} of it waiting for messages" if job.size() > 1 else ""
-                terminal.rows([("trained", steps + share)])
+        first, waiting = state.step, train(config, mesh, task, state, folder, record)
 
-            folder.write(WEIGHTS, lambda file: torch.save(plain_weights(folder, model), file))
-            folder.write_json(STATISTICS, statistics)
-            learner.adopt_averages()
-            with torch.no_grad():
-                results = task.evaluate(model.eval())
-            folder.write_json(SUMMARY, {"parameters": parameters, **results.summary, "waiting_share": waiting})
-            board.log({"step": learner.step, **results.summary})
+        folder.write(WEIGHTS, lambda file: torch.save(plain_weights(folder, model), file))
+        folder.write_json(STATISTICS, statistics)
+        state.adopt_averages()
+        with torch.no_grad():
+            results = task.evaluate(model.eval())
+        folder.write_json(SUMMARY, {"parameters": parameters, **results.summary, "waiting_share": waiting})
+        folder.plot(state.step, results.summary)
         folder.write(PICTURE, lambda file: file.write(page.png(results.sections[0])))
         folder.write(REPORT, lambda file: file.write(page.page(config, facts, results, folder.losses())))
     terminal.rows(results.rows)
@@ -102,46 +93,42 @@ def train_and_score(config: Config, choice: str) -> None:
         if section.printed:
             terminal.table(section.table)
     files = {"weights": WEIGHTS, "picture": PICTURE, "report": REPORT}
-    if config.train.profile and learner.step > first:
+    if config.train.profile and state.step > first:
         files["traces"] = PROFILE
     terminal.rows([(label, str(folder.path / name)) for label, name in files.items()])
 
 
-def train_to_the_end(
-    config: Config,
-    mesh: DeviceMesh,
-    task: Task[Any],
-    learner: TrainState,
-    folder: RunFolder,
-    record: dict[str, Any],
-    terminal: Terminal,
-    board: TensorBoard,
+def train(
+    config: Config, mesh: DeviceMesh, task: Task[AnyBatch], state: TrainState, folder: RunFolder, record: Record
 ) -> float:
-    """Returns the share of the time for which the ranks, on average, have waited for messages."""
-    first, last = learner.step, min(learner.schedule.steps, config.train.steps or learner.schedule.steps)
-    terminal.announce(folder.path, first, last, learner.schedule.steps)
+    """Take the steps that are left. Return the share of the time for which ranks, on average, waited for messages."""
+    first, last = state.step, min(state.schedule.steps, config.train.steps or state.schedule.steps)
+    start, terminal = time.monotonic(), Terminal(silent=job.rank() > 0)
+    terminal.announce(folder.path, first, last, state.schedule.steps)
     if first >= last:
         return 0.0
 
     saver = Saver(folder.path / CHECKPOINTS, config.train.keep_checkpoints, record, [folder.path / METRICS])
-    remaining = itertools.islice(batches(len(task), config.train.batch_size, config.seed, first), last - first)
     file, stopwatch = folder.path / PROFILE / f"rank{job.rank()}.json", Stopwatch()
-    tracing = traced(file, last - first) if config.train.profile else contextlib.nullcontext(lambda: None)
-    with terminal.progress(first, last) as show, transport.using(stopwatch), tracing as advance:
+    tracing = profiler(file, last - first) if config.train.profile else contextlib.nullcontext()
+    with terminal.progress(first, last) as show, transport.using(stopwatch), tracing as trace:
 
-        def log(metrics: dict[str, float]) -> None:
-            folder.log(metrics)
-            board.log(metrics)
-            show(learner.step, metrics["loss"])
+        def log(loss: float) -> None:
+            folder.log(state.step, loss)
+            show(state.step, loss)
             stopwatch.settle()
-            advance()
+            if trace:
+                trace.step()
 
-        fit(config, mesh, learner, remaining, task.read, task.loss, saver, log)
-        share = stopwatch.share()
-    return job.total(np.array([share])).item() / job.size()
+        fit(config, mesh, state, task, last, saver, log)
+        own = stopwatch.share()
+    waiting = job.total(np.array([own])).item() / job.size()
+    share = f", {waiting:.0%} of it waiting for messages" if job.size() > 1 else ""
+    terminal.rows([("trained", f"{last - first:,} steps in {duration(time.monotonic() - start)}{share}")])
+    return waiting
 
 
 def plain_weights(folder: RunFolder, model: nn.Module) -> State:
-    """Read back from the disk, so that no device holds them whole, and named as the user's own class names them."""
+    """Read the weights back from the disk, so that no device holds them whole, and name them as their class does."""
     prefix = "module." if isinstance(model, FieldToField) else ""
     return {name.removeprefix(prefix): value for name, value in load_run(folder.path).weights.items()}

@@ -92,7 +92,7 @@ def test_bf16_changes_only_the_rounding(one_process):
 def _parameters_held(folder):
     with mock.patch.object(trainer, "fit", wraps=trainer.fit) as fit:
         train(*TINY, "train.steps=1", "train.shard_parameters=true", "train.ema=0.5", f"run.dir={folder}")
-    state = fit.call_args.args[2].state()
+    state = fit.call_args.args[2].state_dict()
     names = [key for key in state if "blocks.0.0.weight" in key and not key.endswith(".step")]
     return [len(state[name].to_local()) for name in names if isinstance(state[name], DTensor)]
 

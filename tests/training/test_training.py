@@ -1,7 +1,9 @@
 """The trainer's parts, and runs that cannot start. Whole runs are in slow/test_runs.py."""
 
+import errno
 import os
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +12,11 @@ from harness import mesh_of
 from jobs import TINY, completed, train
 
 from domain_parallel import cli
+from domain_parallel.comm.mesh import playing
 from domain_parallel.data.slabs import Slabs
+from domain_parallel.errors import UserError
 from domain_parallel.runtime import job, launcher, watchdog
+from domain_parallel.training import lock
 from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.report import pictures
 from domain_parallel.training.schedule import Schedule, batches
@@ -175,11 +180,39 @@ def test_a_target_that_does_not_fit_is_explained(ranks, tmp_path, overrides, wor
     assert all(words in output for output in outputs), outputs
 
 
-def _threads_left_by_a_roll_call():
+def _threads_left_by_a_heartbeat():
     before = set(threading.enumerate())
     watchdog.Heartbeat().finish(watchdog.FINISHED)
     return [thread.name for thread in set(threading.enumerate()) - before]
 
 
 def test_no_thread_that_holds_a_process_group_outlives_the_job(ranks):
-    assert ranks.run(_threads_left_by_a_roll_call) == [[]] * 4
+    assert ranks.run(_threads_left_by_a_heartbeat) == [[]] * 4
+
+
+def test_a_lock_keeps_a_second_run_out_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "RELEASE", 0)
+    (tmp_path / lock.NAME).write_text("left by a run that was killed" * 9)
+    with lock.locked(tmp_path) as text:
+        with pytest.raises(UserError, match=f"another run .process {os.getpid()} on"), lock.locked(tmp_path):
+            pass
+        assert lock.is_visible(tmp_path, text)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gives_a_warning(tmp_path, capsys, number):
+    with mock.patch("fcntl.flock", side_effect=OSError(number, "no locks")), lock.locked(tmp_path) as text:
+        assert lock.is_visible(tmp_path, text)
+    assert "cannot be locked" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def _fail_in_a_dry_run():
+    if job.rank() == 1:
+        with playing(5, (7,), ("domain",)), pytest.raises(UserError, match="^mine$"), job.together():
+            raise UserError(job.collect("mine")[job.rank()])
+    return job.collect(job.rank())
+
+
+def test_a_dry_run_tells_the_real_ranks_nothing(ranks):
+    assert ranks.run(_fail_in_a_dry_run) == [[0, 1, 2, 3]] * 4

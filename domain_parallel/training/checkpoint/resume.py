@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,7 +16,7 @@ from ...runtime import job
 from ..config.compose import literal
 from ..config.schema import Config
 from . import store
-from .store import Checkpoint, Damaged
+from .store import Checkpoint, Damaged, Record
 
 # These may change when a run is resumed. Any other key may not, also one that is added later.
 FREE = (
@@ -38,16 +38,16 @@ FREE = (
 )
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: object) -> Record:
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
-def describe(config: Config, sizes: dict[str, Any]) -> dict[str, Any]:
-    """What makes a run this run, as a checkpoint records it."""
+def describe(config: Config, sizes: Record) -> Record:
+    """Describe what makes a run this run, as a checkpoint records it."""
     return as_json({"config": literal(config.as_dict()), "data": sizes})
 
 
-def stored_statistics(statistics: Statistics) -> dict[str, Any]:
+def stored_statistics(statistics: Statistics) -> Record:
     return as_json(asdict(statistics))
 
 
@@ -58,8 +58,8 @@ def statistics_of(saved: Checkpoint) -> Statistics:
     return Statistics(**stored)
 
 
-def differences(old: Any, new: Any, free: Sequence[str] = (), key: str = "") -> Iterator[tuple[str, str, str]]:
-    """Each dotted key whose value differs, with both values."""
+def differences(old: object, new: object, free: Sequence[str] = (), key: str = "") -> Iterator[tuple[str, str, str]]:
+    """Yield each dotted key whose value differs, with both values."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
             yield from differences(old.get(name), new.get(name), free, f"{key}.{name}" if key else name)
@@ -67,7 +67,7 @@ def differences(old: Any, new: Any, free: Sequence[str] = (), key: str = "") -> 
         yield key, json.dumps(old, ensure_ascii=False), json.dumps(new, ensure_ascii=False)
 
 
-def check_same_run(saved: Checkpoint, description: dict[str, Any]) -> None:
+def check_same_run(saved: Checkpoint, description: Record) -> None:
     for part, what in (("config", "other keys"), ("data", "other data")):
         changes = differences(saved.record[part], description[part], FREE)
         if lines := "".join(f"\n  {key} was {old}, and is now {new}" for key, old, new in changes):
@@ -78,15 +78,12 @@ def check_same_run(saved: Checkpoint, description: dict[str, Any]) -> None:
 
 
 def newest(folder: Path, alone: bool = False) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest intact checkpoint, if there is any checkpoint, and the damaged ones after it. Changes nothing.
+    """Find the newest intact checkpoint, if there is any checkpoint, and the damaged ones after it.
 
     All ranks call this and share the reading, unless `alone`.
     """
     rank, size = (0, 1) if alone else (job.rank(), job.size())
-
-    def collect(value: Any) -> list[Any]:
-        return [value] if alone else job.collect(value)
-
+    collect: Callable[..., list[Any]] = (lambda value: [value]) if alone else job.collect
     paths = [folder / name for name in collect([path.name for path in store.all_in(folder)])[0]]
     for path in paths:
         store.refuse_if_newer(path)
@@ -99,8 +96,9 @@ def newest(folder: Path, alone: bool = False) -> tuple[Checkpoint | None, list[P
         if fault := next(filter(None, collect(fault)), None):
             damage[path] = fault
             continue
-        for damaged, fault in damage.items() if rank == 0 else ():
-            print(f"warning: {damaged} is damaged ({fault}). Using {path.name} instead.", file=sys.stderr, flush=True)
+        if rank == 0:
+            for later, fault in damage.items():
+                print(f"warning: {later} is damaged ({fault}). Using {path.name} instead.", file=sys.stderr, flush=True)
         return saved, list(damage)
     if damage:
         lines = "".join(f"\n  {path.name}: {fault}" for path, fault in damage.items())

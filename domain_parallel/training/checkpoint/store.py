@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 RECORD, SUMS, INDEX = "checkpoint.json", "SHA256SUMS", ".metadata"
 
 State = dict[str, Any]  # flat, with dotted names
+Record = dict[str, Any]  # in JSON's types
 
 
 class Damaged(Exception):
@@ -36,7 +37,7 @@ def name_of(step: int) -> str:
 
 
 def all_in(folder: Path) -> list[Path]:
-    """The checkpoints in a folder, the newest first."""
+    """List the checkpoints in a folder, the newest first."""
     paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]{8,}", path.name)]
     return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
@@ -46,7 +47,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether it could be read back from a checkpoint."""
     try:
         torch.save(value, buffer := io.BytesIO())
@@ -57,7 +58,7 @@ def is_plain(value: Any) -> bool:
 
 
 def refuse_if_newer(path: Path) -> None:
-    """Comes before the checksums, which a later format may keep in another way."""
+    """Refuse a checkpoint of a later format. Call it before checking the sums, which that may keep elsewhere."""
     try:
         version = json.loads((path / RECORD).read_bytes())["format_version"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -78,7 +79,7 @@ class _IndexUnpickler(pickle.Unpickler):
         ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
     )
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) in self.OTHERS:
             return super().find_class(module, name)
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
@@ -95,25 +96,25 @@ class _Reader(dcp.FileSystemReader):
         super().__init__(path)
         self._index = index
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
         return self._index
 
 
 class _Planner(dcp.DefaultLoadPlanner):
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        """A module's extra state. Torch reads tensors with `weights_only`, but not this."""
+        """Read a module's extra state. Torch reads tensors with `weights_only`, but not this."""
         self.original_state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=True)
 
 
 class Checkpoint:
     def __init__(self, path: Path, share: slice = slice(None)) -> None:
-        """Raises `Damaged` unless the record, the index and this `share` of the other files are intact."""
+        """Raise `Damaged` unless the record, the index and this `share` of the other files are intact."""
         self.path = path
         try:
             lines = (path / SUMS).read_text(encoding="ascii").splitlines()
             sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
             self._verify([RECORD, INDEX], sums)
-            self.record: dict[str, Any] = json.loads((path / RECORD).read_bytes())
+            self.record: Record = json.loads((path / RECORD).read_bytes())
             self.step: int = self.record["step"]
             if (self.record["format_version"], name_of(self.step)) != (FORMAT_VERSION, path.name):
                 raise Damaged(f"its {RECORD} is that of another checkpoint")
@@ -133,7 +134,7 @@ class Checkpoint:
                 raise Damaged(f"{name} does not match its checksum")
 
     def read_into(self, state: State) -> None:
-        """Fills this rank's pieces, however they were cut when saved. Nothing is sent."""
+        """Fill this rank's pieces, however they were cut when saved. Nothing is sent."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # its remark on no_dist
@@ -147,7 +148,7 @@ class Checkpoint:
             raise UserError(f"cannot load the checkpoint {self.path}: {reason}") from error
 
     def read_whole(self, prefix: str) -> State:
-        """The entries whose names begin with `prefix`, without it, as plain tensors on the CPU."""
+        """Read the entries whose names begin with `prefix`, without it, as plain tensors on the CPU."""
         state = {
             key: torch.empty(entry.size, dtype=entry.properties.dtype)
             if isinstance(entry, dcp.TensorStorageMetadata)
