@@ -16,7 +16,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from domain_parallel import errors
 from domain_parallel.comm import transport
+from domain_parallel.comm.mesh import known_meshes
+from domain_parallel.dispatch import saved_specs
+
+
+def _reset():
+    """Forget what earlier jobs have left in the process, so that tests pass in any order."""
+    torch.manual_seed(0)
+    errors._warned.clear()
+    saved_specs.state.ranks = frozenset()
+    for mesh in known_meshes():
+        mesh.latest_cuts.clear()
 
 
 def _serve(rank, size, store, pipe, seconds, joins):
@@ -32,7 +44,7 @@ def _serve(rank, size, store, pipe, seconds, joins):
     while True:
         function, args = pipe.recv()
         try:
-            torch.manual_seed(0)
+            _reset()
             with machine.tensors_on_device():
                 result = function(*args)
             pipe.send((True, (result, checked.take())))

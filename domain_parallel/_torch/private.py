@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
+Function = Callable[..., Any]  # one of torch's, or a kernel
 Op = torch._ops.OpOverload
 OpPacket = torch._ops.OpOverloadPacket
 _Key = torch._C.DispatchKey
@@ -263,6 +264,14 @@ class Node(Protocol):
     next_functions: tuple[tuple[Node | None, int], ...]
 
     def __getattr__(self, name: str) -> Any: ...
+
+
+class Context(Protocol):
+    """The `ctx` of a custom Function, on which it keeps whatever its backward needs."""
+
+    def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: object) -> None: ...
 
 
 sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # that of this thread's next node

@@ -71,12 +71,10 @@ def _leave_sums_to_fsdp(mesh: MeshInfo, names: list[str], module: nn.Module, arg
 def _copy_of(module: nn.Module, skeleton: nn.Module, prepare: Callable[..., Any], memo: dict[int, Any]) -> nn.Module:
     """FSDP2 refuses `deepcopy`, which is how an EMA model is made. Every rank must call it."""
     tensors = dict((*module.named_parameters(), *module.named_buffers()))
-    for name, hollow in (*skeleton.named_parameters(), *skeleton.named_buffers()):
+    for name, empty in (*skeleton.named_parameters(), *skeleton.named_buffers()):
         tensor = tensors[name].detach()
         whole = copy.deepcopy(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
-        memo[id(hollow)] = (
-            nn.Parameter(whole, tensors[name].requires_grad) if isinstance(hollow, nn.Parameter) else whole
-        )
+        memo[id(empty)] = nn.Parameter(whole, tensors[name].requires_grad) if isinstance(empty, nn.Parameter) else whole
     twin = copy.deepcopy(skeleton, memo)
     for new, old in zip(twin.modules(), module.modules(), strict=True):
         new.training = old.training
@@ -100,8 +98,8 @@ def shard_parameters(module: nn.Module, info: MeshInfo, prepare: Callable[[nn.Mo
         else info.device_mesh
     )
     before, ignored = dict(module.named_parameters()), set(module.parameters()) - chosen
-    hollow = {id(parameter): nn.Parameter(torch.empty(0)) for parameter in module.parameters()}
-    skeleton = copy.deepcopy(module, hollow | {id(buffer): torch.empty(0) for buffer in module.buffers()})
+    empty = {id(parameter): nn.Parameter(torch.empty(0)) for parameter in module.parameters()}
+    skeleton = copy.deepcopy(module, empty | {id(buffer): torch.empty(0) for buffer in module.buffers()})
     owners = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     for unit in [*_units(module, owners), module]:
         names = [name for name, parameter in unit.named_parameters() if parameter in chosen]

@@ -66,7 +66,7 @@ class _Product(torch.autograd.Function):
     """Saves the operands as they lie, and sends the blocks again going back."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout, mesh: MeshInfo) -> Tensor:
+    def forward(ctx: private.Context, a: Tensor, b: Tensor, layout: Layout, mesh: MeshInfo) -> Tensor:
         ctx.save_for_backward(a, b)
         ctx.layout, ctx.mesh = layout, mesh
         ctx.ranks = mesh.reach | spec(a).mesh.reach | spec(b).mesh.reach
@@ -79,7 +79,7 @@ class _Product(torch.autograd.Function):
             return wrap_piece(total.to(a.dtype), layout, mesh)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: Tensor) -> Any:  # type: ignore[override]
         grad, operands = functions.redistributed(grad, ctx.layout, ctx.mesh), ctx.saved_tensors
         grads = [torch.zeros_like(x) if needed else None for x, needed in zip(operands, ctx.needs_input_grad)]
         for turn, own in itertools.product(_turns(*operands), range(2)):

@@ -82,11 +82,11 @@ class _Alike(torch.autograd.Function):
         return tuple(leaf.view_as(leaf) for leaf in _alike(x, y))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: private.Context, inputs: Any, output: Any) -> None:
         """There is nothing to save."""
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+    def backward(ctx: private.Context, *grads: torch.Tensor) -> Any:
         return _alike(*grads)
 
     @staticmethod

@@ -69,9 +69,8 @@ def register_rule(
         like the first operand; operands of other shapes are passed whole.
     handler: called in place of `op`, with its arguments. Here `op` may also be any function of torch.
     """
-    if (handler is not None) + pointwise + (factors is not None) + (stencil is not None) != 1 or periodic > bool(
-        stencil
-    ):
+    given = [handler is not None, pointwise, factors is not None, stencil is not None]
+    if sum(given) != 1 or (periodic and not stencil):
         raise TypeError("register_rule takes exactly one of a handler, pointwise, factors and stencil (with periodic)")
     target = private.op_of(op)
     if target is None:

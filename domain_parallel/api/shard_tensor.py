@@ -314,7 +314,7 @@ class ShardTensor(ShardTensorBase):
         with private.below_autograd():
             if id(root) not in memo:
                 memo[id(root)] = root.cloned_root()
-            twin = wrap(self._value.retaken(memo[id(root)]))
+            twin: Any = wrap(self._value.retaken(memo[id(root)]))
         twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
         twin.grad = copy.deepcopy(self.grad, memo)

@@ -113,7 +113,11 @@ def _mesh_of(tensors: Sequence[object], nodes: list[Node]) -> MeshInfo | None:
 def _drifting(nodes: list[Node], reducer: GradReducer) -> list[Node]:
     """The nodes of the parameters on a GPU that get a gradient from plain ops, as a conditioning network's do."""
     children = dict.fromkeys(child for node in nodes if not _is_our_node(node) for child, _ in node.next_functions)
-    return [child for child in children if (leaf := private.leaf_of(child)) is not None and reducer.may_drift(leaf)]
+    return [
+        child
+        for child in children
+        if child and (leaf := private.leaf_of(child)) is not None and reducer.may_drift(leaf)
+    ]
 
 
 def _share_losses(roots: Ends, nodes: list[Node], mesh: MeshInfo) -> None:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.types import Number
 
 from .._torch import private
 from .._torch.private import Node
@@ -29,11 +30,11 @@ from .functions import to_plain
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _deferred(form: TensorMeta, lazy: LazyShard, loose: bool) -> Any:
+def _deferred(form: TensorMeta, lazy: LazyShard, loose: bool) -> ShardTensorBase:
     return wrap(ShardStorage(spec_of(form, lazy.layout, lazy.mesh, True, loose), None, lazy))
 
 
-def constant(form: TensorMeta, fill: Any, layout: Layout, mesh: MeshInfo, loose: bool = False) -> Any:
+def constant(form: TensorMeta, fill: Number, layout: Layout, mesh: MeshInfo, loose: bool = False) -> Any:
     """A tensor full of `fill`, cut like `layout` and open to further cuts on the other mesh axes."""
     element = torch.full((), fill, dtype=form.dtype, device=form.device)
 
@@ -122,12 +123,12 @@ class Factories(TorchFunctionMode):
                 ramp = func(*args, **{**kwargs, "device": device})
             return _deferred(TensorMeta.of(ramp), LazyShard.of(self.mesh, ramp, self.mesh.whole(ramp.shape)), True)
         form = TensorMeta.of(func(*args, **{**kwargs, "device": "meta"}), device)
-        fill = kwargs.get("fill_value", args[-1] if args else None) if func is torch.full else self.CONSTANTS[func]
+        fill: Any = kwargs.get("fill_value", args[-1] if args else None) if func is torch.full else self.CONSTANTS[func]
         return constant(form, fill, self.mesh.whole(form.shape), self.mesh, True)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_of_interest(func: Any) -> bool:
+def _is_of_interest(func: private.Function) -> bool:
     is_collective = getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
     return is_collective or func in (*Factories.CONSTANTS, *Factories.RAMPS, *Factories.SETTERS)
 
@@ -156,7 +157,7 @@ class BackwardZeros(private.TorchDispatchMode):
         if self.active:
             self.__exit__(None, None, None)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: private.Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not torch.ops.aten.zeros.default or not self.left or (self.mesh.outside and self.loose):
             with private.no_torch_function():  # this is torch's call, passed on, and not the user's

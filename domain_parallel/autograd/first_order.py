@@ -14,12 +14,12 @@ Tensor = torch.Tensor
 
 class _Refusal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, message: str, grads: list[Tensor], *sources: Tensor) -> Any:
+    def forward(ctx: private.Context, message: str, grads: list[Tensor], *sources: Tensor) -> Any:
         ctx.message = message
         return tuple(grad.detach() for grad in grads)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: private.Context, *grads: Tensor) -> Any:
         raise RuntimeError(ctx.message)
 
 

@@ -17,10 +17,14 @@ from ..tensor.base import ShardTensorBase, other_mesh, spec, value_of, value_of_
 from ..tensor.placements import chunk_layout
 from ..tensor.spec import TensorMeta, copy_form
 
+Gradients = torch.Tensor | tuple[torch.Tensor | None, ...]
+
 
 class _FromLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, piece: torch.Tensor, layout: Layout, mesh: MeshInfo, form: TensorMeta | None) -> torch.Tensor:
+    def forward(
+        ctx: private.Context, piece: torch.Tensor, layout: Layout, mesh: MeshInfo, form: TensorMeta | None
+    ) -> torch.Tensor:
         ctx.layout, ctx.mesh, ctx.shape, ctx.plain = layout.complete, mesh, piece.shape, form is not None
         piece = piece.detach().resolve_conj().resolve_neg()
         tensor = wrap_piece(piece if layout.numel else piece.reshape(layout.shape), layout, mesh, form)
@@ -29,7 +33,7 @@ class _FromLocal(torch.autograd.Function):
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         if ctx.plain:
             return plain_gradient(grad), None, None, None
         piece = to_local(_Redistribute.apply(on_mesh(grad, ctx.mesh), ctx.layout))  # a copy: it may become a `.grad`
@@ -46,13 +50,13 @@ def _shared_piece(tensor: ShardTensorBase) -> torch.Tensor:
 
 class _ToLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardTensorBase, grad_layout: Layout | None) -> torch.Tensor:
+    def forward(ctx: private.Context, tensor: ShardTensorBase, grad_layout: Layout | None) -> torch.Tensor:
         piece = _shared_piece(tensor)
         ctx.layout, ctx.mesh = grad_layout or tensor._value.spec.layout.complete, tensor._value.spec.mesh
         return piece
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         # The copy keeps the incoming gradient, which others may hold, apart from one that may become a `.grad`.
         return from_local(to_plain(grad).clone(), ctx.layout, ctx.mesh), None
 
@@ -61,18 +65,18 @@ class _Unwrapped(torch.autograd.Function):
     """A loose tensor as the plain one that it stands for. Its values may differ between ranks, so nothing is sent."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: ShardTensorBase) -> torch.Tensor:
+    def forward(ctx: private.Context, tensor: ShardTensorBase) -> torch.Tensor:
         ctx.mesh = tensor._value.spec.mesh
         return _shared_piece(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return grad
 
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardTensorBase, layout: Layout) -> torch.Tensor:
+    def forward(ctx: private.Context, tensor: ShardTensorBase, layout: Layout) -> torch.Tensor:
         with private.below_autograd():
             value = tensor._value.fresh()
             source, mesh = value.spec.layout, value.spec.mesh
@@ -86,13 +90,13 @@ class _Redistribute(torch.autograd.Function):
             return wrap_piece(piece, layout, mesh, copy_form(value.spec.form))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return redistributed(grad, ctx.layout, ctx.mesh), None
 
 
 class _CrossMesh(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardTensorBase, layout: Layout, mesh: MeshInfo) -> torch.Tensor:
+    def forward(ctx: private.Context, tensor: ShardTensorBase, layout: Layout, mesh: MeshInfo) -> torch.Tensor:
         with private.below_autograd():
             value = tensor._value.fresh()
             source, form = value.spec.layout.complete, value.spec.form
@@ -104,14 +108,14 @@ class _CrossMesh(torch.autograd.Function):
             return wrap_piece(piece.clone() if shared else piece, layout, mesh, copy_form(form))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return redistributed(redistributed(grad, *ctx.target), *ctx.source), None, None
 
 
 class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: ShardTensorBase, grad_layout: Layout | None, ranks: frozenset[int] | None
+        ctx: private.Context, tensor: ShardTensorBase, grad_layout: Layout | None, ranks: frozenset[int] | None
     ) -> torch.Tensor:
         with private.below_autograd():
             value = tensor._value.fresh()
@@ -121,7 +125,7 @@ class _FullTensor(torch.autograd.Function):
             return start_cross_mesh(ctx.mesh, whole, layout, ranks, layout)() if ranks else whole
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         if ctx.loose:
             return grad, None, None
         if type(grad) is torch.Tensor:
@@ -131,20 +135,22 @@ class _FullTensor(torch.autograd.Function):
 
 class _FromDTensor(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dtensor: DTensor) -> torch.Tensor:
+    def forward(ctx: private.Context, dtensor: DTensor) -> torch.Tensor:
         ctx.mesh, ctx.placements = mesh_info(dtensor.device_mesh), gradient_placements(dtensor)
         value = value_of_dtensor(dtensor)
         value.borrowed = ctx.needs_input_grad[0]
         return wrap(value)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return to_dtensor(grad, ctx.mesh, ctx.placements)
 
 
 class _ToDTensor(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardTensorBase, mesh: MeshInfo, placements: tuple[Placement, ...]) -> DTensor:
+    def forward(
+        ctx: private.Context, tensor: ShardTensorBase, mesh: MeshInfo, placements: tuple[Placement, ...]
+    ) -> DTensor:
         shape = tensor._value.spec.shape
         with private.below_autograd():
             value = value_of(tensor, mesh)
@@ -154,7 +160,7 @@ class _ToDTensor(torch.autograd.Function):
         return DTensor.from_local(piece, mesh.device_mesh, placements, shape=torch.Size(shape), stride=strides)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return redistributed(grad, ctx.layout, ctx.mesh), None, None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ from .engine import EXPOSED, TAKES_DTENSORS
 from .functions import conformed, from_dtensor, gradient_placements, on_mesh, redistributed, to_dtensor, to_plain
 from .grad_reducer import plain_operand
 
-Handler = Callable[..., Any]
+Handler = private.Function
 
 # Functions that must be caught before torch decomposes them. Their operands are prepared already.
-OVERRIDES: dict[Any, Handler] = {}
+OVERRIDES: dict[private.Function, Handler] = {}
 
 _tensor: Any = torch.Tensor
 _AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
@@ -34,7 +34,7 @@ _LIST_OP = re.compile(r"_(amp_)?foreach_|_fused_(adamw?|adagrad|sgd)_")
 _WRITES_FIRST = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift)__")
 
 
-def override(*functions: Any) -> Callable[[Handler], Handler]:
+def override(*functions: private.Function) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         OVERRIDES.update(dict.fromkeys(functions, handler))
         return handler
@@ -42,11 +42,11 @@ def override(*functions: Any) -> Callable[[Handler], Handler]:
     return register
 
 
-def _map(convert: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def _map(convert: Callable[[torch.Tensor], torch.Tensor], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return _mapped(convert, args), dict(zip(kwargs, _mapped(convert, tuple(kwargs.values())))) if kwargs else kwargs
 
 
-def _mapped(convert: Callable[[Any], Any], args: Any) -> Any:
+def _mapped(convert: Callable[[torch.Tensor], torch.Tensor], args: Any) -> Any:
     return type(args)(
         [
             convert(arg)
@@ -59,7 +59,7 @@ def _mapped(convert: Callable[[Any], Any], args: Any) -> Any:
     )
 
 
-def _has_others(args: Any) -> bool:
+def _has_others(args: Iterable[Any]) -> bool:
     """Whether any argument is a tensor of another kind."""
     for arg in args:
         kind = type(arg)
@@ -81,7 +81,7 @@ def _prepared(tensor: torch.Tensor) -> torch.Tensor:
     return plain_operand(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
 
 
-def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> torch.Tensor:
+def _for_writing_into(target: torch.Tensor, func: private.Function, tensor: torch.Tensor) -> torch.Tensor:
     """What is written into a plain tensor or a DTensor takes that kind first, so that its gradient finds back."""
     if not isinstance(tensor, ShardTensorBase):
         return tensor
@@ -97,17 +97,17 @@ def _for_writing_into(target: torch.Tensor, func: Any, tensor: torch.Tensor) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _writes_first(func: Any) -> bool:
+def _writes_first(func: private.Function) -> bool:
     return bool(_WRITES_FIRST.fullmatch(getattr(func, "__name__", "")))
 
 
 @functools.lru_cache(maxsize=1024)
-def is_list_op(func: Any) -> bool:
+def is_list_op(func: private.Function) -> bool:
     """Whether each element of its lists is a call of its own. Takes torch's functions and ops alike."""
     return bool(_LIST_OP.match(getattr(func, "__name__", "")))
 
 
-def _tensors(args: Any) -> Iterator[torch.Tensor]:
+def _tensors(args: Iterable[Any]) -> Iterator[torch.Tensor]:
     for arg in args:
         if isinstance(arg, torch.Tensor):
             yield arg
@@ -115,7 +115,7 @@ def _tensors(args: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(arg)
 
 
-def _call_on_lists(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _call_on_lists(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     """Each element's result is of that element's kind. Only autograd needs them prepared, one by one."""
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in _tensors((*args, *kwargs.values())))):
         return func(*args, **kwargs)
@@ -131,7 +131,7 @@ def _call_on_lists(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return tuple(results)
 
 
-def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
+def _on_one_mesh(func: private.Function, args: Args, kwargs: Kwargs, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
     """Bring to the op's mesh the operands that no rank would have to gather for it, such as a loss."""
     tensors = list(_tensors((*args, *kwargs.values())))
     ours = [tensor for tensor in tensors if isinstance(tensor, ShardTensorBase) and not tensor._value.spec.loose]
@@ -151,7 +151,7 @@ def _on_one_mesh(func: Any, args: Args, kwargs: Kwargs, given: tuple[Args, Kwarg
     return _map(brought, args, kwargs)
 
 
-def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     """Run one of torch's functions on arguments among which is a ShardTensor."""
     result = _call(func, args, kwargs)
     if saved_specs.state.last_op is not None:
@@ -159,7 +159,7 @@ def call(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     if private.graph_task() >= 0 and saved_specs.in_derivative():
         with saved_specs.user_code():
             return _call(func, args, kwargs)
@@ -182,7 +182,7 @@ def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 @override(_tensor.grad_fn.__get__)
-def _grad_fn(tensor: ShardTensorBase) -> Any:
+def _grad_fn(tensor: ShardTensorBase) -> private.Node | None:
     """Mark the node as seen by user code, whose hooks may return a DTensor."""
     node = private.node_of(tensor)
     if node is not None:

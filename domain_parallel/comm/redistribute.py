@@ -76,7 +76,7 @@ class RedistributePlan:
 
 
 class _CrossMeshPlan(RedistributePlan):
-    """A route to another mesh, or to a set of ranks that each want the whole."""
+    """A plan to another mesh, or to a set of ranks that each want the whole."""
 
     def __init__(self, mesh: MeshInfo, source: Layout, to: MeshInfo | frozenset[int], target: Layout) -> None:
         places = to.places if isinstance(to, MeshInfo) else dict.fromkeys(sorted(to), (0,) * len(target.mesh))
@@ -89,20 +89,20 @@ class _CrossMeshPlan(RedistributePlan):
 class RedistributeWork:
     """A move in flight. The rank may compute before it asks for the blocks."""
 
-    def __init__(self, route: RedistributePlan, piece: torch.Tensor) -> None:
-        self._route, self._piece = route, piece
-        self._buffers = [(peer, piece.new_empty(shape)) for peer, shape in route.arriving]
-        sends = [(overlap.peer, piece[_subscript(overlap.held, piece.device)]) for overlap in route.sends]
-        self._exchange = Exchange(route.mesh, sends, self._buffers)
+    def __init__(self, plan: RedistributePlan, piece: torch.Tensor) -> None:
+        self._plan, self._piece = plan, piece
+        self._buffers = [(peer, piece.new_empty(shape)) for peer, shape in plan.arriving]
+        sends = [(overlap.peer, piece[_subscript(overlap.held, piece.device)]) for overlap in plan.sends]
+        self._exchange = Exchange(plan.mesh, sends, self._buffers)
 
     def blocks(self) -> Iterator[tuple[Overlap, torch.Tensor]]:
         """Wait, then give what the other ranks sent."""
         self._exchange.wait()
-        return zip(self._route.receives, (buffer for _, buffer in self._buffers), strict=True)
+        return zip(self._plan.receives, (buffer for _, buffer in self._buffers), strict=True)
 
     def assemble(self, shape: tuple[int, ...]) -> torch.Tensor:
         """The wanted box. It is a view of the piece if all of it was here."""
-        piece, own = self._piece, self._route.own
+        piece, own = self._piece, self._plan.own
         kept = piece[_subscript(own.held, piece.device)] if own else None
         if kept is not None and kept.shape == shape:
             self._exchange.wait()
@@ -124,8 +124,8 @@ def redistribute(mesh: MeshInfo, piece: torch.Tensor, source: Layout, target: La
     """This rank's piece under `target`. It may share memory with `piece`."""
     if source.splits == target.splits:
         return piece
-    route, shape = redistribute_plan(mesh, source, target)
-    return route.start(piece).assemble(shape)
+    plan, shape = redistribute_plan(mesh, source, target)
+    return plan.start(piece).assemble(shape)
 
 
 _crossing = functools.lru_cache(maxsize=1024)(_CrossMeshPlan)
@@ -135,5 +135,5 @@ def start_cross_mesh(
     mesh: MeshInfo, piece: torch.Tensor, source: Layout, to: MeshInfo | frozenset[int], target: Layout
 ) -> Callable[[], torch.Tensor]:
     """Begin a move to other ranks. The function waits, and gives the new piece, which may share memory with `piece`."""
-    route = _crossing(mesh, source, to, target)
-    return functools.partial(route.start(piece).assemble, route.shape)
+    plan = _crossing(mesh, source, to, target)
+    return functools.partial(plan.start(piece).assemble, plan.shape)

@@ -64,7 +64,7 @@ class Started(NamedTuple):
     """A round that torch.distributed has in hand."""
 
     round: Round  # with the tensors that the backend was given
-    works: list[Any]  # torch's handles that are still to be waited for
+    works: list[dist.Work]  # torch's handles that are still to be waited for
 
 
 def _staged(round: Round, device: torch.device) -> Round:
@@ -77,7 +77,7 @@ def _staged(round: Round, device: torch.device) -> Round:
     return round._replace(sends=sends, receives=receives)
 
 
-def _finish(works: list[Any], limit: timedelta | None = None) -> None:
+def _finish(works: list[dist.Work], limit: timedelta | None = None) -> None:
     while works:
         works[0].wait(limit) if limit else works[0].wait()
         del works[0]
@@ -103,22 +103,22 @@ class Transport:
         self._on_gpus[id(started)] = started
         return started
 
-    def start_on_host(self, round: Round) -> list[Any]:
+    def start_on_host(self, round: Round) -> list[dist.Work]:
         """Start each message by itself: gloo sends any dtype, and torch's checks of a batch take longer than a send."""
         group: Any = backends().host_exchange_group or dist.group.WORLD
         receives = [group.recv([buffer], peer, tag_of(buffer)) for peer, buffer in round.receives]
         return receives + [group.send([tensor], peer, tag_of(tensor)) for peer, tensor in round.sends]
 
-    def start_on_device(self, round: Round) -> list[Any]:
+    def start_on_device(self, round: Round) -> list[dist.Work]:
         group = backends().exchange_group
         return self.start_batch(round, group) if group else self.run_in_pairs(round)
 
-    def start_batch(self, round: Round, group: dist.ProcessGroup | None = None) -> list[Any]:
+    def start_batch(self, round: Round, group: dist.ProcessGroup | None = None) -> list[dist.Work]:
         ops = [dist.P2POp(dist.irecv, as_bytes(buffer), peer, group) for peer, buffer in round.receives]
         ops += [dist.P2POp(dist.isend, as_bytes(tensor), peer, group) for peer, tensor in round.sends]
         return dist.batch_isend_irecv(ops)
 
-    def run_in_pairs(self, round: Round) -> list[Any]:
+    def run_in_pairs(self, round: Round) -> list[dist.Work]:
         """Exchange with one peer after the other, in a job that has no mesh of all its ranks.
 
         A lone message needs no rank but its two. All ranks take their peers in order, and the lower of two sends

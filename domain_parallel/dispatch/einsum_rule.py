@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +36,9 @@ def einsum_rule(
     *,
     reduction: str | None = "sum",
     linear: Sequence[Sequence[int]] = (),
-    kernel: Callable[..., Any] | None = None,
-    wide_kernel: Callable[..., Any] | None = None,
-    otherwise: Callable[..., Any] | None = None,
+    kernel: private.Function | None = None,
+    wide_kernel: private.Function | None = None,
+    otherwise: private.Function | None = None,
     elementwise: bool = False,
 ) -> OpPlan:
     """Plan an op from a label for each dim of each tensor operand and result.
@@ -79,7 +79,7 @@ def einsum_rule(
     return local.deferring if _should_defer(specs, problem, plan) and len(call.results) == 1 else local.runner()
 
 
-def _in_float32(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _in_float32(kernel: private.Function, *args: Any, **kwargs: Any) -> Any:
     def widened(piece: torch.Tensor) -> torch.Tensor:
         return piece.float() if piece.dtype in (torch.float16, torch.bfloat16) else piece
 
@@ -134,7 +134,7 @@ class _Local:
     """The ways to run a kernel under one strategy: now, later, or in place."""
 
     call: Call
-    kernel: Callable[..., Any]
+    kernel: private.Function
     problem: Propagator
     plan: Strategy
     elementwise: bool

@@ -22,8 +22,8 @@ from ..errors import LayoutError
 from ..tensor.storage import ShardStorage
 from . import saved_specs
 
-# A shelf holds so many patterns at most, with so many times the entries of its largest one or of its tensor.
-MAX_PATTERNS, MAX_COPIES = 64, 8
+MAX_PATTERNS = 64  # for one index
+MAX_COPIES = 8  # together they have at most this many times the entries of the largest, or of the index itself
 
 
 @dataclass(eq=False)
@@ -36,20 +36,20 @@ class _Kept:
 
 
 @dataclass
-class _Shelf:
+class _Cache:
     version: int = 0
     serial: int = field(default_factory=itertools.count().__next__)
     kept: list[_Kept] = field(default_factory=list)  # the last used first
 
 
-_shelves: weakref.WeakKeyDictionary[MeshInfo, _Shelf] = weakref.WeakKeyDictionary()  # for replicated indices
+_caches: weakref.WeakKeyDictionary[MeshInfo, _Cache] = weakref.WeakKeyDictionary()  # for replicated indices
 
 
-def _shelf(root: ShardStorage) -> _Shelf:
-    shelf = getattr(root, "patterns", None)
-    if shelf is None or shelf.version != root.version:
-        shelf = root.patterns = _Shelf(root.version)
-    return shelf
+def _cache_of(root: ShardStorage) -> _Cache:
+    cache = getattr(root, "patterns", None)
+    if cache is None or cache.version != root.version:
+        cache = root.patterns = _Cache(root.version)
+    return cache
 
 
 def _same(copies: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
@@ -61,8 +61,8 @@ def _stamps(split: Sequence[ShardStorage]) -> list[int]:
 
 
 def _holds(kept: _Kept, split: Sequence[ShardStorage], mesh: MeshInfo) -> bool:
-    """A piece that the user holds can be written by one rank, unseen by the others."""
-    if saved_specs.in_derivative():  # autograd sees to that
+    """Whether the index is unchanged. A piece that the user holds can be written by one rank, unseen by the others."""
+    if saved_specs.in_derivative():  # autograd has checked that it was not written
         return True
     if kept.pattern.flag:
         same = torch.tensor(_same(kept.watched, [value.piece for value in split]), device=mesh.device)
@@ -83,22 +83,22 @@ def remembered(
         value.fresh().reduce_partial()
     split = [value for value in indices if value.fresh().spec.layout.splits]
     replicas = [value.read(value.spec.layout) for value in indices if not value.spec.layout.splits]
-    shelves = [_shelf(value.root or value) if value in split else None for value in indices]
-    key = key, *((shelf and shelf.serial, value.spec.form) for shelf, value in zip(shelves, indices))
-    shelf = next(filter(None, shelves), None) or _shelves.setdefault(mesh, _Shelf())
+    caches = [_cache_of(value.root or value) if value in split else None for value in indices]
+    key = key, *((cache and cache.serial, value.spec.form) for cache, value in zip(caches, indices))
+    cache = next(filter(None, caches), None) or _caches.setdefault(mesh, _Cache())
     stored = [value for value in split if not value.spec.deferred]
 
-    kept = next((kept for kept in shelf.kept if kept.key == key and _same(kept.replicas, replicas)), None)
+    kept = next((kept for kept in cache.kept if kept.key == key and _same(kept.replicas, replicas)), None)
     holds = kept is not None and _holds(kept, stored, mesh)
     if kept is not None:
-        shelf.kept.remove(kept)
+        cache.kept.remove(kept)
     if kept is None or not holds:
         pattern = build(any((value.root or value).escaped for value in stored))
         watched = [value.piece.clone() for value in stored if pattern.flag]
         kept = _Kept(key, pattern, [replica.clone() for replica in replicas], watched, _stamps(stored))
-    shelf.kept.insert(0, kept)
+    cache.kept.insert(0, kept)
 
-    sizes = [other.pattern.entries.numel for other in shelf.kept]
+    sizes = [other.pattern.entries.numel for other in cache.kept]
     room = MAX_COPIES * max(sizes + [(value.root or value).spec.layout.numel for value in split[:1]])
-    del shelf.kept[min(sum(total <= room for total in itertools.accumulate(sizes)), MAX_PATTERNS) :]
+    del cache.kept[min(sum(total <= room for total in itertools.accumulate(sizes)), MAX_PATTERNS) :]
     return kept.pattern

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._torch import private
 from ..layout.views import Geometry
 from ..tensor.base import ShardTensorBase, value_of, wrap, wrap_piece
 from ..tensor.spec import TensorMeta, piece_dtype, spec_of
@@ -69,7 +70,7 @@ def _reformed(result: torch.Tensor | None, form: TensorMeta | None, call: Call, 
     return wrap(ShardStorage(spec_of(form, spec.layout, spec.mesh, False, spec.loose, spec.hints), piece))
 
 
-def decomposed(call: Call, function: Callable[..., Any], forms: Sequence[TensorMeta | None] | None = None) -> OpPlan:
+def decomposed(call: Call, function: private.Function, forms: Sequence[TensorMeta | None] | None = None) -> OpPlan:
     """The op is `function`, which takes its arguments and returns new tensors.
 
     The results get the strides and dtypes that one device would give them.
@@ -84,6 +85,6 @@ def decomposed(call: Call, function: Callable[..., Any], forms: Sequence[TensorM
     return run
 
 
-def direct(function: Callable[..., Any]) -> OpPlan:
+def direct(function: private.Function) -> OpPlan:
     """The op is `function`, which takes its arguments and whose result stands as it is."""
     return lambda args, kwargs, values: function(*args, **kwargs)

@@ -23,10 +23,10 @@ FEWEST_ELEMENTS = 1 << 16  # a smaller piece is copied sooner than the op is cal
 
 class Segments:
     def __init__(
-        self, call: Call, plan: Strategy, op: private.Op, routes: dict[int, RedistributePlan], dim: int
+        self, call: Call, plan: Strategy, op: private.Op, moves: dict[int, RedistributePlan], dim: int
     ) -> None:
-        """`routes` are by operand. `dim`, counted from the last, is the one along which their blocks lie."""
-        self.op, self.routes, self.dim, self.layouts = op, routes, dim, plan.inputs
+        """`moves` are by operand. `dim`, counted from the last, is the one along which their blocks lie."""
+        self.op, self.moves, self.dim, self.layouts = op, moves, dim, plan.inputs
         self.form: TensorMeta = call.result
         self.shape = plan.outputs[0].local_shape(call.mesh.me)
         self.order = sorted(range(len(self.shape)), key=lambda d: -self.form.strides[d])
@@ -34,10 +34,10 @@ class Segments:
         # For each operand that moves: which rows each of its blocks gives, and from which row of the block on.
         blocks = {
             at: [
-                (route.own.wanted[dim][0], route.own.held[dim][0].start) if route.own else (range(0), 0),
-                *((overlap.wanted[dim][0], 0) for overlap in route.receives),
+                (move.own.wanted[dim][0], move.own.held[dim][0].start) if move.own else (range(0), 0),
+                *((overlap.wanted[dim][0], 0) for overlap in move.receives),
             ]
-            for at, route in routes.items()
+            for at, move in moves.items()
         }
         bounds = {0, self.shape[dim], *(rows.start for own in blocks.values() for rows, _ in own)}
         self.steps = []
@@ -51,16 +51,16 @@ class Segments:
 
     def run(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> torch.Tensor:
         """Sends what reading each operand in turn would, so another rank may do that instead."""
-        held, deliveries = [], {}
+        held, works = [], {}
         for at, (value, layout) in enumerate(zip(values, self.layouts, strict=True)):
-            held.append([value.piece if at in self.routes else value.read(layout)])
-            if at in self.routes:
-                deliveries[at] = self.routes[at].start(value.piece)
+            held.append([value.piece if at in self.moves else value.read(layout)])
+            if at in self.moves:
+                works[at] = self.moves[at].start(value.piece)
 
         def arrive() -> None:
-            while deliveries:
-                at, delivery = deliveries.popitem()
-                held[at] += [block for _, block in delivery.blocks()]
+            while works:
+                at, work = works.popitem()
+                held[at] += [block for _, block in work.blocks()]
 
         names = private.out_arguments(self.op)
         out = held[0][0]
@@ -82,7 +82,7 @@ class Segments:
 
 def segments_for(call: Call, plan: Strategy) -> Segments | None:
     """None unless the operands that move do so along one dim, and keep most of their rows."""
-    mesh, routes, dims = call.mesh, {}, set()
+    mesh, moves, dims = call.mesh, {}, set()
     op = call.op if private.written_arguments(call.op) == ("self",) else private.out_form(call.op)
     if op is None or not call.returns_one or plan.gathered is not None:
         return None
@@ -93,19 +93,15 @@ def segments_for(call: Call, plan: Strategy) -> Segments | None:
             return None
         if spec.deferred or set(spec.layout.splits) <= set(layout.splits):
             continue
-        route, shape = redistribute_plan(mesh, spec.layout, layout)
-        if not route.receives and not route.sends:
+        move, shape = redistribute_plan(mesh, spec.layout, layout)
+        if not move.receives and not move.sends:
             continue
-        if (
-            route.own is None
-            or torch.Size(route.own.shape).numel() < FEWEST_ELEMENTS
-            or spec.shape != call.result.shape
-        ):
+        if move.own is None or torch.Size(move.own.shape).numel() < FEWEST_ELEMENTS or spec.shape != call.result.shape:
             return None
-        overlaps = [route.own, *route.receives]
+        overlaps = [move.own, *move.receives]
         dims |= {d - spec.ndim for overlap in overlaps for d in range(spec.ndim) if overlap.shape[d] != shape[d]}
-        dims |= {d - spec.ndim for d in range(spec.ndim) if route.own.shape[d] != spec.local_shape[d]}
-        if any(len(runs) > 1 for overlap in overlaps for runs in (*overlap.wanted, *route.own.held)):
+        dims |= {d - spec.ndim for d in range(spec.ndim) if move.own.shape[d] != spec.local_shape[d]}
+        if any(len(runs) > 1 for overlap in overlaps for runs in (*overlap.wanted, *move.own.held)):
             return None
-        routes[at] = route
-    return Segments(call, plan, op, routes, dims.pop()) if len(dims) == 1 else None
+        moves[at] = move
+    return Segments(call, plan, op, moves, dims.pop()) if len(dims) == 1 else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ class _Entry(NamedTuple):
 _plans: dict[object, _Entry] = {}
 
 
-def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+def _describe(args: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """The part of a cache key that stands for all but the tensors, which are collected."""
     key: list[Any] = []
     for arg in args:
@@ -59,7 +60,7 @@ def _describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def _values(op: private.Op, tensors: list[Any]) -> tuple[list[ShardStorage], MeshInfo]:
+def _values(op: private.Op, tensors: list[torch.Tensor]) -> tuple[list[ShardStorage], MeshInfo]:
     """The operands on the op's mesh."""
     mesh = mesh_of_op(
         tensors[:1] if isinstance(tensors[0], ShardTensorBase) and "self" in private.written_arguments(op) else tensors

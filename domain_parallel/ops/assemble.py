@@ -130,10 +130,10 @@ def flip(call: Call, x: Spec, dims: Sequence[int]) -> OpPlan:
         )
 
     def steps(x: torch.Tensor, _: Any) -> torch.Tensor:
-        piece = route.start(piece_of(x, layout, call.mesh)).assemble(layout.local_shape(call.mesh.me))
+        piece = plan.start(piece_of(x, layout, call.mesh)).assemble(layout.local_shape(call.mesh.me))
         return wrap_piece(piece.flip(flipped), layout, call.mesh)
 
-    route, names = RedistributePlan(call.mesh, layout, mirrored), labels(x.ndim, flipped)
+    plan, names = RedistributePlan(call.mesh, layout, mirrored), labels(x.ndim, flipped)
     return einsum_rule(call, [names], [names], otherwise=steps)
 
 

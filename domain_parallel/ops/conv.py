@@ -66,8 +66,10 @@ def _convolve(block: Tensor, weight: Tensor, bias: Tensor | None, options: _Opti
 def _convolve_back(grad: Tensor, block: Tensor, weight: Tensor, options: _Options, *wanted: bool) -> tuple[Tensor, ...]:
     """The gradients of the block, the weight and the bias. The last two are in the dtype of `weight`."""
     if weight.dtype != block.dtype:
-        grad_x = wanted[0] and _convolve_back(grad, block, weight.to(block.dtype), options, True, False, False)[0]
-        return grad_x, *_convolve_back(grad.float(), block.float(), weight, options, False, *wanted[1:])[1:]  # type: ignore[return-value]
+        grads = list(_convolve_back(grad.float(), block.float(), weight, options, False, *wanted[1:]))
+        if wanted[0]:
+            grads[0] = _convolve_back(grad, block, weight.to(block.dtype), options, True, False, False)[0]
+        return tuple(grads)
     if not options.transposed and private.overlooks_onednn(block, weight):
         block, weight = block.to_mkldnn(), weight.contiguous()
     return aten.convolution_backward.default(grad, block, weight, [grad.shape[1]], *options, wanted)

@@ -62,7 +62,7 @@ NO_SECOND_DERIVATIVE = "torch.compile has no second derivative. Leave the part t
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: _Program, *inputs: Tensor) -> Any:
+    def forward(ctx: private.Context, program: _Program, *inputs: Tensor) -> Any:
         with private.no_torch_function():
             pieces = list(map(piece_in, inputs))
             made, count = program.forward(pieces), len(program.slots)
@@ -78,14 +78,14 @@ class _Run(torch.autograd.Function):
         return *outputs, link
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: private.Context, *grads: Tensor | None) -> Any:  # type: ignore[override]
         *saved, link = ctx.saved_tensors
         with torch.no_grad():
             results = _Run._gradients(ctx, saved[: ctx.count], grads[:-1])
         return None, *without_derivative(results, [link, *grads], NO_SECOND_DERIVATIVE)
 
     @staticmethod
-    def _gradients(ctx: Any, saved: list[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
+    def _gradients(ctx: private.Context, saved: list[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
         program, given = ctx.program, []
         for grad, slot, (shape, dtype, device) in zip(grads, program.slots, ctx.like, strict=True):
             if slot.requires_grad:

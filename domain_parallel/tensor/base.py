@@ -24,7 +24,8 @@ class ShardTensorBase(torch.Tensor):
     _public: ClassVar[type[ShardTensorBase]]  # what results are instances of
 
 
-def wrap(value: ShardStorage) -> Any:
+def wrap(value: ShardStorage) -> ShardTensorBase:
+    """A new tensor object for a storage."""
     shape, strides, offset, dtype, device, conj, neg = value.spec.form
     tensor: Any = private.make_wrapper(
         ShardTensorBase._public, shape, strides, offset, None, dtype, torch.strided, device
@@ -41,7 +42,7 @@ def wrap_piece(
     mesh: MeshInfo,
     form: TensorMeta | None = None,
     dtype: torch.dtype | None = None,
-) -> Any:
+) -> ShardTensorBase:
     """A new tensor that owns `piece`. Without a `form` it is contiguous, of `dtype` or else of the piece's."""
     spec = spec_of(form, layout, mesh) if form else dense_spec(layout, dtype or piece.dtype, piece.device, mesh)
     if layout.partial:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import Placement
 
 from ..comm.collectives import all_gather_object
 from ..comm.mesh import MeshInfo
@@ -24,7 +25,9 @@ def _check_same(mesh: MeshInfo, what: str, notes: Mapping[Coordinate, Any], advi
             )
 
 
-def inferred(mesh: MeshInfo, piece: torch.Tensor, placements: Any, global_shape: Shape | None) -> Layout:
+def inferred(
+    mesh: MeshInfo, piece: torch.Tensor, placements: Sequence[Placement], global_shape: Shape | None
+) -> Layout:
     """Exchange the shapes once. All ranks see the same notes, so all raise the same error."""
     notes = all_gather_object(
         mesh,
@@ -86,8 +89,10 @@ def _stated(
     return request.layout(shape, dict(sizes))
 
 
-def layout_of_pieces(mesh: MeshInfo, piece: torch.Tensor, placements: Any, shapes: Any, global_shape: Any) -> Layout:
-    global_shape = None if global_shape is None else tuple(map(int, global_shape))
+def layout_of_pieces(
+    mesh: MeshInfo, piece: torch.Tensor, placements: Sequence[Placement], shapes: Any, given: Sequence[int] | None
+) -> Layout:
+    global_shape = None if given is None else tuple(map(int, given))
     if shapes == "infer":
         return inferred(mesh, piece, placements, global_shape)
     request = ParsedPlacements(mesh, placements, piece.ndim if global_shape is None else len(global_shape))

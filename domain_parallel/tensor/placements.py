@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
@@ -45,7 +44,7 @@ def is_shard(layout: Layout, split: Split) -> bool:
 
 
 def placements_of(layout: Layout) -> tuple[Placement, ...]:
-    placements: list[Any] = [Replicate()] * len(layout.mesh)
+    placements: list[Placement] = [Replicate()] * len(layout.mesh)
     for axis in layout.partial:
         placements[axis] = Partial(layout.reduction)
     for split in layout.splits:
@@ -60,7 +59,7 @@ def placements_of(layout: Layout) -> tuple[Placement, ...]:
 class ParsedPlacements:
     """Placements, checked and sorted by kind."""
 
-    def __init__(self, mesh: MeshInfo, placements: Sequence[Any], ndim: int) -> None:
+    def __init__(self, mesh: MeshInfo, placements: Sequence[Placement], ndim: int) -> None:
         if isinstance(placements, Placement) or len(placements) != len(mesh.shape):
             raise LayoutError(
                 f"{mesh} needs a list of {len(mesh.shape)} placements, one an axis, but got {placements}."
@@ -70,7 +69,7 @@ class ParsedPlacements:
         self.cuts = self.cuts_in(placements)
         pending: dict[int, str] = {}
         for axis, placement in enumerate(placements):
-            if private.is_plain_shard(placement):
+            if isinstance(placement, Shard) and private.is_plain_shard(placement):
                 if not -ndim <= placement.dim < ndim:
                     raise LayoutError(f"{placement!r} names a dim that a tensor of {ndim} dims does not have.")
                 self.shards[placement.dim % ndim] = (*self.shards.get(placement.dim % ndim, ()), axis)
@@ -90,7 +89,7 @@ class ParsedPlacements:
         self.scale = 1 / math.prod(mesh.shape[axis] for axis, reduction in pending.items() if reduction == "avg")
 
     @staticmethod
-    def cuts_in(placements: Any) -> set[Cut]:
+    def cuts_in(placements: object) -> set[Cut]:
         return {p for p in placements if isinstance(p, Cut)} if isinstance(placements, Sequence) else set()
 
     def chunks(self, dim: int, extent: int) -> list[int]:
@@ -111,7 +110,7 @@ class ParsedPlacements:
 
 
 def requested(
-    mesh: MeshInfo, placements: Sequence[Any], shape: Shape, sizes: dict[int, Sequence[int]] | None = None
+    mesh: MeshInfo, placements: Sequence[Placement], shape: Shape, sizes: dict[int, Sequence[int]] | None = None
 ) -> Layout:
     """The layout that a user asks a result to have."""
     request = ParsedPlacements(mesh, placements, len(shape))
@@ -120,7 +119,7 @@ def requested(
     return request.layout(shape, sizes or {})
 
 
-def chunk_layout(mesh: MeshInfo, placements: Sequence[Any], shape: Shape) -> tuple[Layout, float]:
+def chunk_layout(mesh: MeshInfo, placements: Sequence[Placement], shape: Shape) -> tuple[Layout, float]:
     """The layout of a DTensor, and the factor that turns its pending mean into a pending sum."""
     request = ParsedPlacements(mesh, placements, len(shape))
     return request.layout(shape, {}), request.scale

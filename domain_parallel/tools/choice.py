@@ -15,7 +15,7 @@ from ..errors import LayoutError, UserError
 from ..layout.balance import balanced_sizes
 from ..layout.cut import Split, bounds_of, even_sizes
 from ..runtime import job
-from .dry_run import Play, Stage, rehearse
+from .dry_run import Play, Stage, play_rank
 from .explain import Optimizer, adamw, fullest, mean_square, stage_of
 from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, domain_of, usual_dims
@@ -113,7 +113,7 @@ def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware) -> Op
     splits = tuple(Split((axis,), axis, bounds_of(cut)) for axis, cut in enumerate(sizes))
     try:
         axes, stage = stager(option)
-        play = rehearse(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1}), within=0.02), hardware)
+        play = play_rank(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1}), within=0.02), hardware)
     except (LayoutError, UserError) as error:
         return option._replace(error=str(error))
     return option._replace(

@@ -77,7 +77,8 @@ def _shown(arg: Any) -> str:
     """The same on all ranks that agree."""
     if isinstance(arg, ShardTensorBase):
         spec = arg._value.peek()
-        return f"<{spec.layout}, {spec.dtype}{f', offset {spec.form.offset}' * bool(spec.form.offset)}>"
+        offset = f", offset {spec.form.offset}" if spec.form.offset else ""
+        return f"<{spec.layout}, {spec.dtype}{offset}>"
     if isinstance(arg, torch.Tensor):
         return f"<plain, shape {tuple(arg.shape)}, {arg.dtype}>"
     if isinstance(arg, list | tuple):
@@ -100,17 +101,17 @@ def _replica(tensor: Any) -> torch.Tensor | None:
 
 class _Watcher(transport.CommHook):
     def __init__(self) -> None:
-        self._agreement: DesyncDetector | None = None
+        self._detector: DesyncDetector | None = None
         self._thread, self._busy, self.is_on = threading.main_thread(), False, False
 
     def _is_due(self) -> bool:
         """Not within a step that is agreed, not in a dry run, and not in a thread that saves or keeps watch."""
-        tap = transport.current
-        while tap is not self and isinstance(tap, transport.CommHook):
-            tap = tap.inner
+        hook = transport.current
+        while hook is not self and isinstance(hook, transport.CommHook):
+            hook = hook.inner
         is_ours = threading.current_thread() is self._thread or private.graph_task() >= 0
         is_ours = is_ours and not private.is_tracing()
-        return tap is self and is_ours and not self._busy and dist.is_initialized() and dist.get_world_size() > 1
+        return hook is self and is_ours and not self._busy and dist.is_initialized() and dist.get_world_size() > 1
 
     @contextlib.contextmanager
     def _agreed(self) -> Iterator[None]:
@@ -121,23 +122,23 @@ class _Watcher(transport.CommHook):
             self._busy = False
 
     @property
-    def agreement(self) -> DesyncDetector:
-        if self._agreement is None or self._agreement.world is not dist.group.WORLD:
-            self._agreement = DesyncDetector()
+    def detector(self) -> DesyncDetector:
+        if self._detector is None or self._detector.world is not dist.group.WORLD:
+            self._detector = DesyncDetector()
             atexit.unregister(self.at_exit)
             atexit.register(self.at_exit)  # again, to come before whatever ends this process group
-        return self._agreement
+        return self._detector
 
     def _meet(self, steps: Mapping[Group, Step], is_last: bool = False) -> None:
         try:
-            self.agreement.meet(steps, _judge_replicas if any(step.values for step in steps.values()) else None)
+            self.detector.meet(steps, _judge_replicas if any(step.values for step in steps.values()) else None)
         except dist.DistError as error:  # the store has gone with the rank that kept it
             if not is_last:
                 raise DivergenceError(f"another rank has ended, while this one is in {call_site()}") from error
 
     def end_of(self, what: str, is_last: bool = False) -> None:
         if self._is_due():
-            self._meet({tuple(range(self.agreement.size)): Step(what, f"the end of {what}")}, is_last)
+            self._meet({tuple(range(self.detector.size)): Step(what, f"the end of {what}")}, is_last)
 
     def at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
@@ -148,7 +149,7 @@ class _Watcher(transport.CommHook):
                 self.end_of("the program", is_last=True)
             else:
                 with contextlib.suppress(dist.DistError):
-                    self.agreement.announce(f"rank {self.agreement.rank} has ended with {error!r}")
+                    self.detector.announce(f"rank {self.detector.rank} has ended with {error!r}")
         except DivergenceError as divergence:  # nothing that is raised now would change the exit status
             print(f"DivergenceError: {divergence}", file=sys.stderr, flush=True)
             watchdog.end(1)
@@ -167,13 +168,12 @@ class _Watcher(transport.CommHook):
             specs = [
                 t._value.peek() for t in private.pytree.tree_leaves((args, kwargs)) if isinstance(t, ShardTensorBase)
             ]
-            grids = {spec.mesh for spec in specs if spec.layout != spec.layout.whole}
-            if is_step := len(grids) == 1 and not (mesh := grids.pop()).outside and len(mesh.ranks) > 1:
+            meshes = {spec.mesh for spec in specs if spec.layout != spec.layout.whole}
+            if is_step := len(meshes) == 1 and not (mesh := meshes.pop()).outside and len(mesh.ranks) > 1:
                 named, replicas = private.bind(func, args, kwargs), []
                 detail = ", ".join(_shown(arg) for arg in (*args, *(kwargs or {}).values()))
-                for name in (
-                    () if saved_specs.in_derivative() else sorted(named.keys() - private.written_arguments(func))
-                ):
+                read = [] if saved_specs.in_derivative() else sorted(named.keys() - private.written_arguments(func))
+                for name in read:
                     for tensor in private.pytree.tree_leaves(named[name]):
                         if (values := _replica(tensor)) is not None:
                             replicas.append((f"the operand {name!r}, of shape {tuple(values.shape)},", 0, values))
@@ -193,7 +193,7 @@ class _Watcher(transport.CommHook):
     def start(self, round: transport.Round) -> Any:
         if not self._is_due():
             return super().start(round)
-        me, where = self.agreement.rank, str(call_site())
+        me, where = self.detector.rank, str(call_site())
 
         def sizes(messages: Any, peer: int) -> list[int]:
             return [tensor.nbytes for rank, tensor in messages if rank == peer]
@@ -202,10 +202,11 @@ class _Watcher(transport.CommHook):
         if round.group:
             text = f"{round.kind} of {sum(sizes(round.receives, transport.ALL)):,} bytes"
             steps[tuple(sorted(round.group))] = Step(text, where, text)
-        for peer in () if round.group else round.peers:
-            out, back = sizes(round.sends, peer), sizes(round.receives, peer)
-            text = f"sends {sum(out):,} bytes and expects {sum(back):,}"
-            steps[min(me, peer), max(me, peer)] = Step(str((out, back) if me < peer else (back, out)), where, text)
+        else:
+            for peer in round.peers:
+                out, back = sizes(round.sends, peer), sizes(round.receives, peer)
+                text = f"sends {sum(out):,} bytes and expects {sum(back):,}"
+                steps[min(me, peer), max(me, peer)] = Step(str((out, back) if me < peer else (back, out)), where, text)
         self._meet(steps)
         with self._agreed():
             return super().start(round)
@@ -228,10 +229,10 @@ class _Watcher(transport.CommHook):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        door = ShardTensorBase._public.__torch_dispatch__
+        original = ShardTensorBase._public.__torch_dispatch__
 
         def __torch_dispatch__(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return self.dispatch(functools.partial(door, func, types, args, kwargs), func, args, kwargs)
+            return self.dispatch(functools.partial(original, func, types, args, kwargs), func, args, kwargs)
 
         patches: list[tuple[Any, str, Any]] = [
             (dist, name, self.collective(getattr(dist, name))) for name in COLLECTIVES

@@ -1,4 +1,4 @@
-"""One rank's training step on hollow tensors: the real rules run, and their messages go nowhere."""
+"""One rank's training step on fake tensors: the real rules run, and their messages go nowhere."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from .hardware import Hardware
 BEFORE, LOSS, GRADIENTS, UPDATE = ".before", ".loss", ".parameter gradients", ".update"
 LONG_OP = 256  # kernels
 
-# Makes the model and its inputs on a mesh, with hollow tensors. Returns the model and a function that takes one step.
+# Makes the model and its inputs on a mesh, with fake tensors. Returns the model and a function that takes one step.
 Stage = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], Any]]]
 
 
@@ -82,7 +82,7 @@ def _specs(tree: Any) -> list[Spec]:
     return [spec for spec in specs if not spec.loose]
 
 
-class _Rehearsal(private.TorchDispatchMode, transport.Transport):
+class _DryRun(private.TorchDispatchMode, transport.Transport):
     def __init__(self, rank: int, hardware: Hardware) -> None:
         super().__init__()
         self.play, self.hardware, self.kernels = Play(rank), hardware, fake_tensor.Kernels(self._charge)
@@ -220,7 +220,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Transport):
 
         def result(form: TensorMeta) -> torch.Tensor:
             layout = layout_like(form.shape, sources)
-            piece = fake_tensor.hollow(TensorMeta.contiguous(layout.local_shape(on.me), form.dtype, form.device))
+            piece = fake_tensor.fake(TensorMeta.contiguous(layout.local_shape(on.me), form.dtype, form.device))
             return wrap_piece(self.kernels.track(piece, self._owner()), layout, on, form)
 
         try:
@@ -273,7 +273,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Transport):
         self.kernels.peak = max(self.kernels.peak, self.kernels.live + repeat.transient)
         owner = self._owner()
         leaves = [
-            r and wrap(ShardStorage(r[0], self.kernels.track(fake_tensor.hollow(r[1]), owner))) for r in repeat.results
+            r and wrap(ShardStorage(r[0], self.kernels.track(fake_tensor.fake(r[1]), owner))) for r in repeat.results
         ]
         return private.pytree.tree_unflatten(leaves, repeat.tree)
 
@@ -287,7 +287,7 @@ class _Rehearsal(private.TorchDispatchMode, transport.Transport):
 
 
 @contextlib.contextmanager
-def _apart(rehearsal: _Rehearsal) -> Iterator[None]:
+def _apart(dry_run: _DryRun) -> Iterator[None]:
     """Nothing that the step does may reach the process around it."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -297,21 +297,21 @@ def _apart(rehearsal: _Rehearsal) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(transport.using(rehearsal))
-        stack.enter_context(errors.listening(rehearsal.gathered))
-        stack.enter_context(rehearsal.kernels.guarding_reads())
+        stack.enter_context(transport.using(dry_run))
+        stack.enter_context(errors.listening(dry_run.gathered))
+        stack.enter_context(dry_run.kernels.guarding_reads())
         yield
 
 
-def rehearse(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware) -> Play:
-    rehearsal = _Rehearsal(rank, hardware)
-    with _apart(rehearsal), playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
+def play_rank(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware) -> Play:
+    dry_run = _DryRun(rank, hardware)
+    with _apart(dry_run), playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
         mesh_info(mesh)
-        with rehearsal:
+        with dry_run:
             model, step = stage(mesh)
-            rehearsal.watch(model)
+            dry_run.watch(model)
             try:
-                return rehearsal.step(step)
+                return dry_run.step(step)
             except Exception as error:
                 if fake_tensor.guesses:
                     error.add_note(

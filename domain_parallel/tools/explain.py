@@ -21,7 +21,7 @@ from ..layout.cut import Split
 from ..runtime import job
 from ..tensor.spec import TensorMeta, copy_form
 from . import fake_tensor
-from .dry_run import Play, Stage, rehearse
+from .dry_run import Play, Stage, play_rank
 from .explanation import Explanation
 from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
@@ -43,16 +43,16 @@ def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
 
 
 def stand_in(tensor: Tensor, known: bool = False) -> Tensor:
-    """Inside a rehearsal, a hollow tensor like this one, which may be a meta tensor. A small `known` one is copied."""
+    """Inside a dry run, a fake tensor like this one, which may be a meta tensor. A small `known` one is copied."""
     with private.no_torch_function():
         form = copy_form(TensorMeta.of(tensor, fake_tensor.CPU))
     if known and type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= fake_tensor.REAL_ELEMENTS:
         return tensor.detach().to("cpu", copy=True)
-    return fake_tensor.hollow(form).new_empty_strided(form.shape, form.strides)
+    return fake_tensor.fake(form).new_empty_strided(form.shape, form.strides)
 
 
-def hollow_copy(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
-    """Inside a rehearsal. Small buffers keep their values, since they may be indices or masks."""
+def fake_copy(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
+    """Inside a dry run. Small buffers keep their values, since they may be indices or masks."""
 
     def convert(tensor: Tensor) -> Tensor:
         if (layout := layout_of(tensor)) and layout.mesh != tuple(mesh.shape):
@@ -80,7 +80,7 @@ def stage_of(
             whole = stand_in(tensor, known=at not in inputs.dims and not tensor.is_floating_point())
             tensors.append(inputs.cut(at, whole, mesh).detach().requires_grad_(tensor.requires_grad))
         args, kwargs = inputs.call_with(tensors)
-        twin = parallelize(hollow_copy(model, mesh), mesh, split=split)
+        twin = parallelize(fake_copy(model, mesh), mesh, split=split)
         trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
         updater = optimizer(trained) if optimizer and trained else None
         if updater:
@@ -112,7 +112,7 @@ def explain_stage(
     stage: Stage, axes: dict[str, int], name: str, hardware: Hardware, ranks: Iterable[int] | None = None
 ) -> Explanation:
     count = math.prod(axes.values())
-    play: Callable[[int], Play] = functools.cache(lambda rank: rehearse(stage, axes, rank, hardware))
+    play: Callable[[int], Play] = functools.cache(lambda rank: play_rank(stage, axes, rank, hardware))
     if ranks is None:
         ranks = range(count) if count <= ALL_UP_TO else [0, fullest(list(axes.values()), play(0).cuts)]
     if not (chosen := list(ranks)) or not all(rank in range(count) for rank in chosen):

@@ -69,7 +69,7 @@ def guess(dtype: torch.dtype) -> Any:
     return False if dtype == torch.bool else 1.0 if dtype.is_floating_point or dtype.is_complex else 1
 
 
-def hollow(form: TensorMeta) -> torch.Tensor:
+def fake(form: TensorMeta) -> torch.Tensor:
     return private.make_wrapper(FakeTensor, form.shape, form.strides, form.offset, dtype=form.dtype, device=CPU)
 
 
@@ -124,13 +124,13 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
 
 
 class Kernels:
-    """Runs ops on plain and hollow tensors, and keeps count of the memory that they would hold."""
+    """Runs ops on plain and fake tensors, and keeps count of the memory that they would hold."""
 
     def __init__(self, charge: Callable[[int, int], str]) -> None:
         """`charge` takes the flops of a kernel and the bytes that it touches, and names the owner of its results."""
         self._charge = charge
         self._storages: dict[int, tuple[Any, int, str]] = {}  # by id: a weak reference, the size and the owner
-        self._unknown: weakref.WeakSet[Any] = weakref.WeakSet()  # real storages into which hollow values were written
+        self._unknown: weakref.WeakSet[Any] = weakref.WeakSet()  # real storages into which fake values were written
         self.live = self.peak = self.count = 0
 
     def track(self, tensor: torch.Tensor, owner: str) -> torch.Tensor:
@@ -196,7 +196,7 @@ class Kernels:
         for tensor in written:
             self.forget(tensor)
         leaves = [
-            self.track(hollow(r), owner) if type(r) is TensorMeta else tensors[r] if type(r) is int else r[0]
+            self.track(fake(r), owner) if type(r) is TensorMeta else tensors[r] if type(r) is int else r[0]
             for r in outline.results
         ]
         return leaves[0] if outline.tree.is_leaf() else private.pytree.tree_unflatten(leaves, outline.tree)

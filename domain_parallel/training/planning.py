@@ -16,8 +16,8 @@ from ..errors import UserError
 from ..runtime import job
 from ..runtime.rendezvous import default_device_type
 from ..tools.choice import Option, Ranking, rank_options
-from ..tools.dry_run import Stage, rehearse
-from ..tools.explain import explain_stage, hollow_copy, stand_in, take_first_step
+from ..tools.dry_run import Stage, play_rank
+from ..tools.explain import explain_stage, fake_copy, stand_in, take_first_step
 from ..tools.explanation import Explanation
 from ..tools.hardware import Hardware
 from .config.schema import AUTO, Config, domain_shape, on_points
@@ -85,7 +85,7 @@ class Planner:
             task.blank(min(config.train.batch_size, len(task)), self._note_shape)
             return nn.Identity(), lambda: None
 
-        rehearse(build, {"domain": 1}, 0, Hardware())  # large weights are never allocated
+        play_rank(build, {"domain": 1}, 0, Hardware())  # large weights are never allocated
 
     def _note_shape(self, shape: tuple[int, ...]) -> Tensor:
         self._shape = self._shape or shape
@@ -95,7 +95,7 @@ class Planner:
         """Set up the trainer's step for a dry run, and give the axes of its mesh."""
 
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
-            task, model = open_task(config, mesh), hollow_copy(self._model, mesh)
+            task, model = open_task(config, mesh), fake_copy(self._model, mesh)
             state = TrainState(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
             take_first_step(state.optimizer)
 
