@@ -102,7 +102,7 @@ def _candidates(ranks: int, datas: Sequence[int], dims: tuple[int, ...], extents
 def _stride(play: Play, option: Option) -> int:
     """Find the model's patch size or total stride, from the coarsest version of a cut that the step makes."""
     strides = [1]
-    for first in (split for split in (play.inputs[0].splits if play.inputs else ()) if split.dim in option.dim):
+    for first in (split for layout in play.inputs[:1] for split in layout.splits if split.dim in option.dim):
         alike = (s for splits in play.cuts for s in splits if s.axes == first.axes and s.dim is not None and not s.sole)
         strides += (round(first.period / split.period) for split in alike)
     return max(strides)

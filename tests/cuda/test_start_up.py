@@ -85,16 +85,16 @@ def open_sockets():
     return sum(path.exists() and "socket" in os.readlink(path) for path in Path("/proc/self/fd").iterdir())
 
 
-def sockets_for_the_roll_call_and_the_saver():
+def sockets_for_the_heartbeat_and_the_saver():
     dp.init_mesh()
     before = open_sockets()
-    roll_call = watchdog.RollCall()
+    heartbeat = watchdog.Heartbeat()
     job.background_group()
-    return open_sockets() - before, bool(roll_call)
+    return open_sockets() - before, bool(heartbeat)
 
 
 def test_the_groups_beside_nccl_do_not_connect_all_pairs(new_ranks):
-    counts = [count for count, _ in new_ranks.run(sockets_for_the_roll_call_and_the_saver)]
+    counts = [count for count, _ in new_ranks.run(sockets_for_the_heartbeat_and_the_saver)]
     assert max(counts[1:]) <= 3  # each group's listener, and one to rank 0
 
 

@@ -41,7 +41,8 @@ def write(folder, files):
 
 def test_a_file_equals_the_command_line_however_it_is_saved(tmp_path):
     expected, file = load_config(WORDS), tmp_path / "ma config é.yml"
-    for encoding, newline in [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r"), ("cp1252", "\n")]:
+    ways = [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r"), ("utf-32-le", "\n"), ("cp1252", "\n")]
+    for encoding, newline in ways:
         file.write_text(TEXT, encoding=encoding, newline=newline)
         assert load_config([str(file)]) == expected, encoding
 
@@ -61,6 +62,13 @@ def test_a_choice_and_dotted_keys_of_the_same_group_both_count(tmp_path):
     write(tmp_path, {"a.yaml": "task.steps: 2\nmodel: dit\nmodel.width: 32\ntask: forecast"})
     expected = load_config(["model=dit", "model.width=32", "task=forecast", "task.steps=2"])
     assert load_config([str(tmp_path / "a.yaml")]) == expected
+
+
+def test_the_configuration_cannot_be_changed():
+    config = load_config([])
+    with pytest.raises(ValueError, match="frozen"):
+        config.mesh.domain = 2
+    assert (config.mesh.replace(domain=2).domain, config.mesh.domain) == (2, None)
 
 
 def test_a_folder_brings_its_own_options_and_may_be_incomplete(tmp_path):

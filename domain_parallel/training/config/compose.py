@@ -3,7 +3,7 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from hydra import compose, initialize_config_module
@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ...errors import UserError
 from .arguments import PATHS, Arguments, read_arguments, value_of
 from .files import GROUPS, NAMED, OURS, PACKAGE, UserConfigs, check_option, options_of
-from .schema import Config, domain_shape, on_points, validated  # noqa: F401
+from .schema import Config, Values, validated
 
 
 def load_config(given: Arguments | Sequence[str]) -> Config:
@@ -33,9 +33,7 @@ def load_config(given: Arguments | Sequence[str]) -> Config:
     words = [f"{group}={option}" for group, option in choices.items()]
     values = _composed(words, UserConfigs(folder, arguments.file, choices), where) if folder else _defaults(*words)
 
-    defaults = defaults_for(
-        values, where
-    )  # a user's files need not be complete, and do not decide which keys there are
+    defaults = defaults_for(values, where)  # a user's files may be incomplete, and do not decide which keys exist
     values, known = merged(defaults, values), list(leaves(defaults))
     settable = [key for key in known if not key.endswith(".name")]  # a name is set by choosing from its group
     prefixes = tuple(f"{key}." for key in (["model", *settable] if "model._target_" in known else settable))
@@ -50,18 +48,18 @@ def load_config(given: Arguments | Sequence[str]) -> Config:
         config = OmegaConf.create(values)
         for key, text in changes.items():
             OmegaConf.update(config, key, literal(value_of(key, text)) if key in PATHS else value_of(key, text))
-        return validated(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
+        return validated(cast(Values, OmegaConf.to_container(config, resolve=True)))
     except (OmegaConfBaseException, ValueError) as error:
         culprit = getattr(error, "full_key", "the keys")
         raise UserError(f"cannot work out {culprit}{where}: {str(error).splitlines()[0]}") from error
 
 
-def _composed(choices: Sequence[str], user: UserConfigs | None = None, where: str = "") -> dict[str, Any]:
+def _composed(choices: Sequence[str], user: UserConfigs | None = None, where: str = "") -> Values:
     with initialize_config_module(PACKAGE, version_base="1.3"):
         if user:
             GlobalHydra.instance().config_loader().get_sources().insert(0, user)
         try:
-            return cast(dict[str, Any], OmegaConf.to_container(compose(OURS, list(choices))))
+            return cast(Values, OmegaConf.to_container(compose(OURS, list(choices))))
         except RecursionError as error:
             raise UserError(f"the `defaults`{where} lead back to the file that names them.") from error
         except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -71,12 +69,12 @@ def _composed(choices: Sequence[str], user: UserConfigs | None = None, where: st
 
 
 @functools.cache
-def _defaults(*choices: str) -> dict[str, Any]:
+def _defaults(*choices: str) -> Values:
     """Compose our own files, once: hydra takes a tenth of a second, and a sweep asks again and again."""
     return _composed(choices)
 
 
-def defaults_for(values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+def defaults_for(values: Values, where: str = "") -> Values:
     """Return our defaults for the model and the task that `values` describe."""
     choices = []
     for group in NAMED:
@@ -111,7 +109,7 @@ def as_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(literal(config.as_dict()))
 
 
-def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def leaves(section: Values, prefix: str = "") -> Iterator[str]:
     """Yield the dotted name of each key."""
     for name, value in section.items():
         if value and isinstance(value, dict):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import chardet
 import yaml
@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...errors import UserError
+from .schema import Values
 
 PACKAGE = "domain_parallel.configs"
 OURS, THEIRS = "train", "_user_"  # our defaults, whose name a user's file may have too; the last entry of their list
@@ -68,7 +69,7 @@ class UserConfigs(FileConfigSource):
             raise UserError(f"{file}: cannot understand {error.full_key}: {str(error).splitlines()[0]}") from error
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), self._get_header_dict(text))
 
-    def _as_changes(self, content: dict[str, Any], file: Path) -> dict[str, Any]:
+    def _as_changes(self, content: Values, file: Path) -> Values:
         """Turn each choice from a group, however written, into an `override`: our defaults have chosen already."""
         entries, choices = [], {}
         listed = content.pop("defaults", None) or []
@@ -118,7 +119,7 @@ def read_text(file: Path) -> str:
         raise UserError(f"cannot read {file} as text: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def parsed(text: str, file: Path) -> dict[str, Any]:
+def parsed(text: str, file: Path) -> Values:
     try:
         nodes = [root := yaml.compose(text, yaml.SafeLoader)]
         if root and root.tag not in ("tag:yaml.org,2002:map", "tag:yaml.org,2002:null"):
@@ -128,7 +129,7 @@ def parsed(text: str, file: Path) -> dict[str, Any]:
                 nodes += [item[1] if isinstance(item, tuple) else item for item in node.value]
             if len(nodes) > MOST_VALUES:
                 raise UserError(f"{file} stands for more than {MOST_VALUES:,} values, too many for a configuration.")
-        return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(io.StringIO(text))))
+        return cast(Values, OmegaConf.to_container(OmegaConf.load(io.StringIO(text))))
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         raise UserError(
@@ -137,11 +138,11 @@ def parsed(text: str, file: Path) -> dict[str, Any]:
         ) from error
 
 
-def nested(content: dict[str, Any], file: Path) -> dict[str, Any]:
+def nested(content: Values, file: Path) -> Values:
     """Move keys such as `train.epochs` into their sections."""
     config = OmegaConf.create({key: value for key, value in content.items() if "." not in str(key)})
     for key in (key for key in content if "." in str(key)):
         if isinstance(content.get(section := str(key).partition(".")[0]), str):
             raise UserError(f"{file}: `{key}` would replace `{section}`. Choose that in the `defaults` list.")
         OmegaConf.update(config, str(key), content[key])
-    return cast(dict[str, Any], OmegaConf.to_container(config))
+    return cast(Values, OmegaConf.to_container(config))

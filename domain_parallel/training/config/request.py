@@ -1,14 +1,14 @@
 """The keys of `predict`, and the configuration that they make together with a trained run's."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from ...errors import UserError
 from .arguments import Arguments, value_of
 from .compose import defaults_for, load_config, merged
-from .schema import AUTO, Config, PredictConfig, validated
+from .schema import AUTO, Config, PredictConfig, Values, validated
 
 # Keys of `train` that say where and how to compute. Those of `predict` never come from the run,
 FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
@@ -46,7 +46,7 @@ def read_request(words: Sequence[str]) -> PredictRequest:
 
 def config_for(request: PredictRequest, run: DictConfig) -> Config:
     """Combine the request with the configuration that a run stored, whose interpolations are never worked out."""
-    stored, given = cast(dict[str, Any], OmegaConf.to_container(run)), request.given
+    stored, given = cast(Values, OmegaConf.to_container(run)), request.given
     if stored["data"]["path"] and not request.own.data.path:
         raise UserError(f"predict needs data.path. {USAGE}")
     model = stored["model"]

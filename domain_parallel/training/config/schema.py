@@ -1,7 +1,7 @@
-"""The configuration's keys: what each means and accepts, alone and together. Their defaults are in `configs/`."""
+"""The configuration's keys: what each accepts, alone and together. `configs/` has their defaults and meanings."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, Final, Literal, Self
 
 import pydantic
@@ -12,7 +12,10 @@ from domain_parallel.models import POINT_MODELS
 
 from ...errors import UserError
 
+Values = dict[str, Any]  # nested and unchecked, as YAML gives them
+
 AUTO: Final = "auto"
+UNSET: Any = None  # for a key that only some models have
 
 
 def must_be(expected: str) -> WrapValidator:
@@ -27,11 +30,6 @@ def must_be(expected: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def key(description: str, default: object = ...) -> Any:
-    """Declare a key. It has a `default` here only for the models, tasks or commands that lack it."""
-    return Field(default, description=description)
-
-
 ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 AS_PATH = BeforeValidator(lambda value: str(value) if type(value) is int else value or None)  # 2019 is one, "" is none
 
@@ -43,21 +41,10 @@ Switch = Annotated[StrictBool, must_be("true or false")]
 PathText = Annotated[str, AS_PATH, must_be("a path")]
 Names = Annotated[tuple[str, ...], ONE_OR_MORE, must_be("a name or a list of names, such as [u,v]")]
 Sizes = Annotated[tuple[Count, ...], Field(min_length=1, max_length=3)]
-Grid = Annotated[Sizes, must_be("a list of 1 to 3 sizes, such as [128,256]")]
-Domain = Annotated[Count | Sizes | Literal["auto"], must_be("1 to 3 numbers of pieces, such as 4 or [2,2], or auto")]
-Speeds = Annotated[tuple[Positive, ...], must_be("a number above 0 for each rank, such as [1,0.5]")]
-Letters = Annotated[str | dict[str, str], must_be("letters such as ntxy, or letters by name: {x:nxy,y:ncxy}")]
-Decay = Annotated[Number, Field(gt=0, lt=1), must_be("a decay between 0 and 1, such as 0.999, or null")]
-Timeout = Annotated[Number, Field(ge=1, le=1800), must_be("a number of seconds from 1 to 1800")]  # torch's own limit
-Axes = Annotated[
-    tuple[StrictInt | str, ...],
-    ONE_OR_MORE,
-    must_be("grid axes by name or by number from 0, such as longitude or [0,1]"),
-]
-Channels = Annotated[
-    Count | tuple[Count, Count],
-    must_be("a number of channels, or two for the inputs and the targets, such as 73 or [4,2]"),
-]
+
+AXES = "grid axes by name or by number from 0, such as longitude or [0,1]"
+CHANNELS = "a number of channels, or two for the inputs and the targets, such as 73 or [4,2]"
+DOMAIN = "1 to 3 numbers of pieces, such as 4 or [2,2], or auto"
 
 
 class Keys(pydantic.BaseModel):
@@ -69,76 +56,76 @@ class Keys(pydantic.BaseModel):
         """Return a copy with other values, which are not checked."""
         return self.model_copy(update=keys)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Values:
         """Return the keys, nested, without those that this model, task or command lacks."""
         return self.model_dump(exclude_unset=True, warnings=False)
 
 
 class OptimizerConfig(Keys):
-    lr: Positive = key("AdamW's peak rate, between a linear warm-up and a cosine decay")
-    weight_decay: NotNegative = key("of all weights but biases")
-    clip: Annotated[Positive | None, must_be("a number above 0, or null")] = key("the largest gradient norm")
+    lr: Positive
+    weight_decay: NotNegative
+    clip: Annotated[Positive | None, must_be("a number above 0, or null")]
 
 
 class ModelConfig(Keys, extra="allow"):
     """Each of our models has some of these keys. With `_target_`, all keys are that class's arguments, unchecked."""
 
-    name: str = key("chosen by model=")
-    patch: Count = key("points along each axis of a token", None)
-    modes: Count = key("wavenumbers below this are kept, along each axis", None)
-    width: Count = key("hidden channels", None)
-    depth: Count = key("blocks, or for a UNet halvings of the grid", None)
-    heads: Count = key("of attention", None)
-    window: Count | None = key("tokens along each axis that a token attends to", None)
-    dilation: Count = key("of the window, in every second block", None)
-    padding: NotNegative = key("the share of zeros that keeps opposite edges apart", None)
-    slices: Count = key("for each head: the parts of the domain that attend to each other", None)
-    neighbors: Count = key("the nearest points that a point hears from, itself included", None)
-    radius: Positive | None = key("a point hears from all within this share of the training points' box", None)
+    name: str
+    patch: Count = UNSET
+    modes: Count = UNSET
+    width: Count = UNSET
+    depth: Count = UNSET
+    heads: Count = UNSET
+    window: Count | None = None
+    dilation: Count = UNSET
+    padding: NotNegative = UNSET
+    slices: Count = UNSET
+    neighbors: Count = UNSET
+    radius: Positive | None = None
 
 
 class TaskConfig(Keys):
-    name: str = key("chosen by task=")
-    history: Annotated[StrictInt, Field(ge=0), must_be("a whole number of frames")] | None = key("frames given", 0)
-    steps: Count = key("frames predicted in training, each from the prediction of the one before", 1)
-    members: Count = key("samples that diffusion draws for each example", 1)
-    sampler_steps: Count = key("calls of the model for each sample", 1)
-    rollout: Count = key("lead times that are scored", 1)
-    test_examples: Annotated[Count | None, must_be("a whole number of at least 1, or null")] = key("scored", None)
+    name: str
+    history: Annotated[StrictInt, Field(ge=0), must_be("a whole number of frames")] | None = 0
+    steps: Count = 1
+    members: Count = 1
+    sampler_steps: Count = 1
+    rollout: Count = 1
+    test_examples: Annotated[Count | None, must_be("a whole number of at least 1, or null")] = None
 
 
 class PdeConfig(Keys):
-    grid: Grid = key("the sizes of a sample")
-    channels: Channels | None = key("of each field, or of the inputs and of the targets")
-    samples: Count = key("for training and testing together")
-    points: Count = key("for a model of points: about this many in a sample")
+    grid: Annotated[Sizes, must_be("a list of 1 to 3 sizes, such as [128,256]")]
+    channels: Annotated[Count | tuple[Count, Count] | None, must_be(CHANNELS)]
+    samples: Count
+    points: Count
 
 
 class DataConfig(Keys):
-    path: PathText | None = key("a file, a folder or a glob; without it, the embedded data set")
-    test_path: PathText | None = key("without it, the last 20% is held out")
-    inputs: Names = key("names of fields")
-    targets: Names = key("names of fields, unless the task is a forecast")
-    positions: Annotated[str | tuple[str, ...], must_be("a name or a list of names")] | None = key("of points")
-    axes: Letters | None = key("n: sample, t: time, c: channel, x, y, z: grid")
-    join: Annotated[Literal["time", "samples"], must_be("time or samples")] | None = key("how a glob's files join")
-    coarsen: Count = key("above 1, the inputs are the targets' means over blocks of this size")
-    periodic: Axes = key("the grid axes that wrap around")
-    latitude_weights: Switch = key("whether points count by their area on the globe")
-    limit_gb: Positive = key("the most memory that a chunk, a slab or the arrays that are read whole may take")
-    pde: PdeConfig = key("the embedded data set")
+    path: PathText | None
+    test_path: PathText | None
+    inputs: Names
+    targets: Names
+    positions: Annotated[str | tuple[str, ...], must_be("a name or a list of names, such as [u,v]")] | None
+    axes: Annotated[str | dict[str, str] | None, must_be("letters such as ntxy, or letters by name: {x:nxy,y:ncxy}")]
+    join: Annotated[Literal["time", "samples"], must_be("time or samples")] | None
+    coarsen: Count
+    periodic: Annotated[tuple[StrictInt | str, ...], ONE_OR_MORE, must_be(AXES)]
+    latitude_weights: Switch
+    limit_gb: Positive
+    pde: PdeConfig
 
 
 class MeshConfig(Keys):
-    domain: Domain | None = key("pieces along the first grid axes; by default all the ranks that there are")
-    data: Annotated[Count | Literal["auto"], must_be("a whole number of at least 1")] = key("pieces of the batch")
-    ranks: Count | None = key("to start or to plan for, where the domain does not tell")
-    align: Count = key("cuts fall on multiples of this")
-    speeds: Speeds | None = key("quicker ranks get larger pieces")
-    memory_gb: Positive | None = key("of a device, for auto and explain")
-    link_gb_per_s: Positive | None = key("of a device's link, for auto and explain")
-    latency_us: NotNegative | None = key("of a device's link, for auto and explain")
-    tflops: Positive | None = key("of a device, for auto and explain")
+    domain: Annotated[Count | Sizes | Literal["auto"] | None, must_be(DOMAIN)]
+    data: Annotated[Count | Literal["auto"], must_be("a whole number of at least 1")]
+    ranks: Count | None
+    align: Count
+    speeds: Annotated[tuple[Positive, ...] | None, must_be("a number above 0 for each rank, such as [1,0.5]")]
+    memory_gb: Positive | None
+    link_gb_per_s: Positive | None
+    latency_us: NotNegative | None
+    tflops: Positive | None
 
     @property
     def replicas(self) -> int:
@@ -147,35 +134,35 @@ class MeshConfig(Keys):
 
 
 class TrainConfig(Keys):
-    epochs: Count = key("passes over the examples, which the learning rate's schedule spans")
-    steps: Count | None = key("stop after this many, if that is sooner")
-    batch_size: Count = key("over all ranks together")
-    gradient_weight: NotNegative = key("in the loss, of the error's differences between neighbours")
-    checkpoint_every: Count = key("in steps; the last step is always saved")
-    keep_checkpoints: Count = key("the newest ones")
-    accumulate: Count = key("micro-batches that a batch is computed in")
-    precision: Annotated[Literal["fp32", "bf16"], must_be("fp32 or bf16")] = key("bf16 runs the model under autocast")
-    tf32: Switch | None = key("whether a GPU rounds float32 products and convolutions to TF32")
-    shard_parameters: Switch = key("cut weights and optimizer state over the ranks too")
-    activation_checkpointing: Switch = key("compute each block again in the backward pass")
-    ema: Decay | None = key("of an average of the weights, which is then scored and exported")
-    profile: Switch = key("whether each rank writes a trace of three steps")
+    epochs: Count
+    steps: Count | None
+    batch_size: Count
+    gradient_weight: NotNegative
+    checkpoint_every: Count
+    keep_checkpoints: Count
+    accumulate: Count
+    precision: Annotated[Literal["fp32", "bf16"], must_be("fp32 or bf16")]
+    tf32: Switch | None
+    shard_parameters: Switch
+    activation_checkpointing: Switch
+    ema: Annotated[Number, Field(gt=0, lt=1), must_be("a decay between 0 and 1, such as 0.999, or null")] | None
+    profile: Switch
 
 
 class RunConfig(Keys):
-    dir: PathText | None = key("the run's folder; one that holds a run is resumed")
-    timeout: Timeout = key("of silence from a rank, after which the job ends")
-    debug: Switch = key("whether the ranks compare each op before they run it")
-    tensorboard: Switch = key("whether to log to <dir>/tensorboard too")
+    dir: PathText | None
+    timeout: Annotated[Number, Field(ge=1, le=1800), must_be("a number of seconds from 1 to 1800")]  # torch's limit
+    debug: Switch
+    tensorboard: Switch
 
 
 class PredictConfig(Keys):
     """The keys of the command `predict`, which are typed without the section's name."""
 
-    output: PathText = key("the file to write", "")
-    steps: Annotated[Count, Field(lt=10**6), must_be("a whole number from 1 to 999999")] = key("frames ahead", 1)
-    start: Annotated[Literal["all", "last"], must_be("all or last")] = key("the times to forecast from", "all")
-    coarse: Switch | None = key("whether a file to downscale is on the coarse grid", None)
+    output: PathText = ""
+    steps: Annotated[Count, Field(lt=10**6), must_be("a whole number from 1 to 999999")] = 1
+    start: Annotated[Literal["all", "last"], must_be("all or last")] = "all"
+    coarse: Switch | None = None
 
 
 class Config(Keys):
@@ -184,13 +171,13 @@ class Config(Keys):
     task: TaskConfig
     data: DataConfig
     mesh: MeshConfig
-    seed: Annotated[StrictInt, Field(ge=0, lt=2**63), must_be("a whole number of at least 0")] = key("of all draws")
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**63), must_be("a whole number of at least 0")]
     train: TrainConfig
     run: RunConfig
     predict: PredictConfig = PredictConfig()
 
 
-def validated(values: Mapping[str, Any]) -> Config:
+def validated(values: Values) -> Config:
     """Make a configuration of nested values, or raise a `UserError` that names the first wrong key."""
     if "_target_" in values["model"]:
         if not isinstance(values["model"]["_target_"], str):
@@ -235,7 +222,7 @@ def on_points(config: Config) -> bool:
 
 
 def domain_shape(config: Config) -> tuple[int, ...]:
-    """The pieces along each axis that is cut, once `auto` has been replaced. Points have one axis to cut."""
+    """Count the pieces along each axis that is cut, once `auto` has been replaced. Points have one axis to cut."""
     domain = config.mesh.domain or max(1, (config.mesh.ranks or 1) // config.mesh.replicas)
     assert domain != AUTO
     shape = (domain,) if isinstance(domain, int) else domain
