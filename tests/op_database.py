@@ -1,4 +1,7 @@
-"""Torch's own op database on uneven cuts. `python tests/op_database.py` runs all of it and writes docs/op-table.md."""
+"""Torch's own op database on uneven cuts. `python tests/op_database.py` runs all of it and writes docs/op-table.md.
+
+The tests read that page back: an op that it lists under "stays split" must still do so.
+"""
 
 import collections
 import functools
@@ -17,6 +20,8 @@ import domain_parallel as dp
 from domain_parallel import errors
 
 SPLIT, GATHERS, REFUSED, WRONG, UNTESTED = "stays split", "gathers", "refused", "wrong", "not comparable"
+TABLE = Path(__file__).parents[1] / "docs" / "op-table.md"
+SAMPLES = 4  # of each op, for the table
 # Their values are random or undefined, so only shapes and dtypes are compared.
 UNDEFINED = re.compile("empty|rand|dropout|bernoulli|uniform|normal\\b|cauchy|exponential|geometric|multinomial|rrelu")
 
@@ -48,7 +53,12 @@ def _copy(tensor, dim=None, cut=None):
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _samples(op, count):
+def _tensors(sample):
+    return [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+
+
+def _samples(op):
+    """The table's samples with their numbers, the largest first."""
     dtypes = op.supported_dtypes("cpu")
     dtype = next(
         dtype for dtype in (torch.float64, torch.complex128, torch.int64, *sorted(dtypes, key=str)) if dtype in dtypes
@@ -56,7 +66,8 @@ def _samples(op, count):
     tracked = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     torch.manual_seed(0)
     samples = list(itertools.islice(op.sample_inputs(machine.device(), dtype, requires_grad=tracked), 200))
-    return [((s.input, *s.args), s.kwargs) for s in samples[:: max(1, len(samples) // count)][:count]]
+    chosen = [((s.input, *s.args), s.kwargs) for s in samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]]
+    return sorted(enumerate(chosen), key=lambda entry: -sum(tensor.numel() for tensor in _tensors(entry[1])))
 
 
 def _differs(got, expected, values):
@@ -76,8 +87,8 @@ def _differs(got, expected, values):
 def judge(name, count):
     """On the ranks: the verdict on one op, from `count` samples, each cut along each dim of its first operand."""
     op, verdict = database()[name], UNTESTED
-    for number, sample in enumerate(_samples(op, count)):
-        tensors = [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+    for number, sample in _samples(op):
+        tensors = _tensors(sample)
         if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
             continue
         with warnings.catch_warnings(record=True) as caught:
@@ -100,11 +111,18 @@ def judge(name, count):
                         return WRONG, f"sample {number}, dim {dim}, cut {cut}: {problem}"
         gathered = any(warning.category is dp.GatherWarning for warning in caught)
         verdict = GATHERS if gathered or verdict == GATHERS else SPLIT
+        if not (count := count - 1):
+            break
     return verdict, ""
 
 
 def names():
     return list(database())
+
+
+def listed_as_split():
+    row = next(line for line in TABLE.read_text().splitlines() if line.startswith(f"| {SPLIT} |"))
+    return re.findall("`([^`]+)`", row)
 
 
 def sweep(ranks, chosen, count):
@@ -114,8 +132,8 @@ def sweep(ranks, chosen, count):
 
 
 def main():
-    ranks, count, by_verdict = Pool(4), 4, collections.defaultdict(list)
-    for name, verdict, detail in sweep(ranks, ranks.run(names)[0], count):
+    ranks, by_verdict = Pool(4), collections.defaultdict(list)
+    for name, verdict, detail in sweep(ranks, ranks.run(names)[0], SAMPLES):
         by_verdict[verdict].append(name)
         if detail:
             print(verdict, name, detail, flush=True)
@@ -125,16 +143,18 @@ def main():
         "# Which ops stay split",
         "",
         f"`make op-table` writes this page. It runs torch {torch.__version__}'s op database on four CPU ranks:",
-        f"up to {count} samples of each op, with all operands cut unevenly along each dim in turn, on a line with an",
+        f"up to {SAMPLES} samples of each op, with all operands cut unevenly along each dim in turn, on a line with an",
         "empty rank and on a 2 x 2 mesh. Values and gradients are compared with one process; for random ops, shapes",
         'and dtypes. An op counts under "gathers" if any sample did, in either pass; a small sample often has no other',
         f"dim to move a cut to. Left out: {len(by_verdict[UNTESTED])} entries without a dense sample to compare.",
+        "",
+        '`make test-slow` fails if an op under "stays split" gathers on one of its two largest samples.',
         "",
         "| Verdict | Ops | Names |",
         "|---|---|---|",
         *(f"| {v} | {len(by_verdict[v])} | {', '.join(f'`{n}`' for n in sorted(by_verdict[v]))} |" for v in verdicts),
     ]
-    (Path(__file__).parents[1] / "docs" / "op-table.md").write_text("\n".join(lines) + "\n")
+    TABLE.write_text("\n".join(lines) + "\n")
     return bool(by_verdict[WRONG])
 
 
