@@ -302,7 +302,7 @@ class ShardTensor(ShardTensorBase):
         return chunk_at(self, index)
 
     def __copy__(self) -> ShardTensor:
-        twin: Any = self.detach().requires_grad_(self.requires_grad)
+        twin: Any = wrap(self._value).requires_grad_(self.requires_grad)
         vars(twin).update(vars(self))
         return twin
 

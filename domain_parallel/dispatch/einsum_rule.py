@@ -16,7 +16,7 @@ from ..layout.propagation import Labels, Propagator, Strategy, lift, stranded
 from ..tensor.base import wrap
 from ..tensor.lazy import MAX_DEPTH, LazyShard, Recipe
 from ..tensor.partial import reduce_partials
-from ..tensor.spec import Spec, TensorMeta, may_overlap, piece_dtype, spec_of
+from ..tensor.spec import Spec, TensorMeta, piece_dtype, spec_of
 from ..tensor.storage import ShardStorage, toggled
 from . import saved_specs
 from .fallback import report
@@ -271,8 +271,6 @@ class _Local:
             wanted = wanted.refined_by(split.on(own.index(split.dim)) for split in splits)
         may_defer = target.deferred and not any(source.layout.splits for source in sources)
         new_cut = wanted if target.deferred or wanted != target.layout else None
-        # If such an operand has the same root, the kernel reads what it has written, in a way that the cut decides.
-        shifted = [at for at, source in enumerate(sources, 1) if may_overlap(target.form, source.form)]
 
         def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
             value = values[0]
@@ -287,9 +285,8 @@ class _Local:
                 return args[0]
             pieces = self._read(values)
             if not self.idle:
-                for at in shifted:
-                    if (values[at].root or values[at]) is root:
-                        pieces[at] = pieces[at].clone()
+                # A kernel that reads what it has written gives a result that the cut decides.
+                pieces = [p.clone() if of.overlaps(value) else p for p, of in zip(pieces, values)]
                 local_args, local_kwargs = substitute(args, kwargs, iter(pieces))
                 self.kernel(*local_args, **local_kwargs)
             value.end_write(pieces[0], self.plan.inputs[0])

@@ -17,11 +17,15 @@ from .fallback import report
 from .registry import Args, Call, Kwargs, OpPlan
 
 
-def alias(base: torch.Tensor, value: ShardStorage) -> torch.Tensor:
+def alias(base: Any, value: ShardStorage) -> torch.Tensor:
+    """The tensor for a view of `base`."""
     if torch.is_inference_mode_enabled() and not base.is_inference():
         with torch.inference_mode(False):  # a view shares the version counter of its base
             return wrap(value)
-    return wrap(value)
+    view = wrap(value)
+    if base._reshapes:
+        view._reshapes = base._reshapes
+    return view
 
 
 def views(call: Call, geometries: Sequence[Geometry], kernel: Callable[..., torch.Tensor] | None = None) -> OpPlan:

@@ -118,7 +118,19 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
                     new.spec = with_hints(new.spec, entry.hints)
         if tracked and torch.is_grad_enabled():
             saved_specs.record(results, entry.specs, values, entry.writes)
+            for tensor, value in zip(tensors, values):
+                if (value.root or value).reshaped:
+                    _require_same_base(op, tensor)
         return results
+
+
+def _require_same_base(op: private.Op, view: Any) -> None:
+    """Raise for a view whose base has another shape by now. Autograd would replay the view on that."""
+    if view.requires_grad and view._reshapes != private.base_of(view)._reshapes:
+        raise LayoutError(
+            f"{op} has no gradient for this view ({view._layout}), since its base has been transposed or reshaped in "
+            "place. Use the form without an underscore, such as `x = x.transpose(0, 1)`."
+        )
 
 
 def _drop_oldest_plans() -> None:

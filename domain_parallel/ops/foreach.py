@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -117,6 +118,9 @@ class _Element:
         elif self.plan.gathered is not None:
             report(self.op, specs[self.plan.gathered])
         self.pieces = {name: value.read(self.layouts[name]) for name, value in values.items()}
+        for name, value in values.items():  # the kernel must not read what it has written
+            if name not in self.written and any(value.overlaps(values[target]) for target in self.written):
+                self.pieces[name] = self.pieces[name].clone()
         if "_fused_" in self.op.name():  # these walk through the memory of all operands in step
             self.pieces = {name: piece.contiguous() for name, piece in self.pieces.items()}
 
@@ -177,8 +181,19 @@ def _elements(op: private.Op, named: Named) -> tuple[int, dict[int, _Element]]:
     return len(rows), elements
 
 
+def _is_written_and_used_again(elements: Collection[_Element]) -> bool:
+    """Whether one element writes memory that another has too."""
+    users = Counter(root for element in elements for root in {v.root or v for v in element.values.values()})
+    written = (element.values[name] for element in elements for name in element.written)
+    return any(users[value.root or value] > 1 for value in written)
+
+
 def _pointwise(op: private.Op, named: Named) -> Any:
     count, elements = _elements(op, named)
+    if count > 1 and _is_written_and_used_again(elements.values()):  # torch's loop lets later elements see the write
+        for at in range(count):
+            _pointwise(op, _chosen(named, [at]))
+        return None
     meshes = {element.mesh for element in elements.values()}
     local: Named = {
         name: list(arg) if _is_list(arg) else _replica(op, name, arg, meshes) for name, arg in named.items()

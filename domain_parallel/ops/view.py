@@ -200,6 +200,9 @@ def rebind(tensor: Any, other: Any) -> torch.Tensor:
     form = other._value.spec.form
     private.set_geometry(tensor, form.shape, form.strides, form.offset)
     tensor._value = other._value
+    if not private.is_view(tensor):
+        tensor._reshapes += 1
+        (tensor._value.root or tensor._value).reshaped = True
     return tensor
 
 

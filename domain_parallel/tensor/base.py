@@ -21,6 +21,7 @@ class ShardTensorBase(torch.Tensor):
     """The part of `ShardTensor` that the layers beneath its public methods need."""
 
     _value: ShardStorage
+    _reshapes = 0  # how often its base has changed its shape or strides in place; of a view, when that was taken
     _public: ClassVar[type[ShardTensorBase]]  # what results are instances of
 
 

@@ -63,6 +63,7 @@ class TensorMeta(NamedTuple):
         return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
 
 
+@functools.lru_cache(maxsize=1024)
 def may_overlap(a: TensorMeta, b: TensorMeta) -> bool:
     """Whether two views of one storage may have an element in common, at different indices."""
     if a == b or 0 in a.shape or 0 in b.shape:

@@ -25,7 +25,7 @@ from ..layout.cut import Layout
 from ..layout.hints import NO_HINTS, Hints
 from ..layout.recut import grown
 from .lazy import LazyShard, Recipe
-from .spec import Spec, TensorMeta, plain_spec, spec_of
+from .spec import Spec, TensorMeta, may_overlap, plain_spec, spec_of
 from .view_plan import View, viewed
 
 
@@ -41,7 +41,7 @@ class ShardStorage:
 
     __slots__ = (
         *("spec", "piece", "version", "root", "shared"),
-        *("lazy", "memo", "keeps_layout", "borrowed", "escaped", "count_when_used", "patterns"),  # of roots
+        *("lazy", "memo", "keeps_layout", "borrowed", "escaped", "count_when_used", "reshaped", "patterns"),  # of roots
         *("parent", "view", "mirror", "stamp"),  # of views
     )
 
@@ -60,6 +60,7 @@ class ShardStorage:
         self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
         self.escaped = False  # the user may hold the piece. Ranks differ in this, so it must decide no message.
         self.count_when_used: int | None = None  # torch's count of writes to such a piece, at its last tracked op
+        self.reshaped = False  # a tensor in this memory has changed its shape or strides in place
         self.shared: tuple[int, torch.Tensor] | None = None
         self.root: ShardStorage | None = None
 
@@ -105,6 +106,10 @@ class ShardStorage:
     def retaken(self, root: ShardStorage) -> ShardStorage:
         """The same view of another root."""
         return functools.reduce(ShardStorage.viewed, (value.view for value in reversed(self._chain())), root)
+
+    def overlaps(self, other: ShardStorage) -> bool:
+        """Whether the two may have an element in common, at different indices. All ranks find the same."""
+        return (self.root or self) is (other.root or other) and may_overlap(self.spec.form, other.spec.form)
 
     def fresh(self) -> ShardStorage:
         """Bring a view up to date with its root."""

@@ -246,6 +246,12 @@ def overlapping_write(x):
     return x
 
 
+def list_op_on_aliases(x):
+    x, y = x.clone(), x * 2
+    torch._foreach_add_([x[6], y[:, :-1], y[1:]], [x[0], y[:, 1:], x[1:]])
+    return y
+
+
 def views_of_views(x):
     x = x.clone()
     for _ in range(300):
@@ -254,6 +260,7 @@ def views_of_views(x):
 
 
 ALIASES = [through_numpy, copies, data_from_a_reduction, plain_operand_written_later, overlapping_write, views_of_views]
+ALIASES += [list_op_on_aliases]
 
 
 @pytest.mark.parametrize("program", ALIASES, ids=lambda program: program.__name__)
@@ -289,6 +296,19 @@ def test_what_cannot_be_an_alias_says_so():
     with pytest.warns(UserWarning, match="no longer shares its memory"):
         u += x[..., None]
     assert not piece.any()
+
+
+@on_ranks
+def test_a_view_whose_base_was_transposed_in_place_has_no_wrong_gradient():
+    values = torch.randn(6, 6, dtype=torch.float64)
+    x = cut_up(values, (0,), "thin").requires_grad_()
+    y = x * 2
+    before = y[1]
+    y.t_()
+    with pytest.raises(dp.LayoutError, match="transposed or reshaped in place"):
+        before.sum()
+    y[1].sum().backward()
+    assert_same(x.grad, torch.zeros_like(values).index_fill(1, torch.tensor(1), 2))
 
 
 @on_ranks

@@ -42,7 +42,8 @@ def test_reduce_together_is_one_exact_message(direct_ranks):
     finally:
         collectives.DIRECT_RANKS = saved
     peers = 3 if direct_ranks > 1 else 1  # a collective counts once
-    assert (sent.messages, sent.bytes) == (peers, peers * sum(share.nbytes for share, *_ in shares.values()))
+    nbytes = sum(share.nbytes for share, *_ in shares.values()) + shares["half"][0].nbytes  # it travels as float32
+    assert (sent.messages, sent.bytes) == (peers, peers * nbytes)
     assert word == "word" and again.placements == (Replicate(),)
     for name, (_, _, fold) in shares.items():
         assert found[name].placements == (Replicate(),)
