@@ -83,14 +83,14 @@ def take_over_from_dtensor(ops: Sequence[Op], handler: Callable[..., Any], wante
     DTensor refuses a list that also has tensors of other kinds, before any other class is asked.
     """
     handlers: dict[Op, Any] = DTensor._op_dispatcher._custom_op_handlers
-    theirs = dict(handlers)
+    theirs = {id(op): own for op, own in handlers.items()}
 
     def run(op: Op, args: Any, kwargs: Any) -> Any:
         if wanted(args):
             with no_torch_function():
                 return handler(op, args, kwargs)
-        if op in theirs:
-            return theirs[op](op, args, kwargs)
+        if own := theirs.get(id(op)):
+            return own(op, args, kwargs)
         handlers.pop(op, None)  # DTensor's own dispatch has no other entrance
         try:
             return op._op(*args, **kwargs)

@@ -89,12 +89,15 @@ def local_of(dtensor: DTensor) -> torch.Tensor:
     return local.wait() if hasattr(local, "wait") else local  # it may be a collective in flight
 
 
+_mesh_of = operator.attrgetter("_spec.mesh")
+
+
 def are_of_one_mesh(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether all are DTensors of one mesh. Every list op of a program that uses only those waits for the answer."""
-    try:
-        return len({id(tensor._spec.mesh) for tensor in tensors}) == 1  # type: ignore[attr-defined]
-    except AttributeError:
+    if {*map(type, tensors)} != {DTensor}:
         return False
+    meshes = list(map(_mesh_of, tensors))
+    return meshes.count(meshes[0]) == len(meshes)
 
 
 def is_plain_shard(placement: Placement) -> bool:

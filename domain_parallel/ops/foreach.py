@@ -292,6 +292,8 @@ def run_on_lists(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
 
 def is_mixture(tensors: Sequence[Tensor]) -> bool:
     """Whether these are ours to handle: torch's own code fails on them."""
+    if private.are_of_one_mesh(tensors) or {*map(type, tensors)} <= {Tensor, torch.nn.Parameter}:
+        return False
     if any(isinstance(tensor, ShardTensorBase) for tensor in tensors):
         return True
     dtensors = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
@@ -300,10 +302,9 @@ def is_mixture(tensors: Sequence[Tensor]) -> bool:
 
 
 def _has_mixture(args: Args) -> bool:
-    first = next(filter(_is_list, args))
-    if private.are_of_one_mesh(first) and not any_meshes():
-        return False
-    return any(isinstance(leaf, ShardTensorBase) for leaf in private.pytree.tree_leaves(args)) or is_mixture(first)
+    if any_meshes() and any(isinstance(leaf, ShardTensorBase) for leaf in private.pytree.tree_leaves(args)):
+        return True
+    return is_mixture(args[0] if _is_list(args[0]) else next(filter(_is_list, args)))
 
 
 _LIST_OPS = list(private.ops_named(is_list_op))
