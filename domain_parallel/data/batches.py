@@ -62,7 +62,8 @@ def start_batch(examples: Dataset, indices: Sequence[int], slabs: Slabs, statist
         if block is not before:
             target = start(statistics.target.for_model(block.target))
             weight = start(np.multiply(np.isfinite(block.target), 1 if area is None else area, dtype=np.float32))
-        steps.append((given, target, weight, before := block))
+        steps.append((given, target, weight, block))
+        before = block
     present = start(np.isfinite(block.offset)) if len(steps) > 1 else None
 
     def finish() -> Batch:
@@ -76,15 +77,14 @@ def start_groups(
     clouds: Dataset, indices: Sequence[int], slabs: Slabs, replica: Slabs, statistics: Statistics
 ) -> Callable[[], list[CloudGroup]]:
     """Start this replica's groups, which `replica` cuts. All get equally many, since a forward pass may send."""
-    shares, groups = slabs.cut(0, len(indices)), []
     points = {index: math.prod(clouds.example(index).grid) for index in indices}
-    for start, stop in pairwise(shares):
-        by_size: dict[int, list[int]] = {}
-        for index in indices[start:stop]:
-            by_size.setdefault(points[index], []).append(index)
-        groups.append([(group, len(group) * (len(shares) - 1) / len(indices)) for group in by_size.values()])
-    own, smallest = groups[slabs.place(0)], min(indices, key=points.__getitem__)
-    own = own + [([smallest], 0.0)] * (max(map(len, groups)) - len(own))
+
+    def by_size(share: Sequence[int]) -> list[list[int]]:
+        return [[index for index in share if points[index] == n] for n in dict.fromkeys(map(points.get, share))]
+
+    groups = [by_size(indices[start:stop]) for start, stop in pairwise(slabs.cut(0, len(indices)))]
+    own = [(group, len(group) * len(groups) / len(indices)) for group in groups[slabs.place(0)]]
+    own += [([min(indices, key=points.__getitem__)], 0.0)] * (max(map(len, groups)) - len(own))
     started = [start_batch(clouds, group, replica, statistics) for group, _ in own]
 
     def as_points(batch: Batch) -> Batch:

@@ -8,6 +8,7 @@ from pathlib import Path
 import cftime
 
 from ..errors import UserError
+from ..tools.text import size_text
 from .grid.examples import Examples
 from .grid.fields import Field
 from .grid.source import Source
@@ -96,13 +97,13 @@ def grid_rows(source: Source, train: Examples, test: Examples, data: DataKeys) -
     axes, periodic = [], dict(zip(first.where("x"), train.periodic))
     for i, dim in enumerate(first.dims):
         notes = [span(coordinate)] if (coordinate := first.array.coordinate(i)) else []
-        weighted = dim == first.array.latitude and train.area is not None
-        facts = {
-            "stored in reverse": dim == first.array.flipped,
-            "periodic": periodic.get(i),
-            "weighted by area": weighted,
-        }
-        if notes := notes + [fact for fact, holds in facts.items() if holds]:
+        if dim == first.array.flipped:
+            notes.append("stored in reverse")
+        if periodic.get(i):
+            notes.append("periodic")
+        if dim == first.array.latitude and train.area is not None:
+            notes.append("weighted by area")
+        if notes:
             axes.append(f"{dim}: {', '.join(notes)}")
     yield from rows_of("axes", axes)
     yield "channels", f"{train.in_channels} in, {train.out_channels} out"
@@ -110,8 +111,7 @@ def grid_rows(source: Source, train: Examples, test: Examples, data: DataKeys) -
     gaps = f"; {skipped:,} more would reach across gaps in time" if skipped else ""
     yield "examples", f"{len(train):,} to train on, {len(test):,} to test on{gaps}"
     size = 4 * (train.in_channels + train.out_channels) * math.prod(train.grid)
-    power = min(int(math.log10(size)) // 3, 4)
-    yield "one example", f"{size / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]} in float32"
+    yield "one example", f"{size_text(size)} in float32"
 
 
 def span(coordinate: AxisValues) -> str:

@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..runtime import job
 from .config.request import config_for, read_request
 from .report.terminal import Terminal, duration
-from .tasks.build import build_mesh, check_same_data, check_same_keys, open_task
+from .tasks.build import build_mesh, check_ranks_agree, open_task
 from .tf32 import tf32
 from .trained import load_run
 
@@ -30,8 +30,7 @@ def run(words: Sequence[str]) -> None:
         except RuntimeError as error:
             raise UserError(f"the run's weights do not fit the model. Has its code changed?\n{error}") from error
     trained.weights.clear()
-    check_same_data(task)
-    check_same_keys(config)
+    check_ranks_agree(task, config)
     model = parallelize(model.to(mesh.device_type), mesh).eval()
 
     terminal, start = Terminal(silent=job.rank() > 0), time.monotonic()

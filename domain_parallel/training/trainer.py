@@ -27,7 +27,7 @@ from .report.terminal import Terminal, duration
 from .schedule import Schedule
 from .state import TrainState, weights_of
 from .tasks.base import AnyBatch, Task
-from .tasks.build import build_mesh, check_same_data, check_same_keys, open_task
+from .tasks.build import build_mesh, check_ranks_agree, open_task
 from .tf32 import tf32
 from .trained import load_run
 
@@ -51,11 +51,10 @@ def train_and_score(config: Config, choice: str) -> None:
         weights_of(model)  # refuses now what the first checkpoint would refuse
         if config.train.activation_checkpointing:
             recompute_blocks(model)
-    check_same_data(task)
     config = config.replace(run=config.run.replace(dir=folder.name))
     if config.task.history is None:  # the data has settled it
         config = config.replace(task=config.task.replace(history=task.history))
-    check_same_keys(config)
+    check_ranks_agree(task, config)
     description = resume.describe(config, task.sizes())
     parameters = sum(parameter.numel() for parameter in model.parameters())
     schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(task) / config.train.batch_size))

@@ -192,6 +192,17 @@ def test_what_is_written_reads_back(tmp_path, output):
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.parametrize("output", ["o.npz", "o.h5", "o.pt", "o.zarr", "*.nc"])
+def test_an_interrupted_output_leaves_nothing(tmp_path, output):
+    for name in "ab":
+        save(tmp_path / "in" / f"{name}.npz", sample(20))
+    clouds = everything(tmp_path / "in")
+    with pytest.raises(KeyboardInterrupt), PointWriter(tmp_path / "out" / output, clouds) as writer:
+        writer.write(0, np.ones((3, 20)), np.ones((1, 20)))
+        raise KeyboardInterrupt
+    assert not list((tmp_path / "out").iterdir())
+
+
 def test_values_of_cells_and_names_that_are_markup(tmp_path):
     meshio = pytest.importorskip("meshio")
     points, cells = sample(5)["points"], [("triangle", [[0, 1, 2], [1, 2, 3]]), ("quad", [[0, 1, 3, 4]])]

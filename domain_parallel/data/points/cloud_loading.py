@@ -1,8 +1,6 @@
 """From the `data` keys to clouds: to train on, to test on, and to predict for."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,32 +38,27 @@ def holds_points(data: DataKeys) -> bool:
     return any(len(array.shape) in (2, 3) and array.shape[-1] <= 3 for n, array in arrays.items() if n in POSITIONS)
 
 
-def open_sources(name: str | None, data: DataKeys, positions: Sequence[str]) -> tuple[Path, list[PointSource]]:
-    if not name:
-        samples = range(data.pde.samples)
-        return EMBEDDED, [PointSource(EMBEDDED, str(i), cylinder_arrays(i, data.pde.points)) for i in samples]
-    path, limit = Path(name).expanduser(), Limit(data.limit_gb)
-    files = point_files(path)
-    return path, [
-        PointSource(file, *group)
-        for file in files
-        for group in groups_in(open_arrays(file, limit, points=True), positions)
-    ]
+def open_clouds(name: str | None, data: DataKeys, schema: Schema | None = None, labelled: bool = True) -> Clouds:
+    """Open the samples at a path, named after what tells their files apart. Without `schema`, the first one tells."""
+    positions, limit = stated_positions(data), Limit(data.limit_gb)
+    inputs, targets, wanted = data.inputs, data.targets, [] if positions == [GRID] else positions
+    if name:
+        path = Path(name).expanduser()
+        files = {file: open_arrays(file, limit, points=True) for file in point_files(path)}
+        sources = [PointSource(file, *group) for file, arrays in files.items() for group in groups_in(arrays, wanted)]
+    else:
+        path, inputs, targets = EMBEDDED, inputs or ("distance", "normal", "inflow"), targets or ("pressure",)
+        sources = [PointSource(path, str(i), cylinder_arrays(i, data.pde.points)) for i in range(data.pde.samples)]
+    schema = schema or sources[0].choose(wanted, inputs, targets)
+    schema = schema._replace(positions=wanted or schema.positions)
 
-
-def clouds_in(
-    path: Path, sources: Sequence[PointSource], schema: Schema, data: DataKeys, labelled: bool = True
-) -> Clouds:
-    """Collect the samples, named after what tells their files apart, and after their groups."""
     folder = os.path.commonpath([source.path.absolute().parent for source in sources])
     several = len({source.path for source in sources}) > 1
     samples: list[Cloud] = []
     for source in sources:
         parts = source.path.absolute().relative_to(folder).with_suffix("").parts if several or not source.group else ()
-        samples += source.samples(
-            "_".join(filter(None, [*parts, source.group])), schema, labelled, Limit(data.limit_gb)
-        )
-    if max(Counter(sample.name for sample in samples).values()) > 1:
+        samples += source.samples("_".join(filter(None, [*parts, source.group])), schema, labelled, limit)
+    if len({sample.name for sample in samples}) < len(samples):
         samples = [sample._replace(name=f"{sample.name}_{index}") for index, sample in enumerate(samples)]
     return Clouds(path, samples, schema, holds=sources[0].arrays)
 
@@ -76,22 +69,22 @@ def load_clouds(data: DataKeys, task: TaskKeys, split: bool = True) -> tuple[Clo
     if positions == [GRID]:
         return _of_grid(data, task)
     if positions or not data.path or holds_points(data):
-        return _of_files(data, positions, split)
+        return _of_files(data, split)
     try:
         train, test = _of_grid(data, task)
         if train.samples[0].points >= FEWEST_GRID_POINTS:
             return train, test
     except UserError as as_grid:
         try:
-            return _of_files(data, positions, split)
+            return _of_files(data, split)
         except UserError as error:
             if (reason := str(as_grid).splitlines()[0]) == str(error):
                 raise
             raise UserError(f"{error}\nNor can it be read as a grid: {reason}") from error
-    return _of_files(data, positions, split)
+    return _of_files(data, split)
 
 
-def _of_files(data: DataKeys, positions: list[str], split: bool) -> tuple[Clouds, Clouds]:
+def _of_files(data: DataKeys, split: bool) -> tuple[Clouds, Clouds]:
     for_grids = {
         "axes": data.axes is not None,
         "join": data.join,
@@ -102,13 +95,9 @@ def _of_files(data: DataKeys, positions: list[str], split: bool) -> tuple[Clouds
     for key, is_set in for_grids.items():
         if is_set:
             raise UserError(f"data.{key} is for fields on a grid. Leave it out, or set data.positions={GRID}.")
-    path, sources = open_sources(data.path, data, positions)
-    inputs, targets = list(data.inputs), list(data.targets)
-    if not data.path:
-        inputs, targets = inputs or ["distance", "normal", "inflow"], targets or ["pressure"]
-    train = clouds_in(path, sources, schema := sources[0].choose(positions, inputs, targets), data)
+    train = open_clouds(data.path, data)
     if data.test_path:
-        return train, clouds_in(*open_sources(data.test_path, data, positions), schema, data)
+        return train, open_clouds(data.test_path, data, train.schema)
     return train.split() if split or len(train) > 1 else (train, replace(train, samples=[]))
 
 
@@ -130,6 +119,4 @@ def load_unlabelled_clouds(data: DataKeys, task: TaskKeys, outline: Outline) -> 
     schema = Schema(stored["positions"], stored["dims"], dict(stored["inputs"]), dict(stored["targets"]))
     if outline["grid"] and positions in ([], [GRID]) and not holds_points(data):
         return Clouds.of_grid(load_unlabelled(data, task, outline["grid"]))
-    positions = [] if positions == [GRID] else positions
-    schema = schema._replace(positions=positions or schema.positions)
-    return clouds_in(*open_sources(data.path, data, positions), schema, data, labelled=False)
+    return open_clouds(data.path, data, schema, labelled=False)

@@ -44,20 +44,14 @@ def open_task(config: Config, mesh: DeviceMesh, trained: Trained | None = None) 
         raise UserError(f"{error}\nThe data seem to be points. For those, use {FOR_POINTS}.") from error
 
 
-def check_same_data(task: Task[Any]) -> None:
-    """Check that all ranks found the same fields: on several nodes, one path may name different files."""
-    seen = job.collect(task.fingerprint())
-    for rank, fields in enumerate(seen):
-        if fields != seen[0]:
+def check_ranks_agree(task: Task[Any], config: Config) -> None:
+    """Check that all ranks have the same fields, and the same keys but for paths: each node has its own of both."""
+    seen = job.collect((task.fingerprint(), resume.describe(config, {})["config"]))
+    for rank, (fields, keys) in enumerate(seen):
+        if fields != seen[0][0]:
             raise UserError(
-                f"the ranks' pieces do not fit together: rank 0 reads {seen[0]}, but rank {rank} reads {fields}. "
+                f"the ranks' pieces do not fit together: rank 0 reads {seen[0][0]}, but rank {rank} reads {fields}. "
                 "Give every node the same files and keys."
             )
-
-
-def check_same_keys(config: Config) -> None:
-    """Check that the ranks' keys differ only in paths: each node has a command line of its own."""
-    seen = job.collect(resume.describe(config, {})["config"])
-    for rank, own in enumerate(seen):
-        for key, first, other in resume.differences(seen[0], own, free=("data.*path", "run.dir", "predict.output")):
+        for key, first, other in resume.differences(seen[0][1], keys, free=("data.*path", "run.dir", "predict.output")):
             raise UserError(f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys.")

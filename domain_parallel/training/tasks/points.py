@@ -70,14 +70,11 @@ class PointTask(Task[list[CloudGroup]]):
             self.examples, self.test = load_clouds(config.data, config.task)
         super().__init__(config, mesh, trained)
         self.replica, self.dims, first = Slabs(mesh["domain"]), self.examples.schema.dims, self.examples.example(0)
-        self.widths = {
-            "in_channels": first.in_channels - self.dims,
-            "out_channels": first.out_channels,
-            "dims": self.dims,
-        }
+        self.widths = {"in_channels": first.in_channels - self.dims, "out_channels": first.out_channels}
 
     def sizes(self) -> dict[str, int | list[int]]:
-        return {"examples": len(self), "points": sum(cloud.points for cloud in self.examples.samples), **self.widths}
+        points = sum(cloud.points for cloud in self.examples.samples)
+        return {"examples": len(self), "points": points, **self.widths, "dims": self.dims}
 
     def outline(self) -> Outline:
         return outline_of_clouds(self.examples)
@@ -93,7 +90,7 @@ class PointTask(Task[list[CloudGroup]]):
         return point_rows(self.examples, self.test), f"; each sample's points cut in {pieces}" if pieces > 1 else ""
 
     def build_model(self) -> nn.Module:
-        model = model_for(self.config, self.widths)
+        model = model_for(self.config, {**self.widths, "dims": self.dims})
         return PointsToPoints(model.module, model.out_channels, True) if isinstance(model, FieldToField) else model
 
     def read(

@@ -34,9 +34,6 @@ class Scorer:
         self, test: Dataset, statistics: Statistics, count: int, leads: int = 1, members: int | None = None
     ) -> None:
         self.test, self.first, self.statistics, self.members = test, test.example(0), statistics, members
-        self.baseline = (
-            "persistence" if self.first.history else "the coarse field" if self.first.refines else "the training mean"
-        )
         self.sums = np.zeros((len(SUMS), leads, self.first.out_channels))
         self.norms = np.zeros((2, count))  # the squares of each example's error and truth, one step ahead
 
@@ -68,8 +65,9 @@ class Scorer:
             raise UserError("the predictions for the test split are not finite. Check its values, and optimizer.lr.")
         relative = float(np.sqrt(error[norm > 0] / norm[norm > 0]).mean()) if norm.any() else None
         units = {field.array.units for field in self.first.targets}
-        unit, baseline = units.pop() if len(units) == 1 else "", self.baseline
-        prefix = "persistence" if self.first.history else "baseline"
+        unit = units.pop() if len(units) == 1 else ""
+        baseline = "the coarse field" if self.first.refines else "the training mean"
+        baseline, prefix = ("persistence", "persistence") if self.first.history else (baseline, "baseline")
         names = ["test_rmse", f"{prefix}_rmse", "test_crps", f"{prefix}_crps", "test_spread"]
         curves = {"RMSE": self._mean("error") ** 0.5, f"RMSE of {baseline}": self._mean("baseline") ** 0.5}
         if self.members:
@@ -85,19 +83,19 @@ class Scorer:
             rows += [("test CRPS", f"{shown[2]} ({baseline}: {shown[3]})"), ("spread", f"{shown[4]}, {scored}")]
         rows.append(("relative L2", "undefined: the truth is zero" if relative is None else f"{relative:.4g}"))
         if not self.first.history:
-            return Results(summary, rows, [self._by_field()])
+            return Results(summary, rows, [self._by_field(baseline)])
         for name, values in zip(names, curves.values()):
             summary[f"{name}_by_lead"] = [value if math.isfinite(value) else None for value in values.tolist()]
-        return Results(summary, rows, [self._by_field(), self._by_lead(curves, unit)])
+        return Results(summary, rows, [self._by_field(baseline), self._by_lead(curves, unit)])
 
     def _mean(self, name: str, channels: slice = slice(None)) -> np.ndarray:
         """Return the weighted mean of one of `SUMS` for each lead time."""
         with np.errstate(invalid="ignore"):
             return self.sums[SUMS.index(name), :, channels].sum(1) / self.sums[0, :, channels].sum(1)
 
-    def _by_field(self) -> Section:
+    def _by_field(self, baseline: str) -> Section:
         last = "CRPS" if self.members else "mean absolute error"
-        table = [["field", "units", "RMSE", f"RMSE of {self.baseline}", last]]
+        table = [["field", "units", "RMSE", f"RMSE of {baseline}", last]]
         for field, channels in with_channels(self.first.targets):
             error, reference, absolute = (self._mean(name, channels)[0] for name in ("error", "baseline", "crps"))
             table.append([field.name, field.array.units, *map("{:.4g}".format, [error**0.5, reference**0.5, absolute])])

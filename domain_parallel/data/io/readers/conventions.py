@@ -44,7 +44,6 @@ def decoded(array: LazyArray) -> LazyArray:
     It gets one at a time, and only fill values that occur: otherwise it would make two copies in float64.
     """
     attrs, dims = array.attrs, [f"axis_{axis}" for axis in range(len(array.shape))]
-    scaling = {key: float(np.ravel(attrs[key])[0]) for key in ("scale_factor", "add_offset") if key in attrs}
     fills = [fill for key in ("_FillValue", "missing_value") for fill in np.ravel(attrs.get(key, []))]
     fills = [fill for fill in [*fills, NEVER_WRITTEN] if np.asarray(fill).dtype.kind in REAL]
 
@@ -63,9 +62,10 @@ def decoded(array: LazyArray) -> LazyArray:
         for fill in fills:
             with np.errstate(over="ignore"):  # an attribute may be wider than the values
                 fill = stored.type(fill) if stored.kind == "f" else fill
-            fill = int(fill) + 256**stored.itemsize if unsigned and fill < 0 else fill
+            fill = fill.item() + 256**stored.itemsize if unsigned and fill < 0 else fill
             if (values == fill).any():
                 values = decode(values, missing_value=fill)
+        scaling = {key: float(np.ravel(attrs[key])[0]) for key in ("scale_factor", "add_offset") if key in attrs}
         return decode(values, **scaling) if scaling else values  # Python's floats make it compute in float64
 
     return replace(array, read=read, attrs={key: value for key, value in attrs.items() if key not in PACKING})
