@@ -110,11 +110,12 @@ def matmul(a: Tensor, b: Tensor, mesh: DeviceMesh, placements: Sequence[Placemen
     The owners of the contracted dim send their blocks in turn, and the ranks of `mesh` add up the products. So no rank
     holds all of `a`, a rank that only sends computes nothing, and a rank of neither mesh does nothing.
     """
-    info, matrices = mesh_info(mesh), [(1,) * (a.ndim == 1) + tuple(a.shape), tuple(b.shape) + (1,) * (b.ndim == 1)]
+    info = mesh_info(mesh)
+    matrices = [(1, *a.shape) if a.ndim == 1 else tuple(a.shape), (*b.shape, 1) if b.ndim == 1 else tuple(b.shape)]
     if not (a.ndim and b.ndim and matrices[0][-1] == matrices[1][-2]):
         raise RuntimeError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
     full = (*torch.broadcast_shapes(*(shape[:-2] for shape in matrices)), matrices[0][-2], matrices[1][-1])
-    added = [len(full) - 2] * (a.ndim == 1) + [len(full) - 1] * (b.ndim == 1)
+    added = [len(full) + dim for x, dim in ((a, -2), (b, -1)) if x.ndim == 1]
     dims = [dim for dim in range(len(full)) if dim not in added]
     layout = requested(info, placements, shape := tuple(full[dim] for dim in dims))
     left, right = (_operand(x, dim, info) for x, dim in zip((a, b), CONTRACTED))

@@ -326,6 +326,9 @@ class ShardTensor(ShardTensorBase):
         piece = self.detach().to_local()  # type: ignore[attr-defined]
         if self._layout == self._layout.whole:
             return piece.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        if self._layout.partial:  # its share may be wider than its dtype
+            with private.below_autograd():
+                piece = self._value.read(self._layout)
         return serialization.reduced(piece, self._value.spec, self.requires_grad)
 
 

@@ -27,6 +27,7 @@ from .functions import conformed, from_dtensor, plain_gradient, to_dtensor
 from .grad_reducer import REDUCES, GradReducer, reduce_hook
 
 Gradients = tuple[torch.Tensor | None, ...]
+Edges = Sequence[tuple[Node | None, int]]
 Ends = Sequence[torch.Tensor | GradientEdge]
 
 # Keys in a node's metadata.
@@ -44,7 +45,7 @@ def _is_our_node(node: Node) -> bool:
 
 def _for_edge(grad: Any, node: Node | None) -> torch.Tensor | None:
     """A gradient from user code, in a kind that `node` can take."""
-    if not isinstance(grad, ShardTensorBase | DTensor) or node is None:
+    if node is None:
         return grad
     if (leaf := private.leaf_of(node)) is not None:
         return conformed(grad, leaf)
@@ -57,8 +58,9 @@ def _for_edge(grad: Any, node: Node | None) -> torch.Tensor | None:
     return plain_gradient(grad) if isinstance(grad, ShardTensorBase) else grad
 
 
-def _convert_outputs(edges: Sequence[tuple[Node | None, int]], grads: Gradients, _: Gradients) -> Gradients:
-    return tuple(_for_edge(grad, node) for grad, (node, _) in zip(grads, edges, strict=True))
+def _convert_outputs(edges: Edges, kinds: tuple[type, ...], grads: Gradients, _: Gradients) -> Gradients:
+    pairs = zip(grads, edges, strict=True)
+    return tuple(_for_edge(grad, node) if isinstance(grad, kinds) else grad for grad, (node, _) in pairs)
 
 
 def _conform_leaf(leaf: torch.Tensor, grads: Gradients) -> Gradients:
@@ -87,8 +89,10 @@ def _guard(nodes: list[Node], mesh: MeshInfo, stack: contextlib.ExitStack) -> No
         module, exposed = private.module_of(node), node.metadata.get(EXPOSED)
         if exposed:
             stack.enter_context(node.register_prehook(_adopted))
-        if exposed or (module and not is_ours(module) and not private.is_dtensors(node)):
-            stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions)))
+        is_users = module and not is_ours(module) and not private.is_dtensors(node)
+        if exposed or is_users:  # one rank alone may have seen a node, so that must not move a ShardTensor
+            kinds = (ShardTensorBase, DTensor) if is_users else (DTensor,)
+            stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions, kinds)))
         if (operands := saved_specs.operands_of(node)) and private.starts_from_zeros(node):
             BackwardZeros(operands[0].mesh, loose=False).attach(node, stack)
         elif module and private.output_count(node) > 1:
@@ -122,8 +126,9 @@ def _drifting(nodes: list[Node], reducer: GradReducer) -> list[Node]:
 
 def _share_losses(roots: Ends, nodes: list[Node], mesh: MeshInfo) -> None:
     """Give all ranks the loss and the scalars that it is made of, so that one rank alone may log any of them."""
-    found = (node.metadata.pop(saved_specs.SCALAR, None) for node in nodes)
-    terms = [value for value in found if value is not None and value.spec.mesh is mesh and not mesh.outside]
+    found = [value for node in nodes for value in node.metadata.pop(saved_specs.SCALARS, ())]
+    found += [root._value for root in roots if isinstance(root, ShardTensorBase) and root._value.spec.is_scalar]
+    terms = [value for value in found if value.spec.mesh is mesh and not mesh.outside]
     with private.below_autograd():
         reduce_partials(terms)
         for value in terms:

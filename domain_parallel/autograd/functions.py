@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from .._torch import private
 from ..comm.collectives import identity
-from ..comm.mesh import MeshInfo, mesh_info, this_rank
+from ..comm.mesh import MeshInfo, mesh_info, several_meshes, this_rank
 from ..comm.redistribute import start_cross_mesh
 from ..dispatch import saved_specs
 from ..layout.cut import Layout
@@ -17,9 +17,29 @@ from ..tensor.base import ShardTensorBase, other_mesh, spec, value_of, value_of_
 from ..tensor.placements import chunk_layout
 from ..tensor.spec import TensorMeta, copy_form
 
+AnyFunction = TypeVar("AnyFunction", bound=torch.autograd.Function)
 Gradients = torch.Tensor | tuple[torch.Tensor | None, ...]
 
 
+def _passing_none(function: type[AnyFunction]) -> type[AnyFunction]:
+    """Make a Function give no gradient where it gets none, as an op does. Autograd would give it zeros.
+
+    Among several meshes it still gets those: a rank outside one has None where the others have a gradient.
+    """
+    forward, backward = function.forward, function.backward
+
+    def passing_forward(ctx: private.Context, *args: object) -> torch.Tensor:
+        ctx.set_materialize_grads(several_meshes())
+        return forward(ctx, *args)
+
+    def passing_backward(ctx: private.Context, grad: torch.Tensor | None) -> Gradients:
+        return (None,) * len(ctx.needs_input_grad) if grad is None else backward(ctx, grad)
+
+    function.forward, function.backward = staticmethod(passing_forward), staticmethod(passing_backward)  # type: ignore[method-assign, assignment]
+    return function
+
+
+@_passing_none
 class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -61,6 +81,7 @@ class _ToLocal(torch.autograd.Function):
         return from_local(to_plain(grad).clone(), ctx.layout, ctx.mesh), None
 
 
+@_passing_none
 class _Unwrapped(torch.autograd.Function):
     """A loose tensor as the plain one that it stands for. Its values may differ between ranks, so nothing is sent."""
 
@@ -74,6 +95,7 @@ class _Unwrapped(torch.autograd.Function):
         return grad
 
 
+@_passing_none
 class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: private.Context, tensor: ShardTensorBase, layout: Layout) -> torch.Tensor:
@@ -112,6 +134,7 @@ class _CrossMesh(torch.autograd.Function):
         return redistributed(redistributed(grad, *ctx.target), *ctx.source), None, None
 
 
+@_passing_none
 class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -121,6 +144,8 @@ class _FullTensor(torch.autograd.Function):
             value = tensor._value.fresh()
             ctx.layout, ctx.mesh = value.spec.layout.complete, value.spec.mesh
             ctx.grad_layout, ctx.loose = grad_layout or ctx.layout.whole, value.spec.loose
+            if grad_layout is not None:  # each rank has a loss of its own, and some may have none
+                ctx.set_materialize_grads(True)
             whole = value.copy(layout := ctx.layout.whole)
             return start_cross_mesh(ctx.mesh, whole, layout, ranks, layout)() if ranks else whole
 

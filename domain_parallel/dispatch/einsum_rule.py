@@ -14,7 +14,7 @@ from ..comm.collectives import identity
 from ..layout.cut import Layout
 from ..layout.propagation import Labels, Propagator, Strategy, lift, stranded
 from ..tensor.base import wrap
-from ..tensor.lazy import MAX_DEPTH, LazyShard, Recipe
+from ..tensor.lazy import MAX_DEPTH, MOST_COPIES, GraphSize, LazyShard, Recipe
 from ..tensor.partial import reduce_partials
 from ..tensor.spec import Spec, TensorMeta, piece_dtype, spec_of
 from ..tensor.storage import ShardStorage, toggled
@@ -220,17 +220,18 @@ class _Local:
 
         return Recipe(plan.inputs, run, layout)
 
-    def _is_too_deep(self, operands: Sequence[LazyShard], result: Spec) -> bool:
-        is_too_deep = max((operand.depth for operand in operands), default=0) >= MAX_DEPTH
-        if is_too_deep and result.layout.numel >= SMALL:
+    def _is_too_large(self, operands: Sequence[LazyShard], result: Spec) -> bool:
+        """Whether one more node would make the graph cost more than computing it whole."""
+        size = GraphSize.after(operands, result.layout)
+        if size.depth > MAX_DEPTH and result.layout.numel >= SMALL:
             report(self.call.op, result, TOO_DEEP)
-        return is_too_deep
+        return size.depth > MAX_DEPTH or size.held > MOST_COPIES * max(size.largest, SMALL)
 
     def deferring(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
         """The op becomes a node of its operands' lazy graph."""
         call, operands = self.call, [value.as_lazy() for value in values]
         spec = spec_of(call.result, self.plan.outputs[0], call.mesh, True, self.loose, call.hints)
-        if self._is_too_deep(operands, spec):
+        if self._is_too_large(operands, spec):
             return self.run(args, kwargs, values)
         args, kwargs = substitute(args, kwargs, iter(call.specs))  # so that the node keeps no tensor alive
         lazy = LazyShard(call.mesh, spec.layout, lambda to: self._recipe(self._refined(to), args, kwargs), operands)
@@ -242,7 +243,7 @@ class _Local:
         if sum(value.spec.form.stored for value in sources if not value.spec.deferred) >= root.spec.layout.numel:
             return False
         operands = [value.as_lazy() for value in sources]
-        if root.lazy is None or self._is_too_deep([root.lazy, *operands], root.spec):
+        if root.lazy is None or self._is_too_large([root.lazy, *operands], root.spec):
             return False
         args, kwargs = substitute(args, kwargs, iter(self.call.specs))
 

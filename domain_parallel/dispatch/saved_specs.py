@@ -16,18 +16,17 @@ from .._torch import private
 from .._torch.private import Node
 from ..comm.mesh import MeshInfo
 from ..layout.cut import Layout, Shape
-from ..tensor.base import ShardTensorBase
 from ..tensor.spec import Spec
-from ..tensor.storage import ShardStorage
+from ..tensor.storage import USED, ShardStorage
 
 # Keys in a node's metadata.
 OPERANDS = "domain_parallel.operands"
-SCALAR = "domain_parallel.scalar"  # its result, while that is a scalar that not every rank knows
+SCALARS = "domain_parallel.scalars"  # those of its operands that have one element, and that not every rank knows
 FORWARD = "domain_parallel.forward"  # the mode of the parallelized forward that made it
 
 
 class _State(threading.local):
-    last_op: tuple[object, list[Spec], bool] | None = None  # its results, its operands, and whether it wrote in place
+    last_op: tuple[object, list[Spec], list[ShardStorage], bool] | None = None  # see `record`
     forward: object = None  # the mode of the parallelized forward that is running
     user_task = -1  # the backward pass in which user code is running
     ranks: frozenset[int] = frozenset()  # those that the running backward pass, or else the latest, moves data between
@@ -38,17 +37,20 @@ state = _State()
 
 def record(results: object, specs: list[Spec], values: Sequence[ShardStorage], in_place: bool) -> None:
     """Note an op that autograd tracks, once it has run."""
-    state.last_op = results, specs, in_place
+    scalars = []
     for value in values:
-        if (root := value.root or value).escaped:
-            root.count_when_used = private.write_count(root.piece)
+        root = value.root or value
+        root.count_when_used = private.write_count(root.piece) if root.escaped else USED
+        if value.spec.is_scalar and not value.is_known:
+            scalars.append(value)
+    state.last_op = results, specs, scalars, in_place
 
 
 def attach() -> None:
     """Put the last op's operands on the node that autograd has given its results since."""
     if state.last_op is None:
         return
-    (results, specs, in_place), state.last_op = state.last_op, None
+    (results, specs, scalars, in_place), state.last_op = state.last_op, None
     with private.no_torch_function():
         for result in results if isinstance(results, list | tuple) else (results,):
             if not isinstance(result, torch.Tensor):
@@ -57,15 +59,15 @@ def attach() -> None:
             if node is not None and (metadata := node.metadata).setdefault(OPERANDS, specs) is specs:
                 if state.forward is not None:
                     metadata[FORWARD] = state.forward
-                if isinstance(result, ShardTensorBase) and not result.ndim and not result._value.is_known:
-                    metadata[SCALAR] = result._value
+                if scalars:
+                    metadata[SCALARS] = scalars
 
 
 def check_unchanged(op: object, values: list[ShardStorage]) -> None:
     """Raise if a piece that the user holds was written since the forward pass. Autograd does not count such writes."""
     for value in values:
         root = value.root or value
-        if root.count_when_used is not None and root.count_when_used != private.write_count(root.piece):
+        if root.count_when_used not in (None, USED) and root.count_when_used != private.write_count(root.piece):
             raise RuntimeError(
                 f"{op} needs a ShardTensor ({value.spec.layout}) whose local piece has been modified in place since "
                 "the forward pass. Give from_local a clone, or write after backward()."

@@ -120,16 +120,21 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
             saved_specs.record(results, entry.specs, values, entry.writes)
             for tensor, value in zip(tensors, values):
                 if (value.root or value).reshaped:
-                    _require_same_base(op, tensor)
+                    _require_replayable(op, tensor, entry.writes and tensor is tensors[0])
         return results
 
 
-def _require_same_base(op: private.Op, view: Any) -> None:
-    """Raise for a view whose base has another shape by now. Autograd would replay the view on that."""
-    if view.requires_grad and view._reshapes != private.base_of(view)._reshapes:
+def _require_replayable(op: private.Op, tensor: Any, is_written: bool) -> None:
+    """Raise if autograd would take a view again after it, or its base, has changed its shape in place.
+
+    For a tensor subclass it replays the original view ops, which then give other elements.
+    """
+    base: Any = private.base_of(tensor)
+    is_rebased = is_written and base._has_reshaped_view and torch.Tag.inplace_view not in op.tags
+    if tensor.requires_grad and (is_rebased or tensor._reshapes != base._reshapes):
         raise LayoutError(
-            f"{op} has no gradient for this view ({view._layout}), since its base has been transposed or reshaped in "
-            "place. Use the form without an underscore, such as `x = x.transpose(0, 1)`."
+            f"{op} has no gradient for this tensor ({tensor._layout}), since one in the same memory has been "
+            "transposed or reshaped in place. Use the form without an underscore, such as `x = x.t()`."
         )
 
 

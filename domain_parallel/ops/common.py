@@ -43,6 +43,14 @@ def in_float32(args: Iterable[Any]) -> list[Any]:
     return [arg.to(accumulating(arg.dtype)) if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
+def summing(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype in which a kernel should make a rank's share of a sum, where a wider one costs a copy of a field.
+
+    In bfloat16 no share can overflow, and a GPU would pay for the last bits with twice the time.
+    """
+    return accumulating(tensor.dtype) if tensor.is_cpu or tensor.dtype == torch.float16 else tensor.dtype
+
+
 def cast(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Spares the call, which on a hot path costs as much as a small kernel."""
     return piece if piece.dtype is dtype else piece.to(dtype)

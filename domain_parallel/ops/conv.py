@@ -25,7 +25,7 @@ from ..layout.recut import even_split, to_intervals, vacate
 from ..layout.windows import Frame, Subscript, Window, intersect, pad_widths, within
 from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
-from .common import accumulating, aten, cast, like_kernel, per_dim, piece_of, whole_of
+from .common import aten, cast, like_kernel, per_dim, piece_of, summing, whole_of
 
 Ints = Sequence[int]
 Gradients = Callable[..., tuple[Any, Any, Any]]  # of the input, the weight and the bias; None where not wanted
@@ -192,13 +192,8 @@ def _gradients(conv: _Convolution, x: Layout, grad: Layout, wanted: Sequence[boo
         grad: Tensor, tensor: Tensor, weight: Tensor, *_: object
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         grad, weight = piece_of(grad, y, mesh), whole_of(weight, mesh)
-        # Shares are summed in float32. In bfloat16 none can overflow, and a GPU would pay with twice the time.
-        if (
-            any(wanted[1:])
-            and pending_layout(weight.shape).partial
-            and (weight.is_cpu or weight.dtype == torch.float16)
-        ):
-            weight = cast(weight, accumulating(weight.dtype))
+        if any(wanted[1:]) and pending_layout(weight.shape).partial:
+            weight = cast(weight, summing(weight))
         grad_x, grad_weight, grad_bias = backward(grad, piece_of(tensor, x, mesh), weight)
         return (
             wrap_piece(grad_x, x, mesh) if wanted[0] else None,

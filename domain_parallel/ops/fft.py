@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from .._torch import private
 from ..autograd.torch_function import override
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout
 from ..layout.hints import Spectrum
 from ..layout.recut import even_split, vacate
-from ..tensor.base import ShardTensorBase, spec
-from ..tensor.spec import Spec, with_hints
+from ..tensor.base import ShardTensorBase, spec, wrap
+from ..tensor.spec import Spec, TensorMeta, spec_of, with_hints
+from ..tensor.storage import ShardStorage
 from .common import aten, labels, positions, relaid, wrapped
 
 Tensor = torch.Tensor
@@ -99,6 +102,27 @@ def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Ten
     return x
 
 
+@functools.lru_cache(maxsize=256)
+def _real_transform_form(x: TensorMeta, sizes: tuple[int, ...], dims: tuple[int, ...]) -> TensorMeta:
+    with private.outside_tracing():
+        return TensorMeta.of(torch.fft.rfftn(x.meta(), sizes, dims), x.device)
+
+
+class _Restrided(torch.autograd.Function):
+    """Gives a new tensor other global strides. Its pieces stay as they are."""
+
+    @staticmethod
+    def forward(ctx: private.Context, x: ShardTensorBase, form: TensorMeta) -> Tensor:
+        with private.below_autograd():
+            of = x._value.fresh().spec
+            piece = x._value.read(of.layout)
+        return wrap(ShardStorage(spec_of(form, of.layout, of.mesh, hints=of.hints), piece))
+
+    @staticmethod
+    def backward(ctx: private.Context, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
 def _real_in_two_steps(function: Any, usual: Any) -> None:
     """Torch's derivative of a real transform goes through the two-sided spectrum in all dims: twice the traffic."""
 
@@ -113,7 +137,9 @@ def _real_in_two_steps(function: Any, usual: Any) -> None:
         if not is_valid or not any(map(input._value.peek().layout.spreads, dims[:-1])):
             return function(input, s, dim, norm)
         *sizes, last = [input.shape[d] if n == -1 else n for d, n in zip(dims, s or [-1] * len(dims), strict=True)]
-        return torch.fft.fftn(torch.fft.rfft(input, last, dims[-1], norm), sizes, dims[:-1], norm)
+        result = torch.fft.fftn(torch.fft.rfft(input, last, dims[-1], norm), sizes, dims[:-1], norm)
+        form = _real_transform_form(input._value.spec.form, (*sizes, last), dims)
+        return result if result._value.spec.form == form else _Restrided.apply(result, form)
 
 
 _real_in_two_steps(torch.fft.rfft2, (-2, -1))

@@ -19,7 +19,7 @@ from ..layout.indexing import Access, Plan, plan_reading, plan_writing
 from ..layout.propagation import project
 from ..tensor.base import value_of, wrap_piece
 from ..tensor.storage import ShardStorage
-from .common import broadcast, sharded
+from .common import broadcast, cast, sharded, summing
 
 Tensor = torch.Tensor
 
@@ -82,7 +82,7 @@ class Rows:
         key = plan.rows, plan.entries, *(self.access.rows.index(dim) for dim, _ in self.access.aligned)
         pattern = remembered(self.mesh, self.indices, key, lambda flag: self._build(plan, flag))
         for dim, size, (low, high) in zip(self.access.rows, plan.rows.shape, pattern.spans):
-            if high >= size or low < -size * self.wraps:
+            if high >= size or low < (-size if self.wraps else 0):
                 bad = high if high >= size else low
                 raise IndexError(f"{self.op}: index {bad} is out of bounds for dimension {dim} with size {size}")
         return pattern
@@ -135,7 +135,12 @@ class Rows:
         if reduction is None:
             pattern.write(rows, self.dim, values) if data else pattern.fill(rows, self.dim, values)
         else:
-            self._reduce(pattern, rows, values.expand(flat_data.shape), reduction, include_self, alpha)
+            wide = cast(rows, summing(rows))
+            self._reduce(
+                pattern, wide, cast(values, wide.dtype).expand(flat_data.shape), reduction, include_self, alpha
+            )
+            if wide is not rows:
+                rows.copy_(wide)
         if not in_place:
             return wrap_piece(flat_table.undo(rows), plan.table, mesh)
         value.end_write(piece if rows.data_ptr() == piece.data_ptr() else flat_table.undo(rows), plan.table)

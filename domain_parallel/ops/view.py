@@ -200,9 +200,11 @@ def rebind(tensor: Any, other: Any) -> torch.Tensor:
     form = other._value.spec.form
     private.set_geometry(tensor, form.shape, form.strides, form.offset)
     tensor._value = other._value
-    if not private.is_view(tensor):
+    (tensor._value.root or tensor._value).reshaped = True
+    if private.is_view(tensor):
+        vars(private.base_of(tensor))["_has_reshaped_view"] = True
+    else:
         tensor._reshapes += 1
-        (tensor._value.root or tensor._value).reshaped = True
     return tensor
 
 

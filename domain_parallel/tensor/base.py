@@ -22,6 +22,7 @@ class ShardTensorBase(torch.Tensor):
 
     _value: ShardStorage
     _reshapes = 0  # how often its base has changed its shape or strides in place; of a view, when that was taken
+    _has_reshaped_view = False
     _public: ClassVar[type[ShardTensorBase]]  # what results are instances of
 
 

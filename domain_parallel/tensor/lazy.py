@@ -20,10 +20,12 @@ from ..comm.redistribute import redistribute
 from ..comm.transport import Work
 from ..layout.cut import Layout
 from ..layout.views import Lattice
+from .spec import Spec
 from .view_plan import View, view_plan
 
 MAX_DEPTH = 512  # a deeper graph is computed whole: it is a loop that may never meet a cut
 SLICE_DEPTH = 32  # what a slice counts for, since each shift of a stencil asks all earlier steps for one more cut
+MOST_COPIES = 4  # a graph holds copies of plain operands of up to so many times the size of its largest result
 KEPT_PIECES = 3
 
 
@@ -33,6 +35,21 @@ class Recipe(NamedTuple):
     inputs: Sequence[Layout]  # of its operands
     run: Callable[..., torch.Tensor]  # takes their pieces
     layout: Layout  # of the result: the one asked for, or a coarser one
+
+
+class GraphSize(NamedTuple):
+    """How much a node has behind it. Only global shapes count, so all ranks find the same."""
+
+    depth: int = 0
+    largest: int = 0  # elements of a result
+    held: int = 0  # elements copied from stored operands, along the path with most
+    copied: int = 0  # elements that the node itself is such a copy of
+
+    @staticmethod
+    def after(operands: Sequence[LazyShard], layout: Layout, depth: int = 1) -> GraphSize:
+        """That of a node that adds `depth` to that of its operands."""
+        depths, largest, held, copied = zip(GraphSize(), *(operand.size for operand in operands))
+        return GraphSize(depth + max(depths), max(layout.numel, *largest), max(held) + sum(copied))
 
 
 class Memo(dict[Layout, tuple[torch.Tensor, Layout]]):
@@ -67,7 +84,7 @@ class LazyShard:
     ) -> None:
         """`recipe_for` takes a refinement of `layout`. `depth` is what this node adds to that of its operands."""
         self.mesh, self.layout, self.serial = mesh, layout, next(_serials)
-        self.depth: int = depth + max((operand.depth for operand in operands), default=0)
+        self.size = GraphSize.after(operands, layout, depth)
         self._recipe_for, self._operands = recipe_for, operands
         self._memo: Callable[[], Memo | None] = lambda: None
         self._held = [operand.hold() for operand in operands]
@@ -126,12 +143,14 @@ class LazyShard:
         return LazyShard(self.mesh, layout, recipe_for, [self], SLICE_DEPTH if shifts else 1)
 
     @staticmethod
-    def of(mesh: MeshInfo, piece: torch.Tensor, layout: Layout, depth: int = 0) -> LazyShard:
+    def of(mesh: MeshInfo, piece: torch.Tensor, layout: Layout) -> LazyShard:
         """A leaf for values that nobody writes."""
-        return LazyShard(mesh, layout, lambda wanted: Recipe((), lambda: piece, layout), (), depth)
+        return LazyShard(mesh, layout, lambda wanted: Recipe((), lambda: piece, layout))
 
     @staticmethod
-    def snapshot(mesh: MeshInfo, piece: torch.Tensor, layout: Layout, depth: int = 0) -> LazyShard:
-        """A leaf for a copy of the values."""
+    def snapshot(spec: Spec, piece: torch.Tensor, size: GraphSize | None = None) -> LazyShard:
+        """A leaf for a copy of the values. It may stand for a graph of `size`."""
         compact = piece[tuple(slice(None) if stride else slice(1) for stride in piece.stride())]
-        return LazyShard.of(mesh, compact.detach().clone().expand(piece.shape), layout, depth)
+        leaf = LazyShard.of(spec.mesh, compact.detach().clone().expand(piece.shape), spec.layout)
+        leaf.size = size or GraphSize(copied=spec.form.stored)
+        return leaf

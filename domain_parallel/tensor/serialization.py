@@ -28,6 +28,7 @@ def reduced(piece: torch.Tensor, spec: Spec, requires_grad: bool) -> tuple[Any, 
         "partial": layout.partial,
         "reduction": layout.reduction,
         "requires_grad": requires_grad,
+        "dtype": spec.dtype,  # a share of a half-precision sum is wider. Files without it have the piece's.
     }
     return restored, (piece.detach(), note)
 
@@ -43,7 +44,8 @@ def restored(piece: torch.Tensor, note: dict[str, Any]) -> torch.Tensor:
         if found == (note["ranks"], note["axes"], note["coordinate"], layout.mesh):
             if piece.shape != layout.local_shape(mesh.me):
                 raise LayoutError(f"the saved piece of shape {tuple(piece.shape)} does not fit its layout ({layout}).")
-            return wrap_piece(piece.to(mesh.device, copy=True), layout, mesh).requires_grad_(note["requires_grad"])
+            tensor = wrap_piece(piece.to(mesh.device, copy=True), layout, mesh, dtype=note.get("dtype"))
+            return tensor.requires_grad_(note["requires_grad"])
     raise LayoutError(
         f"this is one piece of a ShardTensor ({layout}), saved at coordinate {note['coordinate']} of a mesh of shape "
         f"{layout.mesh}. Load it on that rank, after init_mesh. To load it anywhere, use torch.distributed.checkpoint."

@@ -113,6 +113,10 @@ class Spec:
         return self.layout.numel * self.form.dtype.itemsize
 
     @functools.cached_property
+    def is_scalar(self) -> bool:
+        return self.layout.numel == 1
+
+    @functools.cached_property
     def piece_dtype(self) -> torch.dtype:
         return piece_dtype(self.form.dtype, self.layout)
 

@@ -28,6 +28,8 @@ from .lazy import LazyShard, Recipe
 from .spec import Spec, TensorMeta, may_overlap, plain_spec, spec_of
 from .view_plan import View, viewed
 
+USED = -1  # the count of a piece that a tracked op has used, and that the user does not hold yet
+
 
 def toggled(piece: torch.Tensor, form: TensorMeta) -> torch.Tensor:
     """Map stored values to logical ones, and back. Pieces never carry the lazy conjugate and negative bits."""
@@ -156,22 +158,24 @@ class ShardStorage:
         """The present values, as a node that later writes do not change."""
         root = self.root or self
         if root.lazy is None:
-            return LazyShard.snapshot(self.spec.mesh, self.piece, self.spec.layout)
+            return LazyShard.snapshot(self.spec, self.piece)
         lazy = root.lazy
         if root.piece is not None:  # the user holds it, and may have written it
-            lazy = LazyShard.snapshot(lazy.mesh, root.piece, lazy.layout, lazy.depth)
+            lazy = LazyShard.snapshot(root.spec, root.piece, lazy.size)
         for value in reversed(self._chain()):
             lazy = lazy.viewed(value.view, value.spec.layout)
         return lazy
 
     def expose(self) -> torch.Tensor:
-        """The piece itself, for the user to keep. It changes no spec, so one rank may do it alone."""
+        """The piece itself, for the user to keep. It changes no spec, and sends only for a view that moves data."""
         root, spec = self.root or self, self.fresh().spec
-        root.escaped = True
-        if not spec.deferred:
-            return self.read(spec.layout).to(spec.dtype)
         if root.piece is None:
             root.piece = root.copy(root.spec.layout)
+        root.escaped = True
+        if root.count_when_used == USED:
+            root.count_when_used = private.write_count(root.piece)
+        if not spec.deferred:
+            return self.read(spec.layout).to(spec.dtype)
         stored = ShardStorage(spec_of(root.spec.form, root.spec.layout, spec.mesh), root.piece)
         return self.retaken(stored).read(spec.layout)
 
@@ -285,9 +289,9 @@ class ShardStorage:
 
     def _count_write(self) -> None:
         self.version += 1
+        self.count_when_used = None
         if self.escaped and not self.piece.is_inference():  # plain ops may have saved it
             torch.autograd.graph.increment_version(self.piece)
-            self.count_when_used = None
 
     def defer_write(self, recipe_for: Callable[[Layout], Recipe], sources: Sequence[LazyShard], loose: bool) -> None:
         """Make a write through this view a further node of the deferred root's graph.

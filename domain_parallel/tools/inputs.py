@@ -140,7 +140,7 @@ class Inputs:
         if not all(type(d) is int and -len(shape) <= d < len(shape) for d in dims):
             raise LayoutError(f"dim={dim} must name dims of the largest input, which has shape {tuple(shape)}.")
         dims = [d % len(shape) for d in dims]
-        shared = [*dims, *[0] * (self.data > 1)]
+        shared = [*dims, 0] if self.data > 1 else dims
         return {
             at: dims
             for at, tensor in enumerate(self.tensors)

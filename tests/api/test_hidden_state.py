@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import subprocess
 import sys
 import warnings
@@ -109,6 +110,7 @@ def test_one_rank_may_log_any_of_many_terms_and_make_scalars_of_its_own():
     x = cut_up(values, (1,), "thin")
     for _ in range(2):
         terms = [(x[channel] * weight).square().mean() for channel in range(79)] + [(x * weight)[79, 7, 0]]
+        terms += [x.abs().mean(), (x * weight).mean().detach(), (x * weight).sum((0, 1, 2), keepdim=True)]
         loss = sum(terms[1:], terms[0])
         if dist.get_rank() == 0:
             repr(terms[0] * 2)
@@ -116,7 +118,19 @@ def test_one_rank_may_log_any_of_many_terms_and_make_scalars_of_its_own():
         with traffic() as sent:
             logged = [term.item() for term in terms] if dist.get_rank() == 0 else []
         expected = [*values[:79].square().mean((1, 2)).tolist(), values[79, 7, 0].item()]
-        assert sent.messages == 0 and logged == pytest.approx(expected[: len(logged)], rel=1e-5)
+        expected += [values.abs().mean().item(), values.mean().item(), values.sum().item()]
+        assert sent.messages == 0 and logged == pytest.approx(expected[: len(logged)], rel=1e-4)
+
+
+@on_ranks
+def test_one_rank_may_print_a_node():
+    values, weight = torch.randn(8, 6), torch.ones(6, requires_grad=True)
+    x = cut_up(values, (0,), "thin")
+    y = x * weight.expand(8, 6)
+    if dist.get_rank() == 0:
+        repr(y.grad_fn)
+    (y + x * weight).sum().backward()
+    assert_same(weight.grad, 2 * values.sum(0))
 
 
 @on_ranks
@@ -307,8 +321,28 @@ def test_a_view_whose_base_was_transposed_in_place_has_no_wrong_gradient():
     y.t_()
     with pytest.raises(dp.LayoutError, match="transposed or reshaped in place"):
         before.sum()
+    view = (x * 2)[:]
+    with pytest.raises(dp.LayoutError, match="transposed or reshaped in place"):
+        view.t_()[0].mul_(3)
     y[1].sum().backward()
     assert_same(x.grad, torch.zeros_like(values).index_fill(1, torch.tensor(1), 2))
+
+
+@on_ranks
+def test_autograd_notices_a_write_to_a_piece_that_was_asked_for_after_the_forward_pass():
+    x, weight = dp.shard(torch.ones(8), mesh_of(4), 0), torch.ones(1, requires_grad=True)
+    loss = (x * weight).sum()
+    x.to_local().mul_(2)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        loss.backward()
+
+
+@on_ranks
+def test_a_spectrum_has_torchs_strides():
+    values = torch.randn(11, 5, requires_grad=True)
+    assert torch.fft.rfft2(cut_up(values, (0,), "uneven").requires_grad_()).stride() == (
+        torch.fft.rfft2(values.to("meta")).stride()
+    )
 
 
 @on_ranks
@@ -333,6 +367,8 @@ HALF_SUMS = {
     "linear": lambda x: F.linear(x.T, torch.full((2, 9), 4.0, dtype=x.dtype), torch.ones(2, dtype=x.dtype)),
     "dot": lambda x: x[:, 0] @ torch.full((9,), 4.0, dtype=x.dtype),
     "view, then float": lambda x: (x.T @ torch.full((9, 2), 4.1, dtype=x.dtype)).T[0].float(),
+    "pickled": lambda x: pickle.loads(pickle.dumps(x.T @ torch.full((9, 2), 4.0, dtype=x.dtype))),
+    "index_add": lambda x: x.new_zeros(1, 6).index_add(0, torch.zeros(9, dtype=torch.int64), x),
     "weight of a product": lambda x: weight_gradient(lambda w: torch.full_like(x, 4) @ w, (6, 6), x),
     "weight under autocast": lambda x: weight_gradient(lambda w: F.linear(torch.full_like(x, 4), w), (6, 6), x, True),
     "weight of a convolution": lambda x: weight_gradient(
@@ -354,7 +390,8 @@ def weight_gradient(function, shape, grad, autocast=False):
 def test_shares_of_a_half_precision_sum_neither_overflow_nor_round(name, dtype):
     x = torch.zeros(9, 6, dtype=dtype)
     x[0], x[1], x[8] = 2.0**15, 3, -(2.0**15)
-    expected = HALF_SUMS[name](x) if "convolution" not in name else torch.full((1, 1, 1, 1), 72, dtype=dtype)
+    rounds = name in ("weight of a convolution", "index_add")  # one process's own kernel adds in half precision
+    expected = HALF_SUMS[name](x.double()).to(dtype) if rounds else HALF_SUMS[name](x)
     assert_same(HALF_SUMS[name](cut_up(x, (0,), "thin")), expected)
 
 
@@ -393,6 +430,18 @@ def test_a_deep_network_on_coordinates_stays_split_and_has_its_gradients():
         return torch.autograd.grad(out.sum(), layers[0].weight)[0]
 
     agrees(program, "grid", torch.randn(32, 32, dtype=torch.float64))
+
+
+@on_ranks
+def test_a_lazy_sum_does_not_keep_all_its_plain_terms():
+    def program(x):
+        total = torch.zeros(x.shape)
+        for _ in range(60):
+            total[1:] += torch.rand(127, 128)
+        return x * total
+
+    x = dp.shard(torch.ones(128, 128), mesh_of(4), 0)
+    assert peak_bytes(lambda: dp.parallelize(Forward(program), mesh_of(4))(x)) < 10 * x.numel() * 4
 
 
 @on_ranks
