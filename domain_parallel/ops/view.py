@@ -203,8 +203,8 @@ def rebind(tensor: Any, other: Any) -> torch.Tensor:
     (tensor._value.root or tensor._value).reshaped = True
     if private.is_view(tensor):
         vars(private.base_of(tensor))["_has_reshaped_view"] = True
-    else:
-        tensor._reshapes += 1
+    if not private.is_view(tensor) or (tensor.requires_grad and not torch.is_grad_enabled()):
+        tensor._reshapes += 1  # of a view, that now differs from its base's count
     return tensor
 
 

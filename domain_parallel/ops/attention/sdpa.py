@@ -173,8 +173,8 @@ def scaled_dot_product_attention(
     else:
         out = _OnKernel.apply(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
-    out = out.clone(memory_format=torch.contiguous_format) if saves_copies else out
-    return out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
+    out = out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
+    return out.clone(memory_format=torch.contiguous_format) if saves_copies else out  # like torch's, then no view
 
 
 @rule(FLASH_ON_CPU)
