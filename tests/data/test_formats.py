@@ -140,6 +140,15 @@ def test_several_fill_values_and_a_scale_in_float32_lose_no_digit(tmp_path):
     assert_array_equal(block.target[0, 0], [30001, 65535, np.nan])
 
 
+def test_a_changed_byte_in_an_uncompressed_npz_file_is_found(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.ones((4, 64, 64)), y=np.ones((4, 64, 64)))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 4] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="CRC"):
+        load(path)
+
+
 def test_a_grid_in_an_uncompressed_npz_file_is_not_read_whole(tmp_path):
     x = numbers(10, 100, 100)
     np.savez(tmp_path / "a.npz", x=x, y=np.asfortranarray(-x))

@@ -55,7 +55,7 @@ def test_the_command_starts_its_own_ranks(one_rank, tmp_path):
     overrides, reference, _ = one_rank
     result = command(*overrides, "mesh.domain=3", f"run.dir={tmp_path}", FORCE_COLOR="1", TERM="xterm")
     assert (result.returncode, result.stderr) == (0, ""), result.stderr
-    assert "(5/5/4) x 11" in result.stdout and "━" in result.stdout
+    assert "(5+5+4) x 11" in result.stdout and "━" in result.stdout
     assert_same_run(tmp_path, reference)
 
 

@@ -80,7 +80,7 @@ class Terminal:
 
 
 def describe_cut(bounds: Sequence[int]) -> str:
-    sizes = sizes_in_words(np.diff(bounds).tolist())
+    sizes = sizes_in_words(np.diff(bounds).tolist()).replace("/", "+")
     return f"({sizes})" if len(bounds) > 2 else sizes
 
 

@@ -14,7 +14,7 @@ from .hdf5 import open_hdf5
 from .matlab import open_matlab
 from .meshes import MESHES, open_mesh
 from .netcdf import open_netcdf
-from .plain import open_folder, open_npy, open_npz, open_pt
+from .plain import check_sums, open_folder, open_npy, open_npz, open_pt
 from .zarr import is_store, open_zarr
 
 READERS = {
@@ -67,6 +67,8 @@ def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
             arrays = open_zarr(path, limit) if is_store(path) else open_folder(path, limit)
         elif path.is_file() and suffix in (READERS if points else GRID_FORMATS):
             arrays = READERS[suffix](path, limit)
+            if suffix == ".npz" and not points:  # clouds are opened for each sample
+                check_sums(path)
         elif points:
             hint = " Save a surface as an unstructured grid, .vtu." if suffix == ".vtp" else ""
             raise UserError(f"cannot read {path}: the known formats for points are {', '.join(POINT_FORMATS)}.{hint}")

@@ -82,6 +82,16 @@ def open_npz(path: Path, limit: Limit) -> Arrays:
     return arrays
 
 
+def check_sums(path: Path) -> None:
+    """Read past the uncompressed members of an .npz file. That compares their checksums, which a memory map skips."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.compress_type == zipfile.ZIP_STORED:
+                with archive.open(member) as stream:
+                    while stream.read(SKIPPED_AT_ONCE):
+                        pass
+
+
 def inflate(path: Path, member: zipfile.ZipInfo, header: NpyHeader, region: Region) -> np.ndarray:
     """Read a block of a compressed member. What lies ahead of it is inflated and dropped."""
 
