@@ -115,12 +115,14 @@ class Propagator(NamedTuple):
 
     def solve(self, hints: Hints, prefer_last: bool) -> Strategy:
         """The cheapest arrangement. Ties go to a hinted cut, then to the first or last operand."""
-        leaders = [index for index, layout in enumerate(self.layouts) if layout.splits] or [0]
-        first = self.led_by(leaders[-1 if prefer_last else 0])
-        cuts = [lift(self.layouts[leader], self.inputs[leader]) for leader in leaders]
-        if first.inputs == tuple(self.layouts) and cuts.count(cuts[0]) == len(cuts):  # as in most ops
-            return first
-        plans = [first, *map(self.led_by, leaders[-2::-1] if prefer_last else leaders[1:])]
+        order = reversed(range(len(self.layouts))) if prefer_last else range(len(self.layouts))
+        leaders: dict[object, int] = {}  # one for each way to cut, since a stack may have thousands of operands
+        for index in order:
+            if (layout := self.layouts[index]).splits:
+                leaders.setdefault((layout.splits, self.inputs[index]), index)
+        plans = [self.led_by(leader) for leader in leaders.values() or [0]]
+        if len(plans) == 1 and plans[0].inputs == tuple(self.layouts):  # as in most ops
+            return plans[0]
 
         def rank(plan: Strategy) -> tuple[bool, int, bool]:
             reduced = sum(2 * out.numel for out in plan.outputs if out.partial)

@@ -174,7 +174,9 @@ def scaled_dot_product_attention(
         out = _OnKernel.apply(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
     out = out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
-    return out.clone(memory_format=torch.contiguous_format) if saves_copies else out  # like torch's, then no view
+    if saves_copies:  # like torch's result, neither this nor the detached one is a view for autograd
+        return out.clone(memory_format=torch.contiguous_format)
+    return out if tracked or not private.is_view(out) else out.detach()
 
 
 @rule(FLASH_ON_CPU)
