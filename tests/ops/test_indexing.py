@@ -351,8 +351,8 @@ def test_patterns_are_bounded():
     for shift in range(1, 13):
         x[cut_edges[0, shift:]], x[cut_edges[1, shift:]], x[edges[0].roll(shift)]
     assert len(cut_edges._value.patterns.kept) <= 2 * index_cache.MAX_COPIES + 1
-    assert len(index_cache._shelves[x._value.spec.mesh].kept) <= index_cache.MAX_PATTERNS
-    sizes = [kept.pattern.entries.numel for kept in index_cache._shelves[x._value.spec.mesh].kept]
+    assert len(index_cache._caches[x._value.spec.mesh].kept) <= index_cache.MAX_PATTERNS
+    sizes = [kept.pattern.entries.numel for kept in index_cache._caches[x._value.spec.mesh].kept]
     assert sum(sizes) <= index_cache.MAX_COPIES * max(sizes)
 
 
