@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 import itertools
+import statistics
 import time
 
 import torch
 import torch.nn.functional as F
+from domain_parallel.models import Transolver
 
 import domain_parallel as dp
 from domain_parallel.comm import transport
@@ -15,9 +17,18 @@ from domain_parallel.comm.mesh import playing
 
 
 class Silent(transport.Transport):
+    """Sends nothing. A rank receives zeros, or if it `echoes`, what it has sent."""
+
+    def __init__(self, echoes: bool = False) -> None:
+        super().__init__()
+        self.echoes = echoes
+
     def start(self, round: transport.Round) -> None:
         for _, buffer in round.receives:
-            buffer.zero_()
+            if not self.echoes:
+                buffer.zero_()
+            elif round.sends:
+                buffer.copy_(round.sends[0][1])
 
     def wait(self, round: transport.Round, handle: None) -> None:
         pass
@@ -36,6 +47,23 @@ def seconds_to_plan(ranks: int) -> float:
         start = time.process_time()
         _ops(x).sum().backward()
         return time.process_time() - start
+
+
+def cost_of_new_counts(points: int, steps: int = 21) -> float:
+    """A Transolver's step on a number of points that no step before it had, against one on a fixed number."""
+    with playing(0, (2,), ("domain",)) as mesh, transport.using(Silent(echoes=True)):
+        model = dp.parallelize(Transolver(3, 1, 3), mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def seconds(count: int) -> float:
+            x = dp.shard(torch.rand(1, count, 3), mesh, 1)
+            start = time.thread_time()
+            optimizer.zero_grad()
+            model(x, x).square().mean().backward()
+            optimizer.step()
+            return time.thread_time() - start
+
+        return statistics.median(seconds(points + 1 + step) / seconds(points) for step in range(steps))
 
 
 def objects_held(checkpoints: list[int]) -> list[int]:

@@ -199,10 +199,14 @@ def planning(works: list[str], rounds: int) -> str:
     planning.seconds_to_plan(8)  # torch's own first calls
     sizes, steps = [64, 256, 1024], [5_000, 10_000, 20_000, 30_000]
     seconds = [f"{1e3 * planning.seconds_to_plan(ranks):.0f} ms" for ranks in sizes]
+    torch.set_num_threads(1)
+    clouds = [2_000, 4_000, 20_000]
+    costs = [f"{planning.cost_of_new_counts(points):.2f}" for points in clouds]
     objects = [f"{count:,}" for count in planning.objects_held(steps)]
     return "\n\n".join(
         [
             table(["Ranks", *(f"{n:,}" for n in sizes)], [["First step", *seconds]]),
+            table(["Points", *(f"{n:,}" for n in clouds)], [["A new count against a fixed one", *costs]]),
             table(["Steps", *(f"{n:,}" for n in steps)], [["Objects alive", *objects]]),
         ]
     )
