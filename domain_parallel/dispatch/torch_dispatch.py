@@ -131,7 +131,8 @@ def _require_replayable(op: private.Op, tensor: Any, is_written: bool) -> None:
     """
     base: Any = private.base_of(tensor)
     is_rebased = is_written and base._has_reshaped_view and torch.Tag.inplace_view not in op.tags
-    if tensor.requires_grad and (is_rebased or tensor._reshapes != base._reshapes):
+    is_tracked = tensor.requires_grad and op is not torch.ops.aten.detach.default
+    if is_tracked and (is_rebased or tensor._reshapes != base._reshapes):
         raise LayoutError(
             f"{op} has no gradient for this tensor ({tensor._layout}), since one in the same memory has been "
             "transposed or reshaped in place. Use the form without an underscore, such as `x = x.t()`."

@@ -55,7 +55,7 @@ def test_auto_speeds_the_debug_mode_and_the_profile_leave_a_run_as_it_is(ranks, 
     assert any(event["name"] == "domain_parallel::wait exchange (aten.convolution_backward)" for event in events)
 
     uneven = ["mesh.speeds=[1,1,2,4]", "run.debug=true", f"run.dir={tmp_path}/uneven"]
-    assert "1/1/2/4" in (output := ranks.run(train, *words, *uneven)[0]).replace(" ", ""), output
+    assert "1+1+2+4" in (output := ranks.run(train, *words, *uneven)[0]).replace(" ", ""), output
     assert_same_run(tmp_path / "uneven", tmp_path / "auto")
     assert "that fits" in ranks.run(train, *words, "mesh.domain=auto", "mesh.memory_gb=1e-9")[0]
 
