@@ -16,6 +16,7 @@ from .._torch import patches, private
 from ..autograd import engine, functions, torch_function
 from ..comm import transport
 from ..comm.mesh import mesh_info
+from ..dispatch import saved_specs
 from ..dispatch.fallback import is_gather, report
 from ..dispatch.torch_dispatch import dispatch
 from ..errors import LayoutError, note_gather
@@ -34,7 +35,10 @@ class ShardTensor(ShardTensorBase):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return torch_function.call(func, args, kwargs or {})
+        result = torch_function.call(func, args, kwargs or {})
+        if saved_specs.state.last_op is not None:
+            saved_specs.attach()
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -153,16 +153,9 @@ def _on_one_mesh(func: private.Function, args: Args, kwargs: Kwargs, given: tupl
 
 def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     """Run one of torch's functions on arguments among which is a ShardTensor."""
-    result = _call(func, args, kwargs)
-    if saved_specs.state.last_op is not None:
-        saved_specs.attach()
-    return result
-
-
-def _call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     if private.graph_task() >= 0 and saved_specs.in_derivative():
         with saved_specs.user_code():
-            return _call(func, args, kwargs)
+            return call(func, args, kwargs)
     with private.no_subclass_torch_function():
         given = args, kwargs
         if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:

@@ -287,7 +287,9 @@ class _Local:
             pieces = self._read(values)
             if not self.idle:
                 # A kernel that reads what it has written gives a result that the cut decides.
-                pieces = [p.clone() if of.overlaps(value) else p for p, of in zip(pieces, values)]
+                for at in range(1, len(values)):
+                    if values[at].overlaps(value):
+                        pieces[at] = pieces[at].clone()
                 local_args, local_kwargs = substitute(args, kwargs, iter(pieces))
                 self.kernel(*local_args, **local_kwargs)
             value.end_write(pieces[0], self.plan.inputs[0])

@@ -103,7 +103,7 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
             if DTensor in map(type, tensors):
                 adopted = (wrap(v) if isinstance(t, DTensor) else t for t, v in zip(tensors, values, strict=True))
                 args, kwargs = substitute(args, kwargs, adopted)
-        if in_derivative := saved_specs.in_derivative():
+        if in_derivative := private.graph_task() >= 0 and saved_specs.in_derivative():
             saved_specs.check_unchanged(op, values)
         entry = _plans.get(found := (*key, in_derivative, torch.get_default_dtype()))
         if entry is None:
@@ -111,17 +111,24 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
                 _drop_oldest_plans()
             entry = _plans[found] = _entry(Call(op, args, kwargs, [value.spec for value in values], mesh), args)
         results = entry.run(args, kwargs, values)
-        if entry.hints is not NO_HINTS:
-            for result in results if type(results) in (list, tuple) else (results,):
-                new = result._value if type(result) is ShardTensorBase._public else None
-                if new and new.spec.hints is not entry.hints and new.root is None and new not in values:
-                    new.spec = with_hints(new.spec, entry.hints)
+        hints = entry.hints
+        if hints is not NO_HINTS and (
+            type(results) is not ShardTensorBase._public or results._value.spec.hints is not hints
+        ):
+            _inherit(results, hints, values)
         if tracked and torch.is_grad_enabled():
             saved_specs.record(results, entry.specs, values, entry.writes)
             for tensor, value in zip(tensors, values):
                 if (value.root or value).reshaped:
                     _require_replayable(op, tensor, entry.writes and tensor is tensors[0])
         return results
+
+
+def _inherit(results: Any, hints: Hints, operands: list[ShardStorage]) -> None:
+    """Give the operands' hints to the results that are new tensors."""
+    for result in results if type(results) in (list, tuple) else (results,):
+        if type(result) is ShardTensorBase._public and (new := result._value).root is None and new not in operands:
+            new.spec = with_hints(new.spec, hints)
 
 
 def _require_replayable(op: private.Op, tensor: Any, is_written: bool) -> None:

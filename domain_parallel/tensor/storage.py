@@ -24,7 +24,7 @@ from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..layout.hints import NO_HINTS, Hints
 from ..layout.recut import grown
-from .lazy import LazyShard, Recipe
+from .lazy import LazyShard, Memo, Recipe
 from .spec import Spec, TensorMeta, may_overlap, plain_spec, spec_of
 from .view_plan import View, viewed
 
@@ -56,7 +56,9 @@ class ShardStorage:
     def __init__(self, spec: Spec, piece: torch.Tensor | None, lazy: LazyShard | None = None) -> None:
         self.spec = spec
         self.piece: torch.Tensor = piece  # type: ignore[assignment]  # None only while the spec is deferred
-        self.lazy, self.memo = lazy, lazy and lazy.hold()
+        self.lazy = lazy
+        if lazy is not None:
+            self.memo: Memo | None = lazy.hold()
         self.version = 0
         self.keeps_layout = False  # the user chose its placements, so no write may cut what they replicate
         self.borrowed = False  # the piece is that of a tensor in the autograd graph, which a write would go behind
