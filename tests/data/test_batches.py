@@ -14,6 +14,7 @@ import xarray
 from data_files import everywhere, keys, load, numbers, weather, whole
 from harness import mesh_of
 from numpy.testing import assert_allclose, assert_array_equal
+from pool import Pool
 
 import domain_parallel as dp
 from domain_parallel.data.batches import prefetch, read_batch
@@ -166,15 +167,23 @@ def _peak_in_shares(path, history):
     examples = replace(examples, times=examples.times[:1])
     read_batch(examples, [0], slabs, compute_statistics(examples, slabs))  # loads what is imported late
     tracemalloc.start()
+    tracemalloc.clear_traces()
     read_batch(examples, [0], slabs, compute_statistics(examples, slabs))
     peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     return peak / (4 * (examples.in_channels + examples.out_channels) * np.prod(examples.grid) / 4)
+
+
+@pytest.fixture(scope="module")
+def traced_ranks():
+    """Ranks that never stop tracing: `tracemalloc.stop` crashes a thread of gloo's that is waiting for the GIL."""
+    pool = Pool(4)
+    yield pool
+    pool.close()
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize(("name", "history"), [("a.nc", 2), ("a.zarr", 0), ("a.h5", 2)])
-def test_a_ranks_memory_follows_its_share_of_a_sample(ranks, tmp_path, name, history):
+def test_a_ranks_memory_follows_its_share_of_a_sample(traced_ranks, tmp_path, name, history):
     u = np.ones((3, 4, 256, 256), "f4")
     data = xarray.Dataset({"u": (("time", "level", "lat", "lon"), u)})
     if name == "a.nc":
@@ -185,4 +194,4 @@ def test_a_ranks_memory_follows_its_share_of_a_sample(ranks, tmp_path, name, his
         with h5py.File(tmp_path / name, "w") as file:
             file["u"] = u
     # The slab in float64 is 2 shares, the model's copy 1, and the mask up to a half.
-    assert max(ranks.run(_peak_in_shares, tmp_path / name, history)) < 5
+    assert max(traced_ranks.run(_peak_in_shares, tmp_path / name, history)) < 5
