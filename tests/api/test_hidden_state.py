@@ -338,6 +338,11 @@ def test_autograd_notices_a_write_to_a_piece_that_was_asked_for_after_the_forwar
 
 
 @on_ranks
+def test_an_empty_result_of_a_split_tensor_has_its_whole_shape():
+    assert F.pad(cut_up(torch.randn(9, 1), (0,), "uneven"), (-1, 0)).full_tensor().shape == (9, 0)
+
+
+@on_ranks
 def test_a_spectrum_has_torchs_strides():
     values = torch.randn(11, 5, requires_grad=True)
     assert torch.fft.rfft2(cut_up(values, (0,), "uneven").requires_grad_()).stride() == (
