@@ -49,3 +49,11 @@ def ranks():
     pool = Pool(4)
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def traced_ranks():
+    """Ranks that never stop tracing: `tracemalloc.stop` crashes a thread of gloo's that is waiting for the GIL."""
+    pool = Pool(4)
+    yield pool
+    pool.close()

@@ -140,10 +140,14 @@ def _require_replayable(op: private.Op, tensor: Any, is_written: bool) -> None:
     is_rebased = is_written and base._has_reshaped_view and torch.Tag.inplace_view not in op.tags
     is_tracked = tensor.requires_grad and op is not torch.ops.aten.detach.default
     if is_tracked and (is_rebased or tensor._reshapes != base._reshapes):
-        raise LayoutError(
-            f"{op} has no gradient for this tensor ({tensor._layout}), since one in the same memory has been "
-            "transposed or reshaped in place. Use the form without an underscore, such as `x = x.t()`."
-        )
+        raise _reshaped_in_place(f"{op} has no gradient for this tensor ({tensor._layout})")
+
+
+def _reshaped_in_place(problem: str) -> LayoutError:
+    return LayoutError(
+        f"{problem}. A tensor in the same memory has been transposed or reshaped in place. "
+        "Use the form without an underscore, such as `x = x.t()`."
+    )
 
 
 def _drop_oldest_plans() -> None:
@@ -185,8 +189,11 @@ def _plan(call: Call, args: Args) -> OpPlan:
     require_one_device(op, call.specs)
     try:
         return rule(call, *call.args, **call.kwargs) or fallback(call)
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:
+        if op.is_view and getattr(args[0], "_reshapes", 0) and args[0].requires_grad:  # autograd replays older views
+            raise _reshaped_in_place(f"{op} fails on this tensor ({call.specs[0].layout}): {error}") from None
         # Some meta kernels are missing, or refuse empty tensors that real kernels take: let the real one decide.
-        if op.is_view or not (isinstance(error, NotImplementedError) or 0 in call.specs[0].shape):
+        is_lacking = isinstance(error, NotImplementedError) or 0 in call.specs[0].shape
+        if op.is_view or isinstance(error, IndexError) or not is_lacking:
             raise
         return fallback(call)

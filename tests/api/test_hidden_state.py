@@ -324,6 +324,11 @@ def test_a_view_whose_base_was_transposed_in_place_has_no_wrong_gradient():
     view = (x * 2)[:]
     with pytest.raises(dp.LayoutError, match="transposed or reshaped in place"):
         view.t_()[0].mul_(3)
+    base = x * 2
+    flat = base.view(36)
+    base.t_()
+    with pytest.raises(dp.LayoutError, match="transposed or reshaped in place"):
+        flat.sum()
     y[1].sum().backward()
     assert_same(x.grad, torch.zeros_like(values).index_fill(1, torch.tensor(1), 2))
 

@@ -14,7 +14,6 @@ import xarray
 from data_files import everywhere, keys, load, numbers, weather, whole
 from harness import mesh_of
 from numpy.testing import assert_allclose, assert_array_equal
-from pool import Pool
 
 import domain_parallel as dp
 from domain_parallel.data.batches import prefetch, read_batch
@@ -171,14 +170,6 @@ def _peak_in_shares(path, history):
     read_batch(examples, [0], slabs, compute_statistics(examples, slabs))
     peak = tracemalloc.get_traced_memory()[1]
     return peak / (4 * (examples.in_channels + examples.out_channels) * np.prod(examples.grid) / 4)
-
-
-@pytest.fixture(scope="module")
-def traced_ranks():
-    """Ranks that never stop tracing: `tracemalloc.stop` crashes a thread of gloo's that is waiting for the GIL."""
-    pool = Pool(4)
-    yield pool
-    pool.close()
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -150,14 +150,14 @@ def _peak_in_samples(output):
     slab = np.ones((1, 1, *(part.stop - part.start for part in slabs.region(examples.grid))), "f4")
     with PredictionWriter(output, examples, slabs) as writer:
         tracemalloc.start()
+        tracemalloc.clear_traces()
         writer.write([0], slab)
         peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
     return peak / (4 * np.prod(examples.grid))
 
 
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
-def test_no_rank_holds_a_whole_sample(ranks, tmp_path, name):
-    peaks = ranks.run(_peak_in_samples, tmp_path / name)
+def test_no_rank_holds_a_whole_sample(traced_ranks, tmp_path, name):
+    peaks = traced_ranks.run(_peak_in_samples, tmp_path / name)
     assert max(peaks) < (0.3 if name == "a.nc" else 0.9)  # one slab of four, and the chunks that zarr has in flight
     assert (xarray.load_dataset(tmp_path / name, engine="zarr" if name == "a.zarr" else None).y == 1).all()
