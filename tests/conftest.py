@@ -52,6 +52,14 @@ def ranks():
 
 
 @pytest.fixture(scope="session")
+def nine_ranks():
+    """Enough for a 3 x 3 mesh, and for the paths that begin beyond eight ranks."""
+    pool = Pool(9, seconds=300)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
 def traced_ranks():
     """Ranks that never stop tracing: `tracemalloc.stop` crashes a thread of gloo's that is waiting for the GIL."""
     pool = Pool(4)
