@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,27 @@ import torch
 from ._torch import private
 
 BYTES_OF_MEMORY_PER_ELEMENT = 1024  # a block of int64 then takes 1/128 of the device's memory
+
+_played_memory: list[int] = []  # during a dry run for a GPU: the bytes that it has
+
+
+@contextlib.contextmanager
+def playing_gpu(memory: int) -> Iterator[None]:
+    """Make rules choose as they would on a GPU of so many bytes, though the tensors of a dry run report the CPU."""
+    _played_memory.append(memory)
+    try:
+        yield
+    finally:
+        _played_memory.pop()
+
+
+def is_played_gpu() -> bool:
+    return bool(_played_memory)
+
+
+def is_cpu(device: torch.device) -> bool:
+    """Whether to take the CPU's method. Rules ask this and not the tensor, so that `explain` can play a GPU."""
+    return device.type == "cpu" and not _played_memory
 
 
 @functools.cache
@@ -24,13 +46,17 @@ def block_size(device: torch.device, on_cpu: int) -> int:
 
     A CPU wants them in its cache. An accelerator pays for each launch instead, and can spare a share of its memory.
     """
+    if _played_memory:
+        return max(1, _played_memory[-1] // BYTES_OF_MEMORY_PER_ELEMENT)
     return on_cpu if device.type == "cpu" else _share_of_memory(device)
 
 
 def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device multiplies half-precision matrices into a float32 one, so that they need no wider copies."""
-    if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
+    if dtype not in (torch.float16, torch.bfloat16):
         return False
+    if device.type != "cuda":
+        return is_played_gpu()
     return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -42,7 +68,7 @@ def _kept_table(values: tuple[Any, ...], dtype: torch.dtype, device: torch.devic
 
 def table_on(device: torch.device, values: tuple[Any, ...], dtype: torch.dtype) -> torch.Tensor:
     """A few numbers as a tensor that must not be written. An accelerator keeps it, so a steady step copies nothing."""
-    if device.type == "cpu":
+    if is_cpu(device):
         return torch.tensor(values, dtype=dtype, device=device)
     return _kept_table(values, dtype, device)
 

@@ -41,8 +41,8 @@ def is_tracing() -> bool:
 
 
 def outside_tracing() -> contextlib.AbstractContextManager[Any]:
-    """For making tensors that a cache keeps."""
-    return _disable_current_modes() if is_tracing() else contextlib.nullcontext()
+    """For making plans, and tensors that a cache keeps: no compiler or dry run takes that for part of a step."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
 # Tensors

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..devices import is_cpu
 from ..ops.attention.neighborhood import attend
 
 
@@ -66,7 +67,7 @@ def neighborhood_attention(
         return v + (q * k).sum(-1, keepdim=True)
     scale, width = q.shape[-1] ** -0.5 if scale is None else float(scale), v.shape[-1]
     common = max(q.shape[-1], width)
-    common += 0 if device == "cpu" else -common % 8  # the kernels take one width, which on a GPU is aligned
+    common += 0 if is_cpu(q.device) else -common % 8  # the kernels take one width, which on a GPU is aligned
     q, k, v = (t if t.shape[-1] == common else F.pad(t, (0, common - t.shape[-1])) for t in (q, k, v))
     out, _ = attend(q, k, v, sizes, dilations, wraps, scale)
     return out if width == common else out[..., :width]

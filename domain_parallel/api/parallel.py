@@ -21,6 +21,7 @@ from ..autograd.factories import Factories
 from ..autograd.grad_reducer import Replicas, reduction_of, reductions
 from ..comm import collectives
 from ..comm.mesh import MeshInfo, mesh_info
+from ..devices import is_cpu
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..tensor.base import ShardTensorBase
@@ -156,7 +157,7 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
 
 def _keep_equal(module: nn.Module, mesh: MeshInfo) -> None:
     """On GPUs, average even those gradients of the plain parameters that each rank computes for itself."""
-    if mesh.device.type != "cpu" and len(mesh.ranks) > 1:
+    if not is_cpu(mesh.device) and len(mesh.ranks) > 1:
         for tensor in _plain_state(module).values():
             if isinstance(tensor, nn.Parameter):
                 reduction_of(tensor).equal_over = mesh

@@ -19,6 +19,7 @@ from .._torch import private
 from .._torch.private import Node
 from ..callsite import is_ours
 from ..comm.mesh import MeshInfo, any_meshes
+from ..devices import is_cpu
 from ..dispatch import saved_specs
 from ..tensor.base import ShardTensorBase
 from ..tensor.partial import reduce_partials
@@ -174,7 +175,7 @@ def run_backward(
     with reducer, contextlib.ExitStack() as stack:
         _guard(nodes, mesh, stack)
         with torch.set_grad_enabled(create_graph):
-            drifting = _drifting(nodes, reducer) if reducer.is_collective and mesh.device.type != "cpu" else []
+            drifting = _drifting(nodes, reducer) if reducer.is_collective and not is_cpu(mesh.device) else []
         for node in drifting:
             stack.enter_context(node.register_prehook(functools.partial(reduce_hook, private.leaf_of(node))))
         if reducer.may_wait and nodes:  # queued first, so that the callbacks of others find the gradients in place

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._torch import private
 from ..comm.collectives import Pending, start_all_reduce
 from ..comm.mesh import MeshInfo
+from ..devices import is_cpu
 from ..dispatch import saved_specs
 from ..layout.cut import Axes
 from ..tensor.base import ShardTensorBase, value_of, wrap_piece
@@ -127,7 +128,8 @@ class GradReducer:
         A GPU's kernels add by atomics, and are chosen by timing, so those ranks' results differ in their last bits.
         An optimizer amplifies that, and their copies of the parameter would drift apart.
         """
-        return not leaf.is_cpu and not torch.is_grad_enabled() and reductions.get(leaf, _NOTHING).equal_over is not None
+        is_kept_equal = reductions.get(leaf, _NOTHING).equal_over is not None
+        return is_kept_equal and not is_cpu(leaf.device) and not torch.is_grad_enabled()
 
     def reduce(self, leaf: Tensor, grad: Tensor | None) -> Tensor | None:
         """A contribution to a plain leaf's gradient as a complete plain tensor, or None if it went into a bucket."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..devices import is_cpu
 from ..layout.cut import Axes, Coordinate, along
 from .mesh import MeshInfo
 from .transport import ALL, Exchange, Round, Work, as_bytes
@@ -181,7 +182,7 @@ def start_all_reduce(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes, reduction
     if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
         return tensor.clone
     size, dtype = len(_peers(mesh, axes)), tensor.dtype
-    if (size == 2 and tensor.is_cpu) or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
+    if (size == 2 and is_cpu(tensor.device)) or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
         shares = _start_direct_gather(mesh, tensor, axes)
         return lambda: fold(list(shares().values()), reduction)
     if reduction != "sum" or not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):

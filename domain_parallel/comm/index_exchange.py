@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch.types import Number
 
-from ..devices import block_size
+from ..devices import block_size, is_cpu
 from ..layout.cut import Coordinate, Layout, along
 from .collectives import ByPeer, all_gather, identity, start_all_to_all_v
 from .mesh import MeshInfo
@@ -150,7 +150,7 @@ class IndexExchange:
             for entries, slots in link.steps(data, dim):
                 _combine(parcels[peer], dim, slots, data.index_select(dim, entries), reduction)
         finish = self._send_back(parcels, data, dim)
-        if rows.numel() and data.numel() and not data.is_cpu and self.links:  # atomics would contend for row 0
+        if rows.numel() and data.numel() and not is_cpu(data.device) and self.links:  # atomics contend for row 0
             for entries, own in self._own_link.steps(data, dim):
                 _combine(rows, dim, own, data.index_select(dim, entries), reduction, alpha)
         elif rows.numel() and data.numel():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._torch import private
+from ..devices import is_cpu
 from ..layout.cut import Box, Coordinate, Layout, Runs, Shape
 from ..layout.transfer import Overlap, Wants, plan_cross_mesh, plan_transfer
 from .mesh import MeshInfo, this_rank
@@ -32,7 +33,7 @@ def indices(runs: Runs, device: torch.device) -> torch.Tensor:
     """The indices in `runs`, as a tensor that must not be written. A steady step copies none from the host."""
     if len(runs) == 1:
         return torch.arange(runs[0].start, runs[0].stop, device=device)
-    return _indices_on_host(runs) if device.type == "cpu" else _kept_indices(runs, device)
+    return _indices_on_host(runs) if is_cpu(device) else _kept_indices(runs, device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,6 +13,7 @@ from ..autograd.torch_function import override
 from ..comm.collectives import accumulating
 from ..comm.mesh import MeshInfo
 from ..comm.redistribute import indices
+from ..devices import is_cpu
 from ..dispatch.registry import Call
 from ..layout.cut import Layout, Shape
 from ..layout.propagation import Labels
@@ -48,7 +49,7 @@ def summing(tensor: torch.Tensor) -> torch.dtype:
 
     In bfloat16 no share can overflow, and a GPU would pay for the last bits with twice the time.
     """
-    return accumulating(tensor.dtype) if tensor.is_cpu or tensor.dtype == torch.float16 else tensor.dtype
+    return accumulating(tensor.dtype) if is_cpu(tensor.device) or tensor.dtype == torch.float16 else tensor.dtype
 
 
 def cast(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -125,7 +126,7 @@ def require(condition: torch.Tensor, mesh: MeshInfo, error: Exception) -> None:
     if mesh.outside:
         return
     holds = whole_of(condition.all(), mesh)
-    if holds.is_cpu:
+    if is_cpu(holds.device):
         if not bool(holds):
             raise error
         return

@@ -17,6 +17,7 @@ from torch import Tensor
 from .._torch import private
 from ..comm.halo import Halo
 from ..comm.mesh import MeshInfo
+from ..devices import is_cpu
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Shape, Split
@@ -58,7 +59,7 @@ def _reframed(block: Tensor, frame: Frame, to: Frame) -> Tensor:
 
 def _convolve(block: Tensor, weight: Tensor, bias: Tensor | None, options: _Options) -> Tensor:
     stride, padding, dilation, transposed, _, groups = options
-    if not transposed and private.overlooks_onednn(block, weight):
+    if not transposed and is_cpu(block.device) and private.overlooks_onednn(block, weight):
         return aten.mkldnn_convolution(block.contiguous(), weight.contiguous(), bias, padding, stride, dilation, groups)
     return aten.convolution.default(block, weight, bias, *options)
 
@@ -70,7 +71,7 @@ def _convolve_back(grad: Tensor, block: Tensor, weight: Tensor, options: _Option
         if wanted[0]:
             grads[0] = _convolve_back(grad, block, weight.to(block.dtype), options, True, False, False)[0]
         return tuple(grads)
-    if not options.transposed and private.overlooks_onednn(block, weight):
+    if not options.transposed and is_cpu(block.device) and private.overlooks_onednn(block, weight):
         block, weight = block.to_mkldnn(), weight.contiguous()
     return aten.convolution_backward.default(grad, block, weight, [grad.shape[1]], *options, wanted)
 

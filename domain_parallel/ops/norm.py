@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..autograd.torch_function import override
+from ..devices import is_cpu
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
@@ -27,7 +28,7 @@ Steps = Callable[..., Results]
 
 def _kernel(call: Call) -> Steps | None:
     """On the CPU, the op on half types in float32: devices differ in the dtype of the statistics that they save."""
-    if call.specs[0].form.device.type != "cpu" or all(accumulating(s.dtype) == s.dtype for s in call.specs):
+    if not is_cpu(call.specs[0].form.device) or all(accumulating(s.dtype) == s.dtype for s in call.specs):
         return None
     return lambda *args: call.op(*in_float32(args))
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from ..._torch import private
+from ...devices import is_cpu, is_played_gpu
 from ...layout.ring_schedule import HEADS, TOKENS
 from ..common import aten
 
@@ -126,7 +127,7 @@ def is_fused_in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     alike = 1 if grouped else 2  # of the dims of batch and heads
     if any(t.ndim != 4 or t.shape[:alike] != q.shape[:alike] or t.stride(-1) != 1 for t in (q, k, v)):
         return False
-    if q.device.type == "cpu":
+    if is_cpu(q.device):
         takes_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
         return takes_mask and not dropout and q.shape[-1] == v.shape[-1]
     if grouped and (mask is not None or q.dtype == torch.float32):
@@ -147,6 +148,8 @@ def kernel_for(q: Tensor, k: Tensor, masked: bool, causal: bool) -> Kernel | Non
     Where torch would raise, because `sdpa_kernel` leaves it nothing that fits, this is the memory-efficient kernel.
     """
     flags, width = torch.backends.cuda, q.shape[-1]
+    if is_played_gpu():  # there is no device to ask
+        return FLASH if q.itemsize == 2 and not masked else EFFICIENT
     with private.no_torch_function():
         row = torch.empty(width, dtype=q.dtype, device=q.device, requires_grad=q.requires_grad or k.requires_grad)
         q, k = row.expand(q.shape), row.expand(k.shape)

@@ -13,6 +13,7 @@ from ..._torch import private
 from ...autograd.first_order import without_derivative
 from ...autograd.functions import to_plain
 from ...autograd.torch_function import override
+from ...devices import is_cpu
 from ...dispatch.plans import decomposed
 from ...dispatch.registry import Call, OpPlan, rule
 from ...layout.ring_schedule import HEADS, TOKENS, WIDTH
@@ -82,7 +83,7 @@ def _result_form(q: TensorMeta, kernel: Kernel) -> TensorMeta:
     """The result's metadata, with the strides that torch's kernel gives, on which a model's next `view` may rely."""
     if kernel in (FLASH, CUDNN):
         return copy_form(q)
-    if q.device.type == "cpu" or q.dtype == torch.float64:  # torch takes the unfused form
+    if is_cpu(q.device) or q.dtype == torch.float64:  # torch takes the unfused form
         return TensorMeta.contiguous(q.shape, q.dtype, q.device)
     batch, heads, tokens, width = q.shape
     return TensorMeta(q.shape, (tokens * heads * width, width, heads * width, 1), 0, q.dtype, q.device)
@@ -154,7 +155,7 @@ def scaled_dot_product_attention(
     batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     factor, width = q.shape[-1] ** -0.5 if scale is None else scale, v.shape[-1]
     common = max(q.shape[-1], width)
-    common += 0 if device == "cpu" else -common % ALIGNMENT
+    common += 0 if is_cpu(q.device) else -common % ALIGNMENT
     q, k, v = (t if t.shape[-1] == common else F.pad(t, (0, common - t.shape[-1])) for t in (q, k, v))
     q, k, v = (_in_four_dims(tensor, batch) for tensor in (q, k, v))
     learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
@@ -162,11 +163,11 @@ def scaled_dot_product_attention(
         mask.expand(*batch, q.shape[TOKENS], k.shape[TOKENS])  # raises unless it broadcasts
         mask = _in_four_dims(mask.to(q.dtype) if learns_mask else unexpanded(mask), batch, broadcasts=True)
 
-    kernel = ON_CPU if device == "cpu" else kernel_for(q, k, mask is not None, is_causal)
+    kernel = ON_CPU if is_cpu(q.device) else kernel_for(q, k, mask is not None, is_causal)
     if kernel is None:
         return unfused()
     has_wider_mask = mask is not None and mask.dtype not in (torch.bool, q.dtype) and mask.itemsize > q.itemsize
-    if dropout_p or learns_mask or (device != "cpu" and (has_wider_mask or not has_fused_kernels(q))):
+    if dropout_p or learns_mask or (not is_cpu(q.device) and (has_wider_mask or not has_fused_kernels(q))):
         kernel = Scores(dropout_p, draw_key(q.device) if dropout_p else 0, learns_mask)
     if kernel is ON_CPU:
         out = FLASH_ON_CPU(q, k, v, 0.0, is_causal, attn_mask=mask, scale=factor)[0]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ...comm.redistribute import indices
-from ...devices import block_size
+from ...devices import block_size, is_cpu
 from ...layout.neighborhoods import Neighborhood
 from ..common import accumulating
 from .kernels import EFFICIENT, ON_CPU, Kernel, has_fused_kernels
@@ -102,7 +102,7 @@ class TiledAttention:
 
     @staticmethod
     def _kernel(q: Tensor) -> Kernel:
-        if q.device.type == "cpu":
+        if is_cpu(q.device):
             return ON_CPU
         return EFFICIENT if has_fused_kernels(q) else Scores()
 
