@@ -70,13 +70,17 @@ def this_machine() -> dp.Hardware:
         latency=seconds(exchange(torch.ones(1)), 200),
         flops=2 * 512**3 / seconds(lambda: square @ square, 20),
         memory_bandwidth=2 * long.nbytes / seconds(long.neg, 20),
-        launch=seconds(tiny.neg, 200) / 2,  # the op, and its kernel
+        launch=(plain := seconds(torch.ones(1).neg, 200)),
+        plain_op=seconds(torch.ones(1).squeeze, 200),
+        sharded_op=seconds(tiny.neg, 200) - plain,
+        shortest_kernel=0,
     )
 
 
 def predicted(name: str, ranks: int, machine: dp.Hardware) -> float:
     x = torch.empty(SAMPLE, device="meta")
-    return dp.explain(SMALL[name](), x, domain=ranks, optimizer=None, hardware=machine, ranks=[0], quiet=True).seconds
+    options = {"optimizer": None, "hardware": machine, "device": "cpu", "ranks": [0], "quiet": True}
+    return dp.explain(SMALL[name](), x, domain=ranks, **options).seconds
 
 
 def against_measurements() -> str:

@@ -16,7 +16,7 @@ from ..layout.balance import balanced_sizes
 from ..layout.cut import Split, bounds_of, even_sizes
 from ..runtime import job
 from .dry_run import Play, Stage, play_rank
-from .explain import Optimizer, adamw, fullest, mean_square, stage_of
+from .explain import Optimizer, adamw, fullest, mean_square, played_device, stage_of
 from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, domain_of, usual_dims
 from .text import size_text, table_text, time_text
@@ -108,12 +108,13 @@ def _stride(play: Play, option: Option) -> int:
     return max(strides)
 
 
-def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware) -> Option:
+def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware, device: str) -> Option:
     sizes = [even_sizes(batch, option.data), *option.sizes]
     splits = tuple(Split((axis,), axis, bounds_of(cut)) for axis, cut in enumerate(sizes))
     try:
         axes, stage = stager(option)
-        play = play_rank(stage, axes, fullest(list(map(len, sizes)), Counter({splits: 1}), within=0.02), hardware)
+        rank = fullest(list(map(len, sizes)), Counter({splits: 1}), hardware.node_size, within=0.02)
+        play = play_rank(stage, axes, rank, hardware, device)
     except (LayoutError, UserError) as error:
         return option._replace(error=str(error))
     return option._replace(
@@ -128,6 +129,7 @@ def rank_options(
     ranks: int,
     data: int | None,
     hardware: Hardware,
+    device: str,
     together: bool = False,
 ) -> Ranking:
     """Play and rank the meshes that could cut `dims`. With `together`, all ranks call this, and share the work."""
@@ -139,7 +141,7 @@ def rank_options(
 
     def tried(options: list[Option]) -> list[Option]:
         share = options[job.rank() :: job.size()] if together else options
-        done = [_tried(option, stager, batch, hardware) for option in share]
+        done = [_tried(option, stager, batch, hardware, device) for option in share]
         return list(itertools.chain(*job.collect(done))) if together else done
 
     if not (leaders := Ranking(options := tried(options), hardware).leaders[:REFINED]):
@@ -158,6 +160,7 @@ def choose_mesh(
     kwargs: Mapping[str, Any] | None = None,
     loss: Callable[[Any], Tensor] = mean_square,
     optimizer: Optimizer | None = adamw,
+    device: str | None = None,
     quiet: bool = False,
 ) -> Ranking:
     """Explain the model on the meshes of `ranks` ranks, print them, and return those that fit, the quickest first.
@@ -166,14 +169,15 @@ def choose_mesh(
     dim: the dims of the largest input that may be cut. By default those of its grid.
     """
     module, (ranks, _) = as_module(model), domain_of([ranks, data or 1])
-    shape = Inputs(inputs, kwargs, 1, 1, dim, None).largest.shape
+    whole = Inputs(inputs, kwargs, 1, 1, dim, None)
+    shape, device = whole.largest.shape, played_device(device, whole)
     dims = usual_dims(shape, max(1, len(shape) - 2)) if dim is None else [dim] if isinstance(dim, int) else dim
 
     def stager(option: Option) -> tuple[dict[str, int], Stage]:
         given = Inputs(inputs, kwargs, option.domain, option.data, option.dim, option.sizes)
         return mesh_axes(option.domain, option.data), stage_of(module, given, loss, optimizer, None)
 
-    ranking = rank_options(stager, shape, [d % len(shape) for d in dims], ranks, data, hardware or Hardware())
+    ranking = rank_options(stager, shape, [d % len(shape) for d in dims], ranks, data, hardware or Hardware(), device)
     if not quiet and job.rank() == 0:
         print(ranking)
     return ranking

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import errors
+from .. import devices, errors
 from .._torch import private
 from ..autograd.grad_reducer import REDUCES
 from ..callsite import CallSite, call_site
@@ -29,36 +29,66 @@ from ..tensor.spec import Spec, TensorMeta
 from ..tensor.storage import ShardStorage
 from . import fake_tensor
 from .hardware import Hardware
+from .timeline import Reading, Timeline
 
 # What is not a module has a name that no module can have.
 BEFORE, LOSS, GRADIENTS, UPDATE = ".before", ".loss", ".parameter gradients", ".update"
 LONG_OP = 256  # kernels
+MOST_MEMORY = 1 << 50  # stands for a device without a limit
+ECHOED = "exchange", "all_gather", "all_reduce"
 
 # Makes the model and its inputs on a mesh, with fake tensors. Returns the model and a function that takes one step.
 Stage = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], Any]]]
 
 
-@dataclass
-class Account:
-    """One module's own part, without that of its children."""
+class Counts(NamedTuple):
+    bytes: int = 0  # sent
+    messages: int = 0
+    received: int = 0  # bytes
+    launches: int = 0
+
+
+@dataclass(kw_only=True)
+class Tally:
+    """`Counts` that are added to."""
 
     bytes: int = 0
     messages: int = 0
+    received: int = 0
+    launches: int = 0
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.bytes, self.messages, self.received, self.launches)
+
+    def add(self, counts: Counts) -> None:
+        self.bytes += counts.bytes
+        self.messages += counts.messages
+        self.received += counts.received
+        self.launches += counts.launches
+
+
+@dataclass
+class Account(Tally):
+    """One module's own part, without that of its children."""
+
     kept: int = 0  # bytes that its forward pass leaves for the backward pass
     output: Spec | None = None  # the largest
 
 
 @dataclass
-class Play:
+class Play(Tally):
     """What one rank does in a step."""
 
     rank: int
-    bytes: int = 0  # sent
-    messages: int = 0
+    device: str = "cuda"  # whose kernels and choices were played
+    network_bytes: int = 0  # that pass through its link to other nodes, with what collectives pass on
     resting_bytes: int = 0  # held between steps: weights, optimizer state and inputs
     peak_bytes: int = 0  # those included
     seconds: float = 0  # predicted
-    waiting_seconds: float = 0
+    host_seconds: float = 0
+    device_seconds: float = 0
+    waiting_seconds: float = 0  # the part of the device's time in which it waits for messages
     accounts: dict[str, Account] = field(default_factory=lambda: defaultdict(Account), repr=False)
     gathers: list[tuple[str, errors.Gather]] = field(default_factory=list, repr=False)  # each with its module
     by_op: Counter[str] = field(default_factory=Counter, repr=False)  # bytes sent
@@ -73,7 +103,8 @@ class _Repeat(NamedTuple):
 
     results: list[tuple[Spec, TensorMeta] | None]
     tree: Any
-    totals: tuple[int, int, float, float]
+    counts: Counts
+    work: Reading
     transient: int
 
 
@@ -83,10 +114,11 @@ def _specs(tree: Any) -> list[Spec]:
 
 
 class _DryRun(private.TorchDispatchMode, transport.Transport):
-    def __init__(self, rank: int, hardware: Hardware) -> None:
+    def __init__(self, rank: int, hardware: Hardware, device: str) -> None:
         super().__init__()
-        self.play, self.hardware, self.kernels = Play(rank), hardware, fake_tensor.Kernels(self._charge)
-        self._stepping, self._phase, self._op, self._link_free = False, BEFORE, "", 0.0
+        self.play, self.hardware, self.kernels = Play(rank, device), hardware, fake_tensor.Kernels(self._charge)
+        self.timeline = Timeline(hardware, rank, device != "cpu")
+        self._stepping, self._phase, self._op = False, BEFORE, ""
         self._modules: list[str] = []
         self._marks: list[tuple[int, str]] = [(0, LOSS)]  # from this autograd number on, nodes are that module's
         self._lines: dict[int, CallSite] = {}
@@ -127,9 +159,15 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
             return GRADIENTS
         return self._marks[bisect.bisect(self._marks, private.node_number(node), key=lambda mark: mark[0]) - 1][1]
 
-    def _charge(self, flops: int, touched: int) -> str:
-        self.play.seconds += self.hardware.kernel_seconds(flops, touched)
-        return self._owner()
+    def _charge(self, cost: fake_tensor.Cost | None) -> str:
+        owner = self._owner()
+        if cost is None:
+            self.timeline.on_host(self.hardware.plain_op)
+        else:
+            self.timeline.kernel(*cost)
+            self.play.launches += 1
+            self.play.accounts[owner].launches += 1
+        return owner
 
     def _where(self) -> CallSite:
         """In the backward pass, the line of the forward op."""
@@ -141,30 +179,26 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
 
     # Messages
 
-    def _count(self, nbytes: int, messages: int) -> None:
-        for account in (self.play, self.play.accounts[self._owner()]):
-            account.bytes += nbytes
-            account.messages += messages
-        if nbytes:
+    def _count(self, counts: Counts) -> None:
+        self.play.add(counts)
+        self.play.accounts[self._owner()].add(counts)
+        if counts.bytes:
             is_bucket = not self._op and self._owner() == GRADIENTS
-            self.play.by_op[GRADIENTS[1:] if is_bucket else self._op or call_site().op] += nbytes
+            self.play.by_op[GRADIENTS[1:] if is_bucket else self._op or call_site().op] += counts.bytes
 
     def start(self, round: transport.Round) -> float:
         """While the model is set up, all ranks are taken to say what this one says."""
         for _, buffer in round.receives:
             if self._stepping:
                 self.kernels.forget(buffer)
-            elif round.sends and buffer is not round.sends[0][1]:
+            elif round.sends and buffer is not round.sends[0][1] and round.kind in ECHOED:
                 buffer.copy_(round.sends[0][1])
-        self._count(sum(tensor.nbytes for _, tensor in round.sends), len(round.sends))
-        self.play.seconds += self.hardware.launch * max(len(round.sends), len(round.receives))
-        busy, delay = self.hardware.link_seconds(round)
-        self._link_free = max(self._link_free, self.play.seconds) + busy
-        return self._link_free + delay
+        sent, received = (sum(tensor.nbytes for _, tensor in side) for side in (round.sends, round.receives))
+        self._count(Counts(sent, len(round.sends), received, launches=1))  # NCCL runs a batch as one kernel
+        return self.timeline.start(round)
 
     def wait(self, round: transport.Round, handle: float) -> None:
-        self.play.waiting_seconds += max(0, handle - self.play.seconds)
-        self.play.seconds = max(handle, self.play.seconds)
+        self.timeline.wait(handle)
 
     # Ops
 
@@ -191,7 +225,8 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
 
     def _sharded(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], scalars: Any) -> Any:
         run = functools.partial(ShardTensorBase._public.__torch_dispatch__, func, (), args, kwargs)
-        self._charge(0, 0)
+        self.timeline.on_host(self.hardware.sharded_op)
+        self._owner()  # which notes what the forward pass has kept, before this op frees any of it
         if self._op:
             return run()
         if private.graph_task() < 0:
@@ -228,9 +263,6 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
         except RuntimeError:  # its shape depends on them too
             return None
 
-    def _totals(self) -> tuple[int, int, float, float]:
-        return self.play.bytes, self.play.messages, self.play.seconds, self.play.waiting_seconds
-
     def _run_or_repeat(self, func: Any, run: Callable[[], Any], tensors: list[torch.Tensor], scalars: Any) -> Any:
         """Ring attention on 1,024 ranks has 1,023 steps in each block. They are played for the first block only."""
         values = [tensor._value.fresh() for tensor in tensors if isinstance(tensor, ShardTensorBase)]
@@ -248,7 +280,7 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 saved_specs.record(results, specs, values, False)
             return results
-        before, count, gathers = self._totals(), kernels.count, len(self.play.gathers)
+        before, clocks, count, gathers = self.play.counts, self.timeline.read(), kernels.count, len(self.play.gathers)
         live, peak, kernels.peak = kernels.live, kernels.peak, kernels.live
         results = run()
         transient, kernels.peak = kernels.peak - live, max(peak, kernels.peak)
@@ -258,18 +290,16 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
         made = [leaf._value for leaf in leaves if isinstance(leaf, ShardTensorBase)]
         are_plain = len(made) == sum(leaf is not None for leaf in leaves)
         if are_plain and all(v.root is None and v.lazy is None and v.spec.ndim for v in made):
-            totals: Any = tuple(after - earlier for after, earlier in zip(self._totals(), before, strict=True))
+            counts = Counts(*(after - earlier for after, earlier in zip(self.play.counts, before, strict=True)))
             outline = [
                 None if leaf is None else (leaf._value.spec, TensorMeta.of(leaf._value.piece)) for leaf in leaves
             ]
-            self._repeats[key] = _Repeat(outline, tree, totals, transient)
+            self._repeats[key] = _Repeat(outline, tree, counts, self.timeline.read().since(clocks), transient)
         return results
 
     def _repeat(self, repeat: _Repeat) -> Any:
-        nbytes, messages, seconds, waiting = repeat.totals
-        self._count(nbytes, messages)
-        self.play.seconds += seconds
-        self.play.waiting_seconds += waiting
+        self._count(repeat.counts)
+        self.timeline.repeat(repeat.work)
         self.kernels.peak = max(self.kernels.peak, self.kernels.live + repeat.transient)
         owner = self._owner()
         leaves = [
@@ -278,11 +308,14 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
         return private.pytree.tree_unflatten(leaves, repeat.tree)
 
     def step(self, step: Callable[[], Any]) -> Play:
-        self.play = play = Play(self.play.rank, resting_bytes=self.kernels.live)
-        self._stepping, self._phase, self._link_free, self.kernels.peak = True, BEFORE, 0, self.kernels.live
+        self.play = play = Play(self.play.rank, self.play.device, resting_bytes=self.kernels.live)
+        self.timeline = clocks = Timeline(self.hardware, play.rank, self.timeline.is_gpu)
+        self._stepping, self._phase, self.kernels.peak = True, BEFORE, self.kernels.live
         fake_tensor.guesses.clear()
         step()
         play.peak_bytes, play.guesses, play.accounts = self.kernels.peak, list(fake_tensor.guesses), dict(play.accounts)
+        play.seconds, play.host_seconds, play.device_seconds = clocks.seconds, clocks.host, clocks.device
+        play.waiting_seconds, play.network_bytes = clocks.waiting, round(clocks.network_bytes)
         return play
 
 
@@ -300,11 +333,13 @@ def _apart(dry_run: _DryRun) -> Iterator[None]:
         stack.enter_context(transport.using(dry_run))
         stack.enter_context(errors.listening(dry_run.gathered))
         stack.enter_context(dry_run.kernels.guarding_reads())
+        if dry_run.timeline.is_gpu:
+            stack.enter_context(devices.playing_gpu(int(min(dry_run.hardware.memory, MOST_MEMORY))))
         yield
 
 
-def play_rank(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware) -> Play:
-    dry_run = _DryRun(rank, hardware)
+def play_rank(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware, device: str) -> Play:
+    dry_run = _DryRun(rank, hardware, device)
     with _apart(dry_run), playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
         mesh_info(mesh)
         with dry_run:

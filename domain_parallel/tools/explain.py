@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
 from ..api.parallel import parallelize
+from ..comm.mesh import known_meshes
 from ..errors import LayoutError
 from ..layout.cut import Split
 from ..runtime import job
@@ -97,24 +98,43 @@ def stage_of(
     return stage
 
 
-def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]], within: float = 1e-9) -> int:
-    """The rank that holds most of all tensors so cut. Of those `within` a share of it, one with most neighbours."""
+def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]], per_node: int, within: float = 1e-9) -> int:
+    """The rank that holds most of all tensors so cut.
+
+    Of those `within` a share of it, one with most neighbours, and then with most of them on other nodes.
+    """
     coordinates = np.indices(shape).reshape(len(shape), -1)
     loads = np.zeros(coordinates.shape[1])
     for splits, nbytes in cuts.items():
         parts = (np.ravel_multi_index(tuple(coordinates[list(s.axes)]), [shape[a] for a in s.axes]) for s in splits)
         loads += nbytes * math.prod(np.array(s.sizes)[at] / s.period for s, at in zip(splits, parts, strict=True))
     inner = ((coordinates > 0) & (coordinates < np.array(shape)[:, None] - 1)).sum(0)
-    return int(np.lexsort((-loads, -inner, loads < loads.max() * (1 - within)))[0])
+    ranks, remote = np.arange(len(loads)), np.zeros(len(loads))
+    for axis in {axis for splits in cuts for split in splits for axis in split.axes}:
+        for step in (-1, 1):
+            exists = (coordinates[axis] + step >= 0) & (coordinates[axis] + step < shape[axis])
+            remote += exists & ((ranks + step * math.prod(shape[axis + 1 :])) // per_node != ranks // per_node)
+    return int(np.lexsort((-loads, -remote, -inner, loads < loads.max() * (1 - within)))[0])
+
+
+def played_device(device: str | None, inputs: Inputs) -> str:
+    """The kind of device to play: by default that of the ShardTensors among the inputs, or of the job, or a GPU."""
+    if device is None:
+        meshes = [tensor.device_mesh for tensor in inputs.tensors if layout_of(tensor)]  # type: ignore[attr-defined]
+        device = next((mesh.device_type for mesh in (*meshes, *(m.device_mesh for m in known_meshes()))), "cuda")
+    if str(device).partition(":")[0] not in ("cpu", "cuda"):
+        raise LayoutError(f'device must be "cuda" or "cpu", but is {device!r}.')
+    return str(device).partition(":")[0]
 
 
 def explain_stage(
-    stage: Stage, axes: dict[str, int], name: str, hardware: Hardware, ranks: Iterable[int] | None = None
+    stage: Stage, axes: dict[str, int], name: str, hardware: Hardware, device: str, ranks: Iterable[int] | None = None
 ) -> Explanation:
     count = math.prod(axes.values())
-    play: Callable[[int], Play] = functools.cache(lambda rank: play_rank(stage, axes, rank, hardware))
+    play: Callable[[int], Play] = functools.cache(lambda rank: play_rank(stage, axes, rank, hardware, device))
     if ranks is None:
-        ranks = range(count) if count <= ALL_UP_TO else [0, fullest(list(axes.values()), play(0).cuts)]
+        shape, per_node = list(axes.values()), hardware.node_size
+        ranks = range(count) if count <= ALL_UP_TO else [0, fullest(shape, play(0).cuts, per_node)]
     if not (chosen := list(ranks)) or not all(rank in range(count) for rank in chosen):
         raise LayoutError(f"explain: ranks={chosen} must be some of the mesh's, from 0 to {count - 1}.")
     return Explanation(name, axes, hardware, {rank: play(rank) for rank in sorted(set(chosen))})
@@ -132,6 +152,7 @@ def explain(
     loss: Callable[[Any], Tensor] = mean_square,
     optimizer: Optimizer | None = adamw,
     hardware: Hardware | None = None,
+    device: str | None = None,
     ranks: Iterable[int] | None = None,
     page: str | os.PathLike[str] | None = None,
     quiet: bool = False,
@@ -146,12 +167,13 @@ def explain(
     kwargs, split: further arguments of the model, and of `parallelize`.
     loss: makes a scalar of the model's output.
     optimizer: makes one from a list of parameters; None leaves it out.
+    device: "cuda" or "cpu", whose kernels and choices are played. By default that of the running job, or a GPU.
     ranks: those to play. By default all of up to 8, and of more the first and the fullest.
     page: an HTML file to write, with a picture of the cuts.
     """
     module, given = as_module(model), Inputs(inputs, kwargs, domain, data, dim, sizes)
     stage, name = stage_of(module, given, loss, optimizer, split), getattr(model, "__name__", type(model).__name__)
-    explanation = explain_stage(stage, given.axes, name, hardware or Hardware(), ranks)
+    explanation = explain_stage(stage, given.axes, name, hardware or Hardware(), played_device(device, given), ranks)
     if page is not None and job.rank() == 0:
         explanation.write_page(page)
     if not quiet and job.rank() == 0:

@@ -22,7 +22,7 @@ from .hardware import Hardware
 from .page import Part, drawings_of, render
 from .text import cut_text, gathers_text, shape_text, size_text, table_text, time_text
 
-HEAD = ("module", "output", "cut", "imbalance", "activations", "sent", "messages")
+HEAD = ("module", "output", "cut", "imbalance", "activations", "sent", "received", "messages", "launches")
 MOST_DRAWINGS = 6
 
 
@@ -30,6 +30,27 @@ def _lineage(name: str) -> list[str]:
     """List a module's ancestors, and itself."""
     parts = name.split(".")
     return ["", *(".".join(parts[:count]) for count in range(1, len(parts) + 1))] if parts[0] else [name]
+
+
+def _time_spent(play: Play) -> str:
+    host = f"{time_text(play.host_seconds)} for {play.launches:,} launches"
+    waiting = f"{time_text(play.waiting_seconds)} of it waiting for messages"
+    if play.device == "cpu":
+        return f"Python takes {host}; {waiting}."
+    return f"The host takes {host}, and the device {time_text(play.device_seconds)}, {waiting}."
+
+
+def _assumed(hardware: Hardware, device: str) -> str:
+    network, node = (
+        f"{size_text(bandwidth)}/s and {latency * 1e6:.4g} us"
+        for bandwidth, latency in (
+            (hardware.bandwidth, hardware.latency),
+            (hardware.node_bandwidth, hardware.node_latency),
+        )
+    )
+    links = f"{node} within a node of {size}, {network} between" if (size := hardware.node_size) > 1 else network
+    kind = "CPUs" if device == "cpu" else "GPUs"
+    return f"That is for {kind} of {hardware.flops / 1e12:.3g} TFLOP/s, with links of {links}."
 
 
 class Row(NamedTuple):
@@ -41,6 +62,8 @@ class Row(NamedTuple):
     bytes: int  # sent
     messages: int
     is_deferred: bool = False  # whether the output waits to be computed in the cut of what it meets
+    received: int = 0  # bytes
+    launches: int = 0
 
     @property
     def imbalance(self) -> float:
@@ -54,7 +77,8 @@ class Row(NamedTuple):
         if self.layout:
             cut = "takes the cut that it meets" if self.is_deferred else cut_text(self.layout)
             output = shape_text(self.layout), cut, f"{self.imbalance:.2f}"
-        return *output, size_text(self.activation_bytes), size_text(self.bytes), f"{self.messages:,}"
+        sizes = map(size_text, (self.activation_bytes, self.bytes, self.received))
+        return *output, *sizes, f"{self.messages:,}", f"{self.launches:,}"
 
 
 @dataclass(repr=False)
@@ -74,6 +98,19 @@ class Explanation:
     @property
     def messages(self) -> int:
         return max(play.messages for play in self.ranks.values())
+
+    @property
+    def received(self) -> int:
+        return max(play.received for play in self.ranks.values())
+
+    @property
+    def network_bytes(self) -> int:
+        """What passes through a rank's link to other nodes, with what collectives pass on."""
+        return max(play.network_bytes for play in self.ranks.values())
+
+    @property
+    def launches(self) -> int:
+        return max(play.launches for play in self.ranks.values())
 
     @property
     def peak_bytes(self) -> int:
@@ -107,18 +144,18 @@ class Explanation:
         called = list(dict.fromkeys(name for play in plays for name in play.accounts if not name.startswith(".")))
         order = {name: at for at, name in enumerate(dict.fromkeys(itertools.chain(*map(_lineage, called))))}
         called.sort(key=lambda name: [order[outer] for outer in _lineage(name)])
-        totals = defaultdict[str, np.ndarray](lambda: np.zeros((len(plays), 3), int))  # a row for each rank
+        totals = defaultdict[str, np.ndarray](lambda: np.zeros((len(plays), 5), int))  # a row for each rank
         for at, play in enumerate(plays):
             for name, own in play.accounts.items():
                 for outer in _lineage(name):
-                    totals[outer][at] += own.kept, own.bytes, own.messages
+                    totals[outer][at] += own.kept, *own.counts
         rows = {}
         for name in (BEFORE, *called, LOSS, GRADIENTS, UPDATE):
             output = next((play.accounts[name].output for play in plays if name in play.accounts), None)
-            kept, sent, messages = totals[name].max(0).tolist()
-            if kept or messages or not name.startswith("."):
+            kept, sent, messages, received, launches = totals[name].max(0).tolist()
+            if kept or messages or received or launches or not name.startswith("."):
                 layout, is_deferred = (output.layout, output.deferred) if output else (None, False)
-                rows[name] = Row(name, layout, kept, sent, messages, is_deferred)
+                rows[name] = Row(name, layout, kept, sent, messages, is_deferred, received, launches)
         return rows
 
     def label(self, name: str) -> str:
@@ -157,14 +194,14 @@ class Explanation:
     @property
     def summary(self) -> list[str]:
         full, slow, hardware = self.fullest, self.slowest, self.hardware
-        waiting = slow.waiting_seconds / slow.seconds if slow.seconds else 0
         excess = "" if self.fits else f" That does not fit in {size_text(hardware.memory)}."
         lines = [
             f"Memory: {size_text(full.peak_bytes)} at the peak on rank {full.rank}, of which "
             f"{size_text(full.resting_bytes)} are weights, optimizer state and inputs.{excess}",
             f"Sent: up to {self.bytes:,} bytes in {self.messages:,} messages a rank.",
-            f"Predicted: {time_text(slow.seconds)} a step, {waiting:.0%} of it waiting, at {hardware.flops / 1e12:.3g} "
-            f"TFLOP/s with links of {size_text(hardware.bandwidth)}/s and {hardware.latency * 1e6:.4g} us.",
+            f"Received: up to {self.received:,} bytes. {size_text(self.network_bytes)} pass a rank's network link.",
+            f"Predicted: {time_text(slow.seconds)} a step. {_time_spent(slow)}",
+            _assumed(hardware, slow.device),
         ]
         if len(self.ranks) < math.prod(self.mesh.values()):
             lines.append(f"Figures are the largest of {ranks_text(list(self.ranks))}.")
@@ -189,8 +226,9 @@ class Explanation:
             yield Part("Gathers", table=[("op", "module", "line", "code", "size"), *gathers], left=4, is_warning=True)
         else:
             yield Part("Gathers", "Nothing is gathered.")
-        ranks = [(str(p.rank), size_text(p.peak_bytes), f"{p.bytes:,}", f"{p.messages:,}") for p in self.ranks.values()]
-        yield Part("Ranks", table=[("rank", "peak memory", "bytes sent", "messages"), *ranks])
+        ranks = [(str(p.rank), size_text(p.peak_bytes), *(f"{n:,}" for n in p.counts)) for p in self.ranks.values()]
+        head = "rank", "peak memory", "bytes sent", "messages", "bytes received", "launches"
+        yield Part("Ranks", table=[head, *ranks])
         if ops := [(op, size_text(nbytes)) for op, nbytes in full.by_op.most_common()]:
             yield Part(f"What rank {full.rank} sends", table=[("op", "sent"), *ops], left=1)
         caption = "Each with its children, in both passes, on the rank that has most."

@@ -21,6 +21,7 @@ REAL_ELEMENTS = 1 << 20  # up to this size, what depends on no data, such as a t
 
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_ALLOCATIONS = ("aten::empty", "aten::new_empty")
 
 
 class NeedsData(LayoutError):
@@ -87,13 +88,19 @@ def describe(args: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
+class Cost(NamedTuple):
+    """The work of one launch."""
+
+    flops: int = 0
+    touched: int = 0  # bytes read and written
+
+
 class _Outline(NamedTuple):
     """What a kernel does, as its meta kernel tells."""
 
     results: list[Any]  # a form, the position of the operand that is returned, or a constant in a tuple
     tree: Any
-    flops: int
-    touched: int  # bytes read and written
+    cost: Cost | None  # None if it launches nothing
     small: bool
 
 
@@ -107,7 +114,7 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
     if op is aten.mkldnn_convolution.default:  # it has no meta kernel
         x, weight, bias, padding, stride, dilation, groups = args
         op, args = aten.convolution.default, (x, weight, bias, stride, padding, dilation, False, [0], groups)
-    outcome = op(*args, **kwargs)
+    outcome = private.run_on_meta(op, args, kwargs)
     leaves, tree = private.pytree.tree_flatten(outcome)
     given = {id(meta): at for at, meta in enumerate(metas)}
     results = [given.get(id(r), TensorMeta.of(r, CPU)) if isinstance(r, torch.Tensor) else (r,) for r in leaves]
@@ -118,16 +125,17 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
                 raise NotImplementedError(f"only the real kernel of {op} can resize a real tensor")
             private.resize_wrapper(tensors[at], metas[at].shape)
     read = [] if op.name().startswith("aten::new_") or op.name().endswith("_like") else metas
-    touched = 0 if "empty" in op.name() else sum(TensorMeta.of(t).stored * t.itemsize for t in (*read, *made))
+    touched = sum(TensorMeta.of(t).stored * t.itemsize for t in (*read, *made))
     small = all(tensor.numel() <= REAL_ELEMENTS for tensor in made)
-    return _Outline(results, tree, flops_of(op, args, kwargs, outcome), touched, small)
+    cost = None if op.name().startswith(_ALLOCATIONS) else Cost(flops_of(op, args, kwargs, outcome), touched)
+    return _Outline(results, tree, cost, small)
 
 
 class Kernels:
     """Runs ops on plain and fake tensors, and keeps count of the memory that they would hold."""
 
-    def __init__(self, charge: Callable[[int, int], str]) -> None:
-        """`charge` takes the flops of a kernel and the bytes that it touches, and names the owner of its results."""
+    def __init__(self, charge: Callable[[Cost | None], str]) -> None:
+        """`charge` takes an op's cost, or None if it launches nothing, and names the owner of its results."""
         self._charge = charge
         self._storages: dict[int, tuple[Any, int, str]] = {}  # by id: a weak reference, the size and the owner
         self._unknown: weakref.WeakSet[Any] = weakref.WeakSet()  # real storages into which fake values were written
@@ -178,7 +186,7 @@ class Kernels:
         if op is aten._local_scalar_dense.default or op is aten.equal.default:
             return op(*args) if known else guess(tensors[0].dtype if len(args) == 1 else torch.bool)
         outline = self._outline(op, args, kwargs, tensors, scalars, known)
-        owner = self._charge(outline.flops, outline.touched) if outline else self._charge(0, 0)
+        owner = self._charge(outline.cost if outline else Cost())
         written = []
         if names := private.written_arguments(op):
             named = private.bind(op, args, kwargs)
@@ -202,7 +210,7 @@ class Kernels:
         return leaves[0] if outline.tree.is_leaf() else private.pytree.tree_unflatten(leaves, outline.tree)
 
     def _view(self, op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> Any:
-        owner = self._charge(0, 0)
+        owner = self._charge(None)
         if op is aten.lift_fresh.default:  # the result of torch.tensor([...])
             return self.track(args[0], owner)
         if op is aten.resize_.default and type(args[0]) is FakeTensor:

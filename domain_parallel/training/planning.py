@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import LayoutError, check, parallelize, shard
 from ..api.sharding import mesh_axes
-from ..comm.environment import is_launched
+from ..comm.environment import asked_device_type, is_launched
 from ..comm.mesh import playing
 from ..errors import UserError
 from ..runtime import job
@@ -33,16 +35,22 @@ SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points al
 
 
 def hardware_of(config: Config, is_here: bool = False) -> Hardware:
-    """Describe a device by the keys that are set, and else as this machine's GPU if the run `is_here`."""
+    """Describe the hardware by the keys that are set, and else as this job's GPUs and nodes if the run `is_here`."""
     mesh, usual = config.mesh, Hardware()
     if is_here and default_device_type() == "cuda":
         usual = Hardware(memory=min(job.collect(torch.cuda.mem_get_info()[1])))
-    return Hardware(
+    hardware = Hardware(
         memory=mesh.memory_gb * 1e9 if mesh.memory_gb else usual.memory,
         bandwidth=mesh.link_gb_per_s * 1e9 if mesh.link_gb_per_s else usual.bandwidth,
-        latency=usual.latency if mesh.latency_us is None else mesh.latency_us * 1e-6,
+        latency=usual.latency if mesh.latency_us is None else mesh.latency_us / 1e6,
         flops=mesh.tflops * 1e12 if mesh.tflops else usual.flops,
+        ranks_per_node=mesh.ranks_per_node,
+        node_bandwidth=mesh.node_link_gb_per_s * 1e9 if mesh.node_link_gb_per_s else usual.node_bandwidth,
+        node_latency=usual.node_latency if mesh.node_latency_us is None else mesh.node_latency_us / 1e6,
     )
+    if is_here and not mesh.ranks_per_node and hardware.node_size > 1:
+        return replace(hardware, ranks_per_node=max(job.collect(int(os.environ.get("LOCAL_WORLD_SIZE", job.size())))))
+    return hardware
 
 
 def with_mesh(config: Config, **keys: object) -> Config:
@@ -69,10 +77,10 @@ def _model_of(config: Config, task: Task[AnyBatch]) -> nn.Module:
 
 
 class Planner:
-    """Plays the trainer's step for a configuration, on any mesh."""
+    """Plays the trainer's step for a configuration, on any mesh of a kind of device."""
 
-    def __init__(self, config: Config) -> None:
-        self.config, self._shape = config, tuple[int, ...]()
+    def __init__(self, config: Config, device: str) -> None:
+        self.config, self.device, self._shape = config, device, tuple[int, ...]()
 
         def build(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
             task = open_task(_alone(config), mesh)
@@ -85,7 +93,7 @@ class Planner:
             task.blank(min(config.train.batch_size, len(task)), self._note_shape)
             return nn.Identity(), lambda: None
 
-        play_rank(build, {"domain": 1}, 0, Hardware())  # large weights are never allocated
+        play_rank(build, {"domain": 1}, 0, Hardware(), "cpu")  # large weights are never allocated
 
     def _note_shape(self, shape: tuple[int, ...]) -> Tensor:
         self._shape = self._shape or shape
@@ -129,12 +137,12 @@ class Planner:
         def stager(option: Option) -> tuple[dict[str, int], Stage]:
             return self.stage(self._taking(option))
 
-        ranking = rank_options(stager, shape, range(2, len(shape)), ranks, data, hardware, together)
+        ranking = rank_options(stager, shape, range(2, len(shape)), ranks, data, hardware, self.device, together)
         return ranking, self._taking(ranking.leaders[0])
 
     def explain(self, config: Config, hardware: Hardware) -> Explanation:
         axes, stage = self.stage(config)
-        explanation = explain_stage(stage, axes, config.model.name, hardware)
+        explanation = explain_stage(stage, axes, config.model.name, hardware, self.device)
         if config.train.shard_parameters:
             explanation.notes.append(
                 "train.shard_parameters is left out: FSDP2 will hold less of the weights and their state than this, "
@@ -158,7 +166,7 @@ def with_best_mesh(config: Config) -> tuple[Config, str]:
         return with_mesh(config, domain=None), ""
     hardware = hardware_of(config, is_here=True)
     with job.together(), _as_user_error():
-        planner = Planner(config)
+        planner = Planner(config, default_device_type())
     ranking, best = planner.choose(job.size(), hardware, together=True)
     if not ranking and not config.train.shard_parameters:  # which saves memory that the plan does not know of
         raise UserError(
@@ -171,7 +179,7 @@ def with_best_mesh(config: Config) -> tuple[Config, str]:
 @_as_user_error()
 def explain_run(config: Config, ranks: int) -> tuple[str, Explanation]:
     """Explain the run's mesh. With `auto` that is the best one, and the text before it has the ranking."""
-    planner, hardware, preface = Planner(config), hardware_of(config), ""
+    planner, hardware, preface = Planner(config, asked_device_type() or "cuda"), hardware_of(config), ""
     if config.mesh.domain == AUTO:
         ranking, config = planner.choose(ranks, hardware, together=False)
         preface = f"{ranking}\n\n{'Best' if ranking else 'Nearest'}: {mesh_keys(config)}\n\n"

@@ -126,6 +126,9 @@ class MeshConfig(Keys):
     link_gb_per_s: Positive | None
     latency_us: NotNegative | None
     tflops: Positive | None
+    ranks_per_node: Count | None
+    node_link_gb_per_s: Positive | None
+    node_latency_us: NotNegative | None
 
     @property
     def replicas(self) -> int:
