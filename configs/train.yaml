@@ -19,7 +19,7 @@ train:
   accumulate: 1  # micro-batches that a batch is computed in, one after the other
   precision: fp32  # or bf16, by autocast
   tf32: null  # whether a GPU rounds float32 products and convolutions to TF32; by default only convolutions, as in torch
-  shard_parameters: false  # cut weights and optimizer state over the ranks too
+  shard_parameters: false  # true: cut weights and optimizer state over all ranks; data or domain: over those only
   activation_checkpointing: false  # compute each block again in the backward pass
   ema: null  # the decay of an average of the weights, such as 0.999, which is then scored and exported
   profile: false  # whether each rank writes a trace of three steps, as <run.dir>/profile/rank<N>.json

@@ -110,6 +110,11 @@ def root_of(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._get_root_mesh()
 
 
+def flattened(mesh: DeviceMesh) -> DeviceMesh:
+    """The same ranks along one axis, with the same root. All ranks of the job must call this."""
+    return mesh._flatten()
+
+
 class _GrouplessMesh(DeviceMesh):
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
         axis = (self.mesh_dim_names or ()).index(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim or 0

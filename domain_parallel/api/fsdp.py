@@ -1,25 +1,60 @@
-"""Weights and optimizer state that FSDP2 shards over one mesh axis."""
+"""Weights and optimizer state that FSDP2 shards over the ranks of a mesh, or of some of its axes."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from .._torch import private
 from ..autograd.grad_reducer import mean_over, reduction_of
-from ..comm.mesh import MeshInfo
+from ..comm.mesh import MeshInfo, world_size
 from ..errors import LayoutError
+from ..layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
 from . import optim
 from .shard_tensor import ShardTensor
 
 UNIT_ELEMENTS = 1 << 18  # a smaller layer is gathered with the rest of the model, which saves messages
+
+Pieces = Mapping[torch.Tensor, torch.Tensor]  # this rank's values for parameters that are on the meta device
+
+
+class Sharding(NamedTuple):
+    """What FSDP2 is to do with a model. It follows from shapes alone. Names start from the root."""
+
+    mesh: MeshInfo
+    axes: Axes  # the weights are sharded over these, and their gradients averaged over the others
+    units: dict[str, list[str]]  # the modules that are gathered one at a time, each with its parameters; the root last
+    dims: dict[str, int]  # in which each of those parameters is cut
+
+    def layout(self, name: str, shape: tuple[int, ...]) -> Layout:
+        dim, ranks = self.dims[name], math.prod(self.mesh.shape[axis] for axis in self.axes)
+        return self.mesh.whole(shape).with_splits([Split(self.axes, dim, bounds_of(chunk_sizes(shape[dim], ranks)))])
+
+
+def _axes(mesh: MeshInfo, over: bool | str) -> Axes:
+    names, everything = mesh.device_mesh.mesh_dim_names or (), tuple(range(len(mesh.shape)))
+    if len(mesh.shape) > 1 and not names:
+        raise LayoutError("shard_parameters needs a mesh whose axes have names, such as init_mesh() returns.")
+    if not isinstance(over, str):
+        axes = everything
+    elif over in names:
+        axes = (names.index(over),)
+    elif over == "domain" and mesh.domain_axes:
+        axes = mesh.domain_axes
+    else:
+        raise LayoutError(f"shard_parameters={over!r} names no axis of {mesh}. Give one of its axes, or True for all.")
+    if private.root_of(mesh.device_mesh).size() < world_size():  # it takes all ranks of the job to start a group
+        return (max(axes, key=lambda axis: (axis == mesh.data_axis, mesh.shape[axis])),)
+    return axes
 
 
 def _units(module: nn.Module, owners: Counter[nn.Parameter]) -> Iterator[nn.Module]:
@@ -34,12 +69,39 @@ def _units(module: nn.Module, owners: Counter[nn.Parameter]) -> Iterator[nn.Modu
             yield from _units(child, owners)
 
 
-def _shardable(module: nn.Module) -> set[nn.Parameter]:
-    """FSDP2 takes contiguous real tensors of one dtype. The others stay as they are."""
-    plain = (p for p in module.parameters() if not isinstance(p, ShardTensor | DTensor))
-    fit = [p for p in plain if p.ndim and p.numel() and p.is_floating_point() and p.is_contiguous()]
-    dtype = max((p.dtype for p in fit), key=lambda d: sum(p.numel() for p in fit if p.dtype == d), default=None)
-    return {parameter for parameter in fit if parameter.dtype == dtype}
+def _dims(parameters: Mapping[str, nn.Parameter], ranks: int) -> dict[str, int]:
+    """Choose the parameters to shard, and a dim for each. FSDP2 takes contiguous real tensors of one dtype.
+
+    It pads dim 0 to a multiple of the ranks, and cuts another dim only if they divide it. A weight with few rows, such
+    as a table of shape (1, n, width), would thus be gathered at many times its size.
+    """
+    fit = {n: p for n, p in parameters.items() if p.ndim and p.numel() and p.is_floating_point() and p.is_contiguous()}
+    totals = Counter[torch.dtype]()
+    for parameter in fit.values():
+        totals[parameter.dtype] += parameter.numel()
+    dims = {}
+    for name, parameter in fit.items():
+        ((dtype, total),), rows = totals.most_common(1), len(parameter)
+        dim = 0 if rows >= ranks else next((dim for dim, size in enumerate(parameter.shape) if size % ranks == 0), 0)
+        padding = 0 if dim else -rows % ranks * parameter.numel() // rows
+        if parameter.dtype == dtype and padding <= max(total, UNIT_ELEMENTS):
+            dims[name] = dim
+    return dims
+
+
+def plan(module: nn.Module, mesh: MeshInfo, over: bool | str, split: Collection[torch.Tensor] = ()) -> Sharding | None:
+    """Plan `shard_parameters=over` for the plain parameters that are not about to be `split`, if there are any."""
+    if not over or private.is_fsdp(module):
+        return None
+    mesh.require_member("shard_parameters")
+    axes = _axes(mesh, over)
+    plain = {n: p for n, p in module.named_parameters() if not isinstance(p, ShardTensor | DTensor) and p not in split}
+    dims = _dims(plain, math.prod(mesh.shape[axis] for axis in axes))
+    left, paths = {plain[name]: name for name in dims}, {child: path for path, child in module.named_modules()}
+    owners = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    units = {paths[u]: [left.pop(p) for p in u.parameters() if p in left] for u in [*_units(module, owners), module]}
+    units = {path: names for path, names in units.items() if names or not path}
+    return Sharding(mesh, axes, units, dims) if dims else None
 
 
 def _refuse_second_derivative(grad: torch.Tensor) -> None:
@@ -68,45 +130,59 @@ def _leave_sums_to_fsdp(mesh: MeshInfo, names: list[str], module: nn.Module, arg
         reduction_of(module.get_parameter(name)).fsdp_mesh = mesh
 
 
-def _copy_of(module: nn.Module, skeleton: nn.Module, prepare: Callable[..., Any], memo: dict[int, Any]) -> nn.Module:
-    """FSDP2 refuses `deepcopy`, which is how an EMA model is made. Every rank must call it."""
-    tensors = dict((*module.named_parameters(), *module.named_buffers()))
+Prepare = Callable[[nn.Module, Pieces], None]
+
+
+def _copy_of(module: nn.Module, skeleton: nn.Module, prepare: Prepare, memo: dict[int, Any]) -> nn.Module:
+    """FSDP2 refuses `deepcopy`, which is how an EMA model is made. Each rank copies its own pieces."""
+    tensors, pieces = dict((*module.named_parameters(), *module.named_buffers())), {}
     for name, empty in (*skeleton.named_parameters(), *skeleton.named_buffers()):
         tensor = tensors[name].detach()
-        whole = copy.deepcopy(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
-        memo[id(empty)] = nn.Parameter(whole, tensors[name].requires_grad) if isinstance(empty, nn.Parameter) else whole
+        new = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if empty.is_meta else copy.deepcopy(tensor)
+        memo[id(empty)] = new = nn.Parameter(new, tensors[name].requires_grad) if type(empty) is nn.Parameter else new
+        if empty.is_meta:
+            pieces[new] = private.local_of(tensor).clone()  # type: ignore[arg-type]
     twin = copy.deepcopy(skeleton, memo)
-    for new, old in zip(twin.modules(), module.modules(), strict=True):
-        new.training = old.training
-    return prepare(twin)
+    for ours, theirs in zip(twin.modules(), module.modules(), strict=True):
+        ours.training = theirs.training
+    prepare(twin, pieces)
+    return twin
 
 
-def shard_parameters(module: nn.Module, info: MeshInfo, prepare: Callable[[nn.Module], nn.Module]) -> None:
-    """Over the data axis, or else over the longest. `prepare` does for a copy what was done for `module`."""
-    from torch.distributed.fsdp import FSDPModule, fully_shard  # slow to import
+def _mesh_of(sharding: Sharding) -> DeviceMesh:
+    """The ranks that share the weights, along one axis."""
+    mesh = sharding.mesh.device_mesh
+    if len(sharding.axes) < mesh.ndim:
+        mesh = mesh[tuple(name for axis, name in enumerate(mesh.mesh_dim_names or ()) if axis in sharding.axes)]
+    return private.flattened(mesh) if mesh.ndim > 1 else mesh
 
-    info.require_member("shard_parameters=True")
-    if isinstance(module, FSDPModule) or not (chosen := _shardable(module)):
-        return
-    axis = max(range(len(info.shape)), key=lambda axis: (axis == info.data_axis, info.shape[axis]))
-    others = tuple(other for other, size in enumerate(info.shape) if other != axis and size > 1)
-    if len(info.shape) > 1 and not info.device_mesh.mesh_dim_names:
-        raise LayoutError("shard_parameters=True needs a mesh whose axes have names, such as init_mesh() returns")
-    mesh = (
-        info.device_mesh[info.device_mesh.mesh_dim_names[axis]]
-        if len(info.shape) > 1 and info.device_mesh.mesh_dim_names
-        else info.device_mesh
-    )
-    before, ignored = dict(module.named_parameters()), set(module.parameters()) - chosen
-    empty = {id(parameter): nn.Parameter(torch.empty(0)) for parameter in module.parameters()}
+
+def shard_parameters(module: nn.Module, sharding: Sharding, pieces: Pieces, prepare: Prepare) -> None:
+    """Hand the parameters to FSDP2. `prepare` does for a copy what was done for `module`."""
+    from torch.distributed.fsdp import fully_shard  # slow to import
+
+    info, mesh = sharding.mesh, _mesh_of(sharding)
+    others = tuple(axis for axis, size in enumerate(info.shape) if axis not in sharding.axes and size > 1)
+    before = {name: module.get_parameter(name) for name in sharding.dims}
+    placements = {parameter: Shard(sharding.dims[name]) for name, parameter in before.items()}
+    ignored = set(module.parameters()) - placements.keys()
+    empty = {id(p): nn.Parameter(torch.empty(0, device="cpu" if p in ignored else "meta")) for p in module.parameters()}
     skeleton = copy.deepcopy(module, empty | {id(buffer): torch.empty(0) for buffer in module.buffers()})
-    owners = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
-    for unit in [*_units(module, owners), module]:
-        names = [name for name, parameter in unit.named_parameters() if parameter in chosen]
+    for path, names in sharding.units.items():
+        unit, own = module.get_submodule(path), {before[name] for name in names}
+        inner_names = [name for name, parameter in unit.named_parameters() if parameter in own]
         unit.register_forward_hook(_after_unit)
-        sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
-        unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, info, names))
+        sharded = fully_shard(
+            unit, mesh=mesh, reshard_after_forward=True, shard_placement_fn=placements.get, ignored_params=ignored
+        )
+        unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, info, inner_names))
         if others and names:
             sharded.set_all_reduce_hook(functools.partial(mean_over, info, others))
-    optim.follow({old: module.get_parameter(name) for name, old in before.items() if old in chosen})
+    after = {old: module.get_parameter(name) for name, old in before.items()}
+    for old, piece in pieces.items():
+        filled = DTensor.from_local(piece, mesh, [placements[old]], shape=old.shape, stride=old.stride())  # type: ignore[index]
+        torch.utils.swap_tensors(after[old], nn.Parameter(filled, old.requires_grad))  # type: ignore[index]
+    if pieces:
+        module.to(info.device)  # FSDP2 looks for new pieces after any conversion
+    optim.follow(after)
     vars(module)["__deepcopy__"] = functools.partial(_copy_of, module, skeleton, prepare)

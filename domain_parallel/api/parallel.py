@@ -171,9 +171,14 @@ def _as_last_given(layout: Layout, mesh: MeshInfo) -> Layout:
     return layout.with_splits(split._replace(bounds=bounds) for split, bounds in zip(layout.splits, latest))
 
 
-def _split(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> None:
-    """Turn the parameters and buffers that `cuts` names into ShardTensors, in place, so that optimizers follow."""
-    state = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+def _state(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers, under all their names."""
+    return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+
+
+def _layouts(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> dict[torch.Tensor, Layout]:
+    """Find the parameters and buffers that `cuts` names, and their layouts."""
+    state = _state(module)
     layouts: dict[torch.Tensor, Layout] = {}
     for pattern, cut in cuts.items():
         if not (names := [pattern] if pattern in state else fnmatch.filter(state, pattern)):
@@ -186,15 +191,39 @@ def _split(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> None:
             except LayoutError as error:
                 raise LayoutError(f"parallelize cannot split {name}. {error}") from None
             layouts[state[name]] = layout if sizes is not None else _as_last_given(layout, mesh)
+    return layouts
+
+
+def _replace(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Make a parameter or buffer another tensor in place, so that optimizers and ties follow."""
+    new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+    new.grad = tensor.grad
+    vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
+    reductions.pop(tensor, None)
+    torch.utils.swap_tensors(tensor, new)
+
+
+def _split(module: nn.Module, mesh: MeshInfo, layouts: Mapping[torch.Tensor, Layout]) -> None:
     for tensor, layout in layouts.items():
         mesh.note_cuts(layout)
-        new = functions.redistributed(tensor.detach(), layout, mesh)
-        new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-        new.grad = tensor.grad
-        vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
-        reductions.pop(tensor, None)
-        torch.utils.swap_tensors(tensor, new)
-    private.hide_from_ddp(module, [name for name, tensor in state.items() if isinstance(tensor, ShardTensorBase)])
+        _replace(tensor, functions.redistributed(tensor.detach(), layout, mesh))
+    private.hide_from_ddp(module, [name for name, t in _state(module).items() if isinstance(t, ShardTensorBase)])
+
+
+def _prepare(mesh: MeshInfo, sharding: fsdp.Sharding | None, module: nn.Module, pieces: fsdp.Pieces) -> None:
+    """Hook the module and shard its parameters, once the ranks agree on their values."""
+    if mesh.device.type != "cpu" and not pieces:  # otherwise it moves when it has them
+        module.to(mesh.device)
+    if MARK not in vars(module):
+        module.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        module.register_forward_hook(_after_forward, always_call=True)
+        module.register_state_dict_post_hook(_save_replicas_as_plain)
+    vars(module)[MARK] = _Mark(module, mesh.data_axis is not None)
+    if sharding:
+        fsdp.shard_parameters(module, sharding, pieces, functools.partial(_prepare, mesh, sharding))
+    _keep_equal(module, mesh)
+    for tensor in _plain_state(module).values():
+        reduction_of(tensor).bucketed = True
 
 
 def parallelize(
@@ -202,7 +231,7 @@ def parallelize(
     mesh: DeviceMesh,
     *,
     split: Mapping[str, int | Sequence[int] | Mapping[str, Any]] | None = None,
-    shard_parameters: bool = False,
+    shard_parameters: bool | str = False,
 ) -> AnyModule:
     """Prepare `module`, in place, to be called with ShardTensors on `mesh`. Returns the same module.
 
@@ -211,21 +240,13 @@ def parallelize(
 
     split: the parameters and buffers to cut with the domain, by name or glob. Each has its `dim`, or a dict of `dim`
         and `sizes`, as `shard` takes them.
-    shard_parameters: FSDP2 shards the other weights, over the data axis if there is one.
+    shard_parameters: FSDP2 shards the other weights over all ranks of the mesh, or over the axis of this name.
     """
     info = mesh_info(mesh)
     sync_module_over_mesh(module, mesh)
-    _split(module, info, split or {})
-    if info.device.type != "cpu":
-        module.to(info.device)
+    layouts = _layouts(module, info, split or {})
+    sharding = fsdp.plan(module, info, shard_parameters, layouts)
     collectives.synchronise_generators(info)
-    if MARK not in vars(module):
-        module.register_forward_pre_hook(_before_forward, with_kwargs=True)
-        module.register_forward_hook(_after_forward, always_call=True)
-        module.register_state_dict_post_hook(_save_replicas_as_plain)
-    vars(module)[MARK] = _Mark(module, info.data_axis is not None)
-    if shard_parameters:
-        fsdp.shard_parameters(module, info, functools.partial(parallelize, mesh=mesh, shard_parameters=True))
-    for tensor in _plain_state(module).values():
-        reduction_of(tensor).bucketed = True
+    _split(module, info, layouts)
+    _prepare(info, sharding, module, {})
     return module

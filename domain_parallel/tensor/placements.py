@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._torch import private
 from ..comm.collectives import FOLDS
-from ..comm.mesh import MeshInfo
+from ..comm.mesh import MeshInfo, mesh_info
 from ..errors import LayoutError
-from ..layout.cut import Axes, Layout, Shape, Split, bounds_of, chunk_sizes
+from ..layout.cut import Axes, Layout, Shape, Split, along, bounds_of, chunk_sizes
 
 
 class Cut(Placement):
@@ -125,14 +125,25 @@ def chunk_layout(mesh: MeshInfo, placements: Sequence[Placement], shape: Shape) 
     return request.layout(shape, {}), request.scale
 
 
+def _unflattened(dtensor: DTensor, mesh: MeshInfo) -> Layout | None:
+    """The layout of a DTensor that is sharded along one axis, which is several of `mesh` in a row."""
+    (placement, *others), ranks = dtensor.placements, list(mesh_info(dtensor.device_mesh).ranks.values())
+    if others or not isinstance(placement, Shard) or not private.is_plain_shard(placement) or mesh.outside:
+        return None
+    axes = tuple(axis for axis, line in enumerate(mesh.lines) if set(line) <= set(ranks))
+    if [mesh.ranks[coordinate] for coordinate in along(mesh.shape, axes, mesh.me)] != ranks:
+        return None
+    shape, dim = tuple(dtensor.shape), placement.dim
+    return mesh.whole(shape).with_splits([Split(axes, dim, bounds_of(chunk_sizes(shape[dim], len(ranks))))])
+
+
 def lifted(dtensor: DTensor, mesh: MeshInfo) -> Layout | None:
-    """The layout on `mesh` of a DTensor on some of its axes, such as a weight that FSDP2 shards over `data`."""
+    """The layout on `mesh` of a DTensor on some of its axes, such as a weight that FSDP2 shards."""
     names, all_names = dtensor.device_mesh.mesh_dim_names, mesh.device_mesh.mesh_dim_names or ()
-    if (
-        not names
-        or not set(names) <= set(all_names)
-        or private.root_of(dtensor.device_mesh) != private.root_of(mesh.device_mesh)
-    ):
+    root = private.root_of(dtensor.device_mesh)
+    if names and not set(names) <= {*(root.mesh_dim_names or ())}:
+        return _unflattened(dtensor, mesh)
+    if not names or not set(names) <= set(all_names) or root != private.root_of(mesh.device_mesh):
         return None
     by_name = dict(zip(names, dtensor.placements, strict=True))
     return chunk_layout(mesh, [by_name.get(name, Replicate()) for name in all_names], tuple(dtensor.shape))[0].complete

@@ -66,6 +66,8 @@ SETUPS = {
     "FSDP2, split": (lambda model, mesh: users_fsdp(model, mesh, split=SPLIT), False),
     "FSDP2, one batch": (lambda model, mesh: users_fsdp(model, mesh, "all", split=SPLIT), True),
     "sharded": (lambda model, mesh: dp.parallelize(model, mesh, shard_parameters=True, split=SPLIT), True),
+    "sharded over data": (lambda model, mesh: dp.parallelize(model, mesh, shard_parameters="data"), True),
+    "sharded over the domain": (lambda model, mesh: dp.parallelize(model, mesh, shard_parameters="domain"), False),
     "sharded, own samples": (lambda model, mesh: dp.parallelize(model, mesh, shard_parameters=True), False),
 }
 
@@ -142,17 +144,39 @@ def test_sharded_parameters_on_any_mesh(domain, data):
     ema.update_parameters(parallel)
     assert_same(ema.module.late.weight, parallel.late.weight.full_tensor())
     for tensor in (parallel.late.weight, ema.module.late.weight, optimizer.state[parallel.late.weight]["exp_avg"]):
-        assert isinstance(tensor, DTensor) and len(tensor.to_local()) == (2 if mesh.ndim == 2 and domain != 1 else 1)
+        assert isinstance(tensor, DTensor) and len(tensor.to_local()) == 1
+    assert_same(
+        nn.functional.linear(dp.shard(x, mesh, 1), parallel.late.weight), x @ ema.module.late.weight.full_tensor().T
+    )
+
+
+@on_ranks
+def test_weights_of_few_rows_are_not_padded_to_many_times_their_size():
+    fsdp.UNIT_ELEMENTS, mesh = 1, mesh_of((2, 2))
+    for size, placements in ((8, (Shard(2),)), (7, None)):
+        model, x = Positions(size).double(), torch.randn(1, 2, size, size, dtype=torch.float64)
+        parallel = copy.deepcopy(dp.parallelize(copy.deepcopy(model), mesh, shard_parameters=True))
+        assert getattr(parallel.table, "placements", None) == placements and isinstance(parallel.mix.bias, DTensor)
+        model(x).square().mean().backward()
+        parallel(dp.shard(x, mesh, (2, 3))).square().mean().backward()
+        assert_same_model(parallel, model, grads=True)
+    with pytest.raises(dp.LayoutError, match="'data' names no axis of mesh"):
+        dp.parallelize(model, mesh, shard_parameters="data")
 
 
 @on_ranks
 def test_sharded_gradients_are_summed_once():
+    fsdp.UNIT_ELEMENTS = 1 << 18
     mesh, model = mesh_of(2, 2), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     x = dp.shard(torch.randn(2, 9, 8), mesh, 1)
-    (loss := dp.parallelize(model, mesh, shard_parameters=True)(x).sum()).item()
+    (loss := dp.parallelize(model, mesh, shard_parameters="data")(x).sum()).item()
     with traffic() as sent:
         loss.backward()
     assert (sent.messages, sent.bytes) == (1, 2 * 72 * 4 // 2)  # FSDP2's shard, across the domain
+    (loss := dp.parallelize(nn.Linear(8, 8), mesh, shard_parameters=True)(x).sum()).item()
+    with traffic() as sent:
+        loss.backward()
+    assert sent.messages == 0  # FSDP2's reduce-scatter does it all
     with pytest.raises(dp.LayoutError, match="create_graph.*Leave out shard_parameters"):
         torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
 

@@ -146,7 +146,7 @@ class TrainConfig(Keys):
     accumulate: Count
     precision: Annotated[Literal["fp32", "bf16"], must_be("fp32 or bf16")]
     tf32: Switch | None
-    shard_parameters: Switch
+    shard_parameters: Annotated[StrictBool | Literal["data", "domain"], must_be("true or false, data or domain")]
     activation_checkpointing: Switch
     ema: Annotated[Number, Field(gt=0, lt=1), must_be("a decay between 0 and 1, such as 0.999, or null")] | None
     profile: Switch
