@@ -28,7 +28,7 @@ def _runs_here(item):
     """On a device, the tests that use the pool and are not about the CPU. On the CPU, all but tests/cuda."""
     if item.path.parent.name == "cuda":
         return machine.kind() != "cpu" and not (item.get_closest_marker("standin_only") and machine.kind() != "standin")
-    has_ranks = {"ranks", "one_rank"} & set(item.fixturenames)
+    has_ranks = {"ranks", "nine_ranks", "one_rank"} & set(item.fixturenames)
     has_ranks = has_ranks or item.get_closest_marker("any_device")
     return machine.kind() == "cpu" or (has_ranks and not item.get_closest_marker("cpu_only"))
 

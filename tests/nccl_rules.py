@@ -23,8 +23,9 @@ class Checked(transport.Transport):
             assert tensor.is_contiguous() and not tensor.is_conj(), "the backend would read other values"
         if round.launch:
             ((_, result),) = round.receives
-            assert round.kind != "all_reduce" or not result.is_complex(), "NCCL has no complex types"
-            self.rounds.append((round.kind, tuple(sorted(round.group)), result.nbytes))
+            assert "reduce" not in round.kind or not result.is_complex(), "NCCL has no complex types"
+            nbytes = None if round.kind == "all_to_all" else result.nbytes
+            self.rounds.append((round.kind, tuple(sorted(round.group)), nbytes))
             return super().start(round)
         sizes = ([(peer, tensor.nbytes) for peer, tensor in side] for side in (round.sends, round.receives))
         self.rounds.append(("exchange", *sizes))

@@ -292,6 +292,11 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def set_node_number(node: Node, number: int) -> None:
+    """Of the nodes that are ready, the engine runs the one with the highest number first."""
+    node._set_sequence_nr(number)  # type: ignore[attr-defined]
+
+
 def leaf_of(node: Node | None) -> torch.Tensor | None:
     """The leaf whose `.grad` the node adds to, if it is such a node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined, union-attr]
@@ -444,3 +449,15 @@ def below_autograd() -> Iterator[None]:
     """The state that rules run in, for the code that reaches pieces from outside the dispatcher."""
     with no_torch_function(), torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
         yield
+
+
+def all_gather(result: torch.Tensor, share: torch.Tensor, **options: Any) -> Any:
+    """An all-gather into one tensor. Torch 2.13 has renamed it, and warns of the old name."""
+    name = "all_gather_single" if hasattr(torch.distributed, "all_gather_single") else "all_gather_into_tensor"
+    return getattr(torch.distributed, name)(result, share, **options)
+
+
+def reduce_scatter(result: torch.Tensor, shares: torch.Tensor, **options: Any) -> Any:
+    """A reduce-scatter from one tensor, likewise."""
+    name = "reduce_scatter_single" if hasattr(torch.distributed, "reduce_scatter_single") else "reduce_scatter_tensor"
+    return getattr(torch.distributed, name)(result, shares, **options)

@@ -25,7 +25,8 @@ from ..tensor.base import ShardTensorBase
 from ..tensor.partial import reduce_partials
 from .factories import BackwardZeros, Factories
 from .functions import conformed, from_dtensor, plain_gradient, to_dtensor
-from .grad_reducer import REDUCES, GradReducer, reduce_hook
+from .grad_reducer import GradReducer, reduce_hook
+from .siblings import REDUCES, complete_together
 
 Gradients = tuple[torch.Tensor | None, ...]
 Edges = Sequence[tuple[Node | None, int]]
@@ -174,6 +175,7 @@ def run_backward(
         reducer.expect(leaf for leaf in map(private.leaf_of, nodes) if leaf is not None)
     with reducer, contextlib.ExitStack() as stack:
         _guard(nodes, mesh, stack)
+        complete_together(nodes, stack)
         with torch.set_grad_enabled(create_graph):
             drifting = _drifting(nodes, reducer) if reducer.is_collective and not is_cpu(mesh.device) else []
         for node in drifting:

@@ -8,9 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from .._torch import private
-from ..comm.collectives import identity
 from ..comm.mesh import MeshInfo, mesh_info, several_meshes, this_rank
 from ..comm.redistribute import start_cross_mesh
+from ..comm.reductions import identity
 from ..dispatch import saved_specs
 from ..layout.cut import Layout
 from ..tensor.base import ShardTensorBase, other_mesh, spec, value_of, value_of_dtensor, wrap, wrap_piece

@@ -15,19 +15,20 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch import private
-from ..comm.collectives import Pending, start_all_reduce
+from ..comm.collectives import Pending
 from ..comm.mesh import MeshInfo
+from ..comm.reductions import start_all_reduce
 from ..devices import is_cpu
 from ..dispatch import saved_specs
 from ..layout.cut import Axes
 from ..tensor.base import ShardTensorBase, value_of, wrap_piece
 from .functions import plain_gradient, to_local, to_plain
+from .siblings import REDUCES as REDUCES
+from .siblings import completed
 
-BUCKET_BYTES = 4 << 20
+BUCKET_BYTES, BUCKET_BYTES_ON_GPUS = 4 << 20, 25 << 20  # the second, like DDP's, pays for a collective's latency
 
-# Keys in a node's metadata.
-REDUCES = "domain_parallel.reduces"  # it completes the gradient that it is given; true if that is a leaf's
-SUMS_REPEATS = "domain_parallel.sums_repeats"  # it completes the gradient that it returns
+SUMS_REPEATS = "domain_parallel.sums_repeats"  # a key in a node's metadata: it completes the gradient that it returns
 
 
 @dataclass
@@ -52,7 +53,7 @@ def reduction_of(parameter: Tensor) -> Reduction:
 def mean_over(mesh: MeshInfo, axes: Axes, flat: Tensor) -> None:
     """Average a tensor in place over some mesh axes."""
     flat /= math.prod(mesh.shape[axis] for axis in axes)
-    flat.copy_(start_all_reduce(mesh, flat, axes)())
+    flat.copy_(start_all_reduce(mesh, flat, axes, may_overwrite=True)())
 
 
 class Replicas:
@@ -162,7 +163,7 @@ class GradReducer:
             kind, piece = _Kind(mesh, layout.partial, value.spec.dtype, grad.device), value.read(layout)
             self._open.setdefault(kind, []).append((parameter, piece))
             self._bytes[kind] = self._bytes.get(kind, 0) + piece.nbytes
-            if self._bytes[kind] >= BUCKET_BYTES:
+            if self._bytes[kind] >= (BUCKET_BYTES if is_cpu(piece.device) else BUCKET_BYTES_ON_GPUS):
                 self._send(kind)
         return True
 
@@ -172,7 +173,7 @@ class GradReducer:
             sums[parameter] = sums[parameter] + piece if parameter in sums else piece
         del self._bytes[kind]
         flat = torch.cat([piece.reshape(-1) for piece in sums.values()])
-        self._sent.append((list(sums), start_all_reduce(kind.mesh, flat, kind.axes)))
+        self._sent.append((list(sums), start_all_reduce(kind.mesh, flat, kind.axes, may_overwrite=True)))
 
     def finish_buckets(self) -> None:
         """Send what is left, and add all buckets to `.grad`."""
@@ -228,10 +229,10 @@ def _share_to_average(grad: ShardTensorBase, mesh: MeshInfo) -> Tensor | None:
         return (value.read(layout) * math.prod(layout.mesh[axis] for axis in layout.partial)).to(grad.dtype)
 
 
-def reduce_hook(leaf: Tensor | None, grads: Sequence[Tensor | None]) -> tuple[Tensor | None]:
-    """A node's pre-hook that completes the gradient of a plain tensor, which is `leaf` if it is one."""
+def reduce_hook(leaf: Tensor, grads: Sequence[Tensor | None]) -> tuple[Tensor | None]:
+    """A node's pre-hook that completes the gradient of a plain leaf."""
     reducer = GradReducer.running
-    return (plain_gradient(grads[0]) if leaf is None or reducer is None else reducer.reduce(leaf, grads[0]),)
+    return (plain_gradient(grads[0]) if reducer is None else reducer.reduce(leaf, grads[0]),)
 
 
 def plain_operand(tensor: Tensor) -> Tensor:
@@ -243,11 +244,12 @@ def plain_operand(tensor: Tensor) -> Tensor:
             node.metadata[SUMS_REPEATS] = True
             node.register_hook(lambda grads, _: tuple(map(plain_gradient, grads)))
         return tensor
-    leaf = tensor if node is None else None
-    if leaf is not None and private.inside_ddp() and leaf in reductions:  # its hooks need each gradient in time
-        reductions[leaf].bucketed = False
+    if node is not None:
+        return completed(tensor)
+    if private.inside_ddp() and tensor in reductions:  # its hooks need each gradient in time
+        reductions[tensor].bucketed = False
     alias = tensor[...]  # torch's own view: it may be returned, and its base written, which no Function's may
     if (node := private.node_of(alias)) is not None:
-        node.metadata[REDUCES] = leaf is not None
-        node.register_prehook(functools.partial(reduce_hook, leaf))
+        node.metadata[REDUCES] = True
+        node.register_prehook(functools.partial(reduce_hook, tensor))
     return alias

@@ -1,4 +1,8 @@
-"""Collectives over mesh axes. After a reduction, a gather or a broadcast, every rank has the same bits."""
+"""Collectives over mesh axes. After a gather or a broadcast, every rank has the same bits.
+
+Among a few ranks each sends to each, which takes one round. Among more, torch.distributed's collectives keep a rank's
+messages and launches from growing with their number.
+"""
 
 from __future__ import annotations
 
@@ -6,57 +10,33 @@ import functools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..devices import is_cpu
+from .._torch import private
+from ..devices import table_on
 from ..layout.cut import Axes, Coordinate, along
-from .mesh import MeshInfo
+from .mesh import Group, MeshInfo
 from .transport import ALL, Exchange, Round, Work, as_bytes
 
-# Up to these sizes a direct exchange, which takes one round, beats a collective.
+# Up to these sizes a direct exchange beats a collective.
 DIRECT_RANKS, DIRECT_BYTES = 8, 1 << 16
-
-FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "sum": torch.add,
-    "product": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 Pending = Callable[[], torch.Tensor]  # waits, and gives the result
 ByPeer = dict[Coordinate, torch.Tensor]
 
 
-def identity(reduction: str, dtype: torch.dtype) -> float:
-    """The value that leaves a reduction unchanged, which a rank without data contributes."""
-    if reduction in ("sum", "product"):
-        return int(reduction == "product")
-    if dtype == torch.bool:
-        return reduction == "min"
-    if dtype.is_floating_point:
-        return -math.inf if reduction == "max" else math.inf
-    return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
-
-
-def accumulating(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums of `dtype` are taken."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
-def fold(shares: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
-    """Reduce the shares in their order, half types in float32."""
-    if (dtype := shares[0].dtype) is accumulating(dtype):
-        return functools.reduce(FOLDS[reduction], shares)
-    return functools.reduce(FOLDS[reduction], (share.to(accumulating(dtype)) for share in shares)).to(dtype)
-
-
 @functools.lru_cache(maxsize=256)
-def _peers(mesh: MeshInfo, axes: Axes) -> list[Coordinate]:
+def peers_along(mesh: MeshInfo, axes: Axes) -> list[Coordinate]:
     """The ranks along `axes`, this one included, in the order of their parts."""
     return list(along(mesh.shape, axes, mesh.me))
+
+
+def are_few(mesh: MeshInfo, axes: Axes) -> bool:
+    """Whether the ranks along `axes` exchange directly."""
+    return math.prod(mesh.shape[axis] for axis in axes) <= DIRECT_RANKS or mesh.outside
 
 
 def _start_direct(mesh: MeshInfo, sent: ByPeer, buffers: ByPeer) -> Callable[[], ByPeer]:
@@ -71,90 +51,69 @@ def _start_direct(mesh: MeshInfo, sent: ByPeer, buffers: ByPeer) -> Callable[[],
     return finish
 
 
-def _start_direct_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> Callable[[], ByPeer]:
+def start_direct_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> Callable[[], ByPeer]:
     tensor = tensor.contiguous()
-    buffers = {peer: tensor if peer == mesh.me else torch.empty_like(tensor) for peer in _peers(mesh, axes)}
+    buffers = {peer: tensor if peer == mesh.me else torch.empty_like(tensor) for peer in peers_along(mesh, axes)}
     return _start_direct(mesh, dict.fromkeys(buffers, tensor), buffers)
 
 
-def _start(
-    mesh: MeshInfo, axis: int, kind: str, sent: torch.Tensor | None, result: torch.Tensor, root: int = 0
-) -> Work:
-    """torch.distributed's collective `kind` over one mesh axis. It keeps no tensor, so it can be launched again."""
+def start(group: Group, kind: str, sent: torch.Tensor | None, result: torch.Tensor, **options: Any) -> Work:
+    """torch.distributed's collective `kind`, with its `options`. It keeps no tensor, so it can be launched again."""
 
     def launch(round: Round) -> dist.Work | None:
-        options: dict[str, Any] = {"group": mesh.device_mesh.get_group(axis), "async_op": True}
+        given = {"group": group.process_group, "async_op": True, **options}
         ((_, result),) = round.receives
-        if kind == "broadcast":
-            return dist.broadcast(as_bytes(result), root, **options)
-        ((_, sent),) = round.sends
-        if kind == "all_reduce":
-            return dist.all_reduce(result if result is sent else result.copy_(sent), **options)
-        rows = as_bytes(result).view(len(result), sent.nbytes).unbind()
-        return dist.all_gather([rows[at] for at in mesh.order(axis)], as_bytes(sent), **options)
+        sent = round.sends[0][1] if round.sends else result
+        if kind in ("broadcast", "all_reduce"):  # in place
+            result = result if result is sent else result.copy_(sent)
+            return (
+                dist.broadcast(as_bytes(result), **given) if kind == "broadcast" else dist.all_reduce(result, **given)
+            )
+        if kind == "reduce_scatter":
+            return private.reduce_scatter(result.view(-1), sent.view(-1), **given)
+        collective = private.all_gather if kind == "all_gather" else dist.all_to_all_single
+        return collective(as_bytes(result), as_bytes(sent), **given)
 
-    return Work(Round(kind, [] if sent is None else [(ALL, sent)], [(ALL, result)], mesh.lines[axis], launch))
+    return Work(Round(kind, [] if sent is None else [(ALL, sent)], [(ALL, result)], group.ranks, launch))
+
+
+def by_member(group: Group, stack: torch.Tensor) -> torch.Tensor:
+    """A row for each part, as a contiguous tensor in the order of the process group."""
+    return stack.contiguous() if group.parts is None else stack[table_on(stack.device, group.parts, torch.int64)]
+
+
+def by_part(group: Group, stack: torch.Tensor) -> torch.Tensor:
+    """The reverse of `by_member`."""
+    if group.parts is None:
+        return stack
+    return torch.empty_like(stack).index_copy_(0, table_on(stack.device, group.parts, torch.int64), stack)
 
 
 def all_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
     """Equally shaped tensors of the ranks along `axes`, stacked in the order of their parts."""
-    if len(_peers(mesh, axes)) <= DIRECT_RANKS:
-        return torch.stack(list(_start_direct_gather(mesh, tensor, axes)().values()))
+    if are_few(mesh, axes):
+        return torch.stack(list(start_direct_gather(mesh, tensor, axes)().values()))
     stack = tensor.contiguous()
-    for axis in reversed(axes):
-        share, stack = stack, stack.new_empty(mesh.shape[axis], *stack.shape)
-        _start(mesh, axis, "all_gather", share, stack).wait()
-    return stack.view(-1, *tensor.shape)
+    for group in reversed(mesh.groups(axes)):
+        share, stack = stack, stack.new_empty(len(group.ranks), *stack.shape)
+        start(group, "all_gather", share, stack).wait()
+        stack = by_part(group, stack)
+    return stack.view(len(peers_along(mesh, axes)), *tensor.shape)
 
 
-class Share(NamedTuple):
-    """This rank's tensor. The ranks along `axes` have one of the same shape."""
-
-    mesh: MeshInfo
-    axes: Axes
-    tensor: torch.Tensor
-
-
-def all_gather_coalesced(shares: Sequence[Share]) -> list[list[torch.Tensor]]:
-    """For each share, those of all ranks along its axes, in the order of their parts. A peer gets one message."""
-    peers = [[mesh.ranks[peer] for peer in _peers(mesh, axes)] for mesh, axes, _ in shares]
-    found = [{mesh.ranks[mesh.me]: tensor} for mesh, _, tensor in shares]
-    direct: dict[int, list[int]] = {}  # the shares in each peer's message
-    large: dict[tuple[MeshInfo, Axes], list[int]] = {}  # and in each collective
-    # With the widest elements first, each tensor is aligned without any padding.
-    for at, (mesh, axes, _) in sorted(enumerate(shares), key=lambda entry: -entry[1].tensor.itemsize):
-        if len(peers[at]) > DIRECT_RANKS:
-            large.setdefault((mesh, axes), []).append(at)
-        else:
-            for peer in set(peers[at]) - found[at].keys():
-                direct.setdefault(peer, []).append(at)
-
-    def pack(members: Sequence[int]) -> torch.Tensor:
-        device = shares[members[0]].mesh.device
-        return torch.cat([as_bytes(shares[at].tensor.contiguous()).to(device) for at in members])
-
-    def unpack(peer: int, members: Sequence[int], buffer: torch.Tensor) -> None:
-        for at, part in zip(members, buffer.split([shares[at].tensor.nbytes for at in members]), strict=True):
-            like = shares[at].tensor
-            found[at][peer] = part.view(like.dtype).view(like.shape).to(like.device)
-
-    buffers = {members: pack(members) for members in set(map(tuple, direct.values()))}
-    sends = [((peer,), buffers[tuple(members)]) for peer, members in direct.items()]
-    receives = [(peer, torch.empty_like(buffer)) for peer, buffer in sends]
-    Exchange(None, sends, receives).wait()
-    for (peer,), buffer in receives:
-        unpack(peer, direct[peer], buffer)
-    for (mesh, axes), members in large.items():
-        for peer, row in zip(peers[members[0]], all_gather(mesh, pack(members), axes), strict=True):
-            unpack(peer, members, row.clone())  # a row of the stack may be out of alignment
-    return [[by_rank[peer] for peer in ranks] for by_rank, ranks in zip(found, peers, strict=True)]
-
-
-def all_gather_each(mesh: MeshInfo, tensors: Sequence[torch.Tensor], axes: Axes) -> Sequence[torch.Tensor]:
-    """`all_gather` of each of some equally shaped tensors, in one message."""
-    if all(tensor.dtype == tensors[0].dtype for tensor in tensors):
-        return all_gather(mesh, torch.stack(list(tensors)), axes).unbind(1)
-    return [torch.stack(shares) for shares in all_gather_coalesced([Share(mesh, axes, tensor) for tensor in tensors])]
+def all_to_all(mesh: MeshInfo, stack: torch.Tensor, axes: Axes) -> torch.Tensor:
+    """Send a row to each rank along `axes`. Gives the row that each has sent to this one."""
+    if are_few(mesh, axes):
+        sent = dict(zip(peers_along(mesh, axes), stack.contiguous().unbind(), strict=True))
+        buffers = {peer: row if peer == mesh.me else torch.empty_like(row) for peer, row in sent.items()}
+        return torch.stack(list(_start_direct(mesh, sent, buffers)().values()))
+    groups = mesh.groups(axes)
+    rows = stack.reshape(*(len(group.ranks) for group in groups), *stack.shape[1:])
+    for at, group in enumerate(groups):
+        leaving = by_member(group, rows.movedim(at, 0))
+        start(group, "all_to_all", leaving, arrived := torch.empty_like(leaving)).wait()
+        rows = by_part(group, arrived).movedim(0, at)
+    return rows.reshape(stack.shape)
 
 
 def start_all_to_all_v(
@@ -170,53 +129,26 @@ def all_to_all_v(
     mesh: MeshInfo, axes: Axes, tensors: Sequence[torch.Tensor], lengths: Sequence[int] | None = None
 ) -> list[torch.Tensor]:
     """One tensor to and from each part of `axes`. Unless given, the `lengths` of those to come travel first."""
-    peers = _peers(mesh, axes)
+    peers = peers_along(mesh, axes)
     if lengths is None:
-        table = all_gather(mesh, torch.tensor([len(tensor) for tensor in tensors], device=mesh.device), axes)
-        lengths = table[:, peers.index(mesh.me)].tolist()
+        lengths = all_to_all(mesh, torch.tensor([len(tensor) for tensor in tensors], device=mesh.device), axes).tolist()
     return list(start_all_to_all_v(mesh, dict(zip(peers, tensors)), dict(zip(peers, lengths)), tensors[0])().values())
 
 
-def start_all_reduce(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes, reduction: str = "sum") -> Pending:
-    """Begin to reduce into a new tensor. Half types are summed in float32."""
-    if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
-        return tensor.clone
-    size, dtype = len(_peers(mesh, axes)), tensor.dtype
-    if (size == 2 and is_cpu(tensor.device)) or (size <= DIRECT_RANKS and tensor.nbytes <= DIRECT_BYTES):
-        shares = _start_direct_gather(mesh, tensor, axes)
-        return lambda: fold(list(shares().values()), reduction)
-    if reduction != "sum" or not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):
-        # Backends disagree on NaN in a maximum, and on the small integer types.
-        for axis in axes:
-            tensor = fold(all_gather(mesh, tensor, (axis,)).unbind(), reduction)
-        return lambda: tensor
-    total = tensor.to(accumulating(dtype), memory_format=torch.contiguous_format, copy=True)
-    real = torch.view_as_real(total) if dtype.is_complex else total
-
-    def start(axis: int) -> Work:
-        return _start(mesh, axis, "all_reduce", real, real)
-
-    first = start(axes[0])
-
-    def finish() -> torch.Tensor:
-        first.wait()
-        for axis in axes[1:]:
-            start(axis).wait()
-        return total.to(dtype)
-
-    return finish
+def broadcast_along(mesh: MeshInfo, buffer: torch.Tensor, axes: Axes, source: Coordinate) -> None:
+    """Overwrite a contiguous tensor with that of the rank whose coordinates on `axes` are those of `source`."""
+    for group in mesh.groups(axes):
+        root = tuple((source if axis in group.axes else mesh.me)[axis] for axis in range(len(mesh.shape)))
+        start(group, "broadcast", buffer if root == mesh.me else None, buffer, src=mesh.ranks[root]).wait()
 
 
 def broadcast(mesh: MeshInfo, tensors: Sequence[torch.Tensor], source: Coordinate | None = None) -> None:
     """Overwrite `tensors` with those of one rank, the mesh's first by default."""
-    source = source or (0,) * len(mesh.shape)
     for tensor in tensors:
         if tensor.numel() == 0 or len(mesh.ranks) == 1 or mesh.outside:
             continue
         buffer = tensor.detach().to(mesh.device).contiguous()
-        for axis in range(len(mesh.shape)):
-            root = (*mesh.me[:axis], source[axis], *mesh.me[axis + 1 :])
-            _start(mesh, axis, "broadcast", None, buffer, mesh.ranks[root]).wait()
+        broadcast_along(mesh, buffer, tuple(range(len(mesh.shape))), source or (0,) * len(mesh.shape))
         if buffer.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(buffer)
 

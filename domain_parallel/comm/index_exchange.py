@@ -18,9 +18,10 @@ from torch.types import Number
 
 from ..devices import block_size, is_cpu
 from ..layout.cut import Coordinate, Layout, along
-from .collectives import ByPeer, all_gather, identity, start_all_to_all_v
+from .collectives import ByPeer, all_to_all, peers_along, start_all_to_all_v
 from .mesh import MeshInfo
 from .redistribute import indices as expanded
+from .reductions import identity
 
 Tensor = torch.Tensor
 
@@ -115,12 +116,14 @@ class IndexExchange:
                 wanted[peer], slots = row[group].unique(return_inverse=True)
                 self.links[peer] = Link(group, slots, len(wanted[peer]))
 
-        note = [flag, *(end for span in spans for end in span), *(len(wanted.get(peer, ())) for peer in owners)]
-        notes = all_gather(mesh, row.new_tensor(note), entries.split_axes).cpu()
-        self.flag, ends = bool(notes[:, 0].any()), notes[:, 1 : -len(owners)]
+        note = [flag, *(end for span in spans for end in span)]
+        peers = peers_along(mesh, entries.split_axes)
+        notes = row.new_tensor([[*note, len(wanted.get(peer, ()))] for peer in peers])
+        notes = all_to_all(mesh, notes, entries.split_axes).cpu()
+        self.flag, ends = bool(notes[:, 0].any()), notes[:, 1:-1]
         self.spans = list(zip(ends[:, ::2].amin(0).tolist(), ends[:, 1::2].amax(0).tolist()))
-        counts = notes[:, me - len(owners)].tolist()
-        asking = {peer: counts[entries.part(entries.split_axes, peer)] for peer, yes in zip(owners, linked) if yes}
+        counts = dict(zip(peers, notes[:, -1].tolist(), strict=True))
+        asking = {peer: counts[peer] for peer, is_linked in zip(owners, linked) if is_linked}
         self.asked = start_all_to_all_v(mesh, wanted, {peer: n for peer, n in asking.items() if n}, row)()
 
     def _send_back(self, parcels: ByPeer, like: Tensor, dim: int) -> Callable[[], ByPeer]:

@@ -25,6 +25,29 @@ DATA_AXIS = "data"
 NOTED_CUTS = 512
 
 
+class Group:
+    """The ranks along some mesh axes through this one, which have a process group."""
+
+    def __init__(self, mesh: MeshInfo, axes: Axes) -> None:
+        self.mesh, self.axes = mesh, axes
+        self.ranks = [mesh.ranks[peer] for peer in along(mesh.shape, axes, mesh.me)]  # in the order of their parts
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        return self.mesh.device_mesh.get_group(self.axes[0]) if len(self.axes) == 1 else dist.group.WORLD
+
+    @functools.cached_property
+    def members(self) -> list[int]:
+        """The same ranks in the order of the process group."""
+        return sorted(self.ranks) if _played else dist.get_process_group_ranks(self.process_group)
+
+    @functools.cached_property
+    def parts(self) -> tuple[int, ...] | None:
+        """The part of each member, or None if the two orders agree, as they usually do."""
+        part = {rank: at for at, rank in enumerate(self.ranks)}
+        return None if self.members == self.ranks else tuple(part[rank] for rank in self.members)
+
+
 class MeshInfo:
     """One for each distinct mesh; get it with `mesh_info`."""
 
@@ -36,6 +59,7 @@ class MeshInfo:
         self.me: Coordinate = (-1,) * mesh.ndim if coordinate is None else tuple(coordinate)
         self.ranks = dict(zip(coordinates(self.shape), mesh.mesh.flatten().tolist(), strict=True))
         self.latest_cuts: dict[tuple[Axes, int], tuple[int, ...]] = {}
+        self._groups: dict[Axes, list[Group]] = {}
         self.device = torch.empty(0, device=mesh.device_type).device
         names = mesh.mesh_dim_names or ()
         self.data_axis = names.index(DATA_AXIS) if DATA_AXIS in names else None
@@ -62,18 +86,13 @@ class MeshInfo:
     def reach(self) -> frozenset[int]:
         return frozenset(self.places)
 
-    @functools.cached_property
-    def lines(self) -> list[list[int]]:
-        """For each axis, the ranks along it through this one."""
-        return [[self.ranks[c] for c in along(self.shape, (axis,), self.me)] for axis in range(len(self.shape))]
-
-    def order(self, axis: int) -> list[int]:
-        """For each rank of an axis's process group, its index on that axis."""
-        index = {rank: at for at, rank in enumerate(self.lines[axis])}
-        return [
-            index[rank]
-            for rank in (index if _played else dist.get_process_group_ranks(self.device_mesh.get_group(axis)))
-        ]
+    def groups(self, axes: Axes) -> list[Group]:
+        """The process groups that together span `axes`, the outermost first: the whole job's, or one for each axis."""
+        if axes not in self._groups:
+            long = tuple(axis for axis in axes if self.shape[axis] > 1)
+            is_job = len(long) > 1 and math.prod(self.shape[axis] for axis in long) == world_size()
+            self._groups[axes] = [Group(self, long)] if is_job else [Group(self, (axis,)) for axis in long]
+        return self._groups[axes]
 
     def note_cuts(self, layout: Layout) -> None:
         """Keep the cuts that the user gives, by extent. Only `parallelize` reads them, if all ranks agree."""

@@ -71,8 +71,8 @@ def _staged(round: Round, device: torch.device) -> Round:
     """The round with copies of its tensors on `device`."""
     copies = {id(tensor): tensor.to(device) for _, tensor in round.sends}
     for _, buffer in round.receives:
-        if id(buffer) not in copies:  # the root of a broadcast sends from the buffer that the others receive in
-            copies[id(buffer)] = buffer.to(device) if not round.sends else torch.empty_like(buffer, device=device)
+        if id(buffer) not in copies:  # a collective may work in place
+            copies[id(buffer)] = torch.empty_like(buffer, device=device)
     sends, receives = ([(peer, copies[id(tensor)]) for peer, tensor in side] for side in (round.sends, round.receives))
     return round._replace(sends=sends, receives=receives)
 
@@ -176,8 +176,10 @@ def using(transport: Transport) -> Iterator[None]:
 class Traffic(CommHook):
     bytes: int = 0
     messages: int = 0
+    received: int = 0
 
     def start(self, round: Round) -> Any:
+        self.received += sum(tensor.nbytes for _, tensor in round.receives)
         self.bytes += sum(tensor.nbytes for _, tensor in round.sends)
         self.messages += len(round.sends)
         return self.inner.start(round)
@@ -185,7 +187,7 @@ class Traffic(CommHook):
 
 @contextlib.contextmanager
 def traffic() -> Iterator[Traffic]:
-    """Count what this rank sends. A collective counts as one message of its input's size."""
+    """Count what this rank sends and receives. A collective sends its input in one message, and receives its result."""
     with using(meter := Traffic()):
         yield meter
 

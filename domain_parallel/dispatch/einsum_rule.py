@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._torch import private
-from ..comm.collectives import identity
+from ..comm.reductions import identity
 from ..layout.cut import Layout
 from ..layout.propagation import Labels, Propagator, Strategy, lift, stranded
 from ..tensor.base import wrap
@@ -67,7 +67,7 @@ def einsum_rule(
             return decomposed(call, otherwise)
     if any(spec.layout.partial for spec in specs):
         if writes or not _may_stay_pending(call, linear, plan):
-            return resolving(call.op)
+            return resolving(call.op, () if writes else plan.inputs)
         problem, plan = solve([spec.layout for spec in specs])
     kernel = kernel or private.kernel_of(call.op)
     if any(piece_dtype(form.dtype, layout) != form.dtype for (form, _), layout in zip(present, plan.outputs)):
@@ -111,11 +111,19 @@ def _may_stay_pending(call: Call, linear: Sequence[Sequence[int]], plan: Strateg
     return out.numel <= sum(specs[index].form.stored for index in pending)
 
 
-def resolving(op: private.Op) -> OpPlan:
-    """The plan that completes the operands' pending reductions, and dispatches the op again."""
+def resolving(op: private.Op, wanted: Sequence[Layout] = ()) -> OpPlan:
+    """The plan that completes the operands' pending reductions, and dispatches the op again.
+
+    An operand that is `wanted` with a cut over its pending axes is reduce-scattered.
+    """
 
     def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
-        reduce_partials(values)
+        scattered = {at: cut for at, layout in enumerate(wanted) if (cut := values[at].scattered(layout))}
+        reduce_partials(value for at, value in enumerate(values) if at not in scattered)
+        if scattered:
+            tensors = [leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+            operands = (wrap(scattered[at]) if at in scattered else tensor for at, tensor in enumerate(tensors))
+            args, kwargs = substitute(args, kwargs, operands)
         return dispatch(op, args, kwargs)
 
     return run

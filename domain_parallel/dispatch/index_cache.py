@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import torch
 
 from .._torch import private
-from ..comm.collectives import all_gather
 from ..comm.index_exchange import IndexExchange
 from ..comm.mesh import MeshInfo
+from ..comm.reductions import start_all_reduce
 from ..errors import LayoutError
 from ..tensor.storage import ShardStorage
 from . import saved_specs
@@ -66,7 +66,7 @@ def _holds(kept: _Kept, split: Sequence[ShardStorage], mesh: MeshInfo) -> bool:
         return True
     if kept.pattern.flag:
         same = torch.tensor(_same(kept.watched, [value.piece for value in split]), device=mesh.device)
-        return bool(all_gather(mesh, same, kept.pattern.entries.split_axes).all())
+        return bool(start_all_reduce(mesh, same, kept.pattern.entries.split_axes, "min")())
     if kept.stamps != _stamps(split):
         raise LayoutError(
             f"an index ({split[0].spec.layout}) has been written through to_local() since it was last used, which the "

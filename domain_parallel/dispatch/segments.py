@@ -94,6 +94,8 @@ def segments_for(call: Call, plan: Strategy) -> Segments | None:
         if spec.deferred or set(spec.layout.splits) <= set(layout.splits):
             continue
         move, shape = redistribute_plan(mesh, spec.layout, layout)
+        if not isinstance(move, RedistributePlan):
+            return None
         if not move.receives and not move.sends:
             continue
         if move.own is None or torch.Size(move.own.shape).numel() < FEWEST_ELEMENTS or spec.shape != call.result.shape:

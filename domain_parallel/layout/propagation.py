@@ -52,6 +52,13 @@ def project_result(space: Layout, labels: Labels, shape: Shape, reduction: str) 
     return kept.with_partial([*space.partial, *(axis for split in contracted for axis in split.axes)], reduction)
 
 
+def is_pending_at_full_size(out: Layout, operands: Sequence[Layout], strictly: bool = False) -> bool:
+    """Whether a rank's share is as large as the domain; or, unless `strictly`, near it and far above its pieces."""
+    largest, held = max(x.numel for x in operands), max(x.largest_numel for x in operands)
+    is_near = not strictly and 8 * out.numel >= largest and out.largest_numel > 4 * held
+    return bool(out.partial) and (is_near or (not out.is_spread and out.numel >= largest > 1))
+
+
 class Propagator(NamedTuple):
     layouts: Sequence[Layout]
     inputs: Sequence[Labels]
@@ -97,13 +104,12 @@ class Propagator(NamedTuple):
                     space = place(space, split.axes, [label for label in kept if label in self.inputs[index]]) or space
         return space
 
-    def led_by(self, leader: int) -> Strategy:
+    def led_by(self, leader: int, going_back: bool) -> Strategy:
         split = [index for index, layout in enumerate(self.layouts) if layout.splits]
         plan = self.arrange(self._space(sorted(split, key=lambda index: index != leader)))
-        largest = max(layout.numel for layout in self.layouts)
-        if not any(out.partial and not out.is_spread and out.numel >= largest > 1 for out in plan.outputs):
+        # A weight's gradient is often far larger than a rank's pieces, and is meant to be pending.
+        if not any(is_pending_at_full_size(out, self.layouts, strictly=going_back) for out in plan.outputs):
             return plan
-        # Every rank would hold a pending result as large as the whole domain.
         contracted = [s for s in plan.space.splits if s.dim not in self.outputs[0] and not s.sole]
         if contracted and len(split) == 1:
             other = self.arrange(self._space(split, contracted))
@@ -113,14 +119,14 @@ class Propagator(NamedTuple):
     def cost(self, plan: Strategy) -> int:
         return sum(map(elements_moved, self.layouts, plan.inputs))
 
-    def solve(self, hints: Hints, prefer_last: bool) -> Strategy:
-        """The cheapest arrangement. Ties go to a hinted cut, then to the first or last operand."""
-        order = reversed(range(len(self.layouts))) if prefer_last else range(len(self.layouts))
+    def solve(self, hints: Hints, going_back: bool) -> Strategy:
+        """The cheapest arrangement. Ties go to a hinted cut, then to the first operand; `going_back`, to the last."""
+        order = reversed(range(len(self.layouts))) if going_back else range(len(self.layouts))
         leaders: dict[object, int] = {}  # one for each way to cut, since a stack may have thousands of operands
         for index in order:
             if (layout := self.layouts[index]).splits:
                 leaders.setdefault((layout.splits, self.inputs[index]), index)
-        plans = [self.led_by(leader) for leader in leaders.values() or [0]]
+        plans = [self.led_by(leader, going_back) for leader in leaders.values() or [0]]
         if len(plans) == 1 and plans[0].inputs == tuple(self.layouts):  # as in most ops
             return plans[0]
 

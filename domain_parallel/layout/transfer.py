@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from .cut import Box, Coordinate, Layout, Runs, Shape, along, bounds_of, coordinates
@@ -29,6 +29,7 @@ class Transfer(NamedTuple):
     own: Overlap | None
     sends: tuple[Overlap, ...]
     receives: tuple[Overlap, ...]
+    moved: tuple[int, ...] = ()  # the dims in which some rank wants other indices than it holds
 
 
 def box_shape(box: Box) -> Shape:
@@ -42,7 +43,15 @@ def _append(runs: list[range], start: int, length: int) -> None:
         runs.append(range(start, start + length))
 
 
-def _common(held: Runs, wanted: Runs) -> tuple[Runs, Runs]:
+def joined(runs: Iterable[range]) -> Runs:
+    """The same indices in as few runs as their order allows."""
+    result: list[range] = []
+    for run in filter(None, runs):
+        _append(result, run.start, len(run))
+    return tuple(result)
+
+
+def common_runs(held: Runs, wanted: Runs) -> tuple[Runs, Runs]:
     """Positions of the common indices in `held`, which ascends, and in `wanted`."""
     offsets = bounds_of(map(len, held))
     in_held: list[range] = []
@@ -61,7 +70,7 @@ def _common(held: Runs, wanted: Runs) -> tuple[Runs, Runs]:
 def _overlap(peer: Coordinate, held: Box | None, wanted: Box | None) -> Overlap | None:
     if held is None or wanted is None:
         return None
-    common = [_common(*runs) for runs in zip(held, wanted, strict=True)]
+    common = [common_runs(*runs) for runs in zip(held, wanted, strict=True)]
     if not all(runs for runs, _ in common):
         return None
     return Overlap(peer, tuple(runs for runs, _ in common), tuple(runs for _, runs in common))
@@ -69,11 +78,13 @@ def _overlap(peer: Coordinate, held: Box | None, wanted: Box | None) -> Overlap 
 
 def plan_transfer(source: Layout, wants: Wants, me: Coordinate) -> Transfer:
     """Of several replicas, a rank asks the one at its own coordinate."""
-    held, wanted = source.box(me), wants(me)
-    peers = [peer for peer in along(source.mesh, source.split_axes, me) if peer != me]
-    sends = (_overlap(peer, held, wants(peer)) for peer in peers)
-    receives = (_overlap(peer, source.box(peer), wanted) for peer in peers)
-    return Transfer(_overlap(me, held, wanted), tuple(filter(None, sends)), tuple(filter(None, receives)))
+    boxes = {peer: (source.box(peer), wants(peer)) for peer in along(source.mesh, source.split_axes, me)}
+    pairs = [pair for pair in boxes.values() if pair[0] and pair[1]]
+    moved = tuple(dim for dim in range(len(source.shape)) if any(a[dim] != b[dim] for a, b in pairs))  # type: ignore[index]
+    held, wanted = boxes.pop(me)
+    sends = (_overlap(peer, held, theirs) for peer, (_, theirs) in boxes.items())
+    receives = (_overlap(peer, theirs, wanted) for peer, (theirs, _) in boxes.items())
+    return Transfer(_overlap(me, held, wanted), tuple(filter(None, sends)), tuple(filter(None, receives)), moved)
 
 
 def plan_cross_mesh(

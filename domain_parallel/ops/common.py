@@ -10,9 +10,9 @@ import torch
 
 from .._torch import private
 from ..autograd.torch_function import override
-from ..comm.collectives import accumulating
 from ..comm.mesh import MeshInfo
 from ..comm.redistribute import indices
+from ..comm.reductions import accumulating
 from ..devices import is_cpu
 from ..dispatch.registry import Call
 from ..layout.cut import Layout, Shape

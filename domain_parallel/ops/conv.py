@@ -2,12 +2,14 @@
 
 A convolution is linear, so it is the sum of what each block of its input adds. A rank starts the halo exchange,
 convolves its own piece, and then adds the thin blocks that arrived: no padded copy is made or saved.
-The backward pass does the same with blocks of the output's gradient.
+The backward pass does the same with blocks of the output's gradient. Where the blocks are many, and the piece is
+copied sooner than their kernels are launched, they are joined to it instead, and one kernel takes all.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from torch import Tensor
 from .._torch import private
 from ..comm.halo import Halo
 from ..comm.mesh import MeshInfo
-from ..devices import is_cpu
+from ..devices import block_size, is_cpu
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Shape, Split
@@ -30,6 +32,8 @@ from .common import aten, cast, like_kernel, per_dim, piece_of, summing, whole_o
 
 Ints = Sequence[int]
 Gradients = Callable[..., tuple[Any, Any, Any]]  # of the input, the weight and the bias; None where not wanted
+
+ELEMENTS_ON_CPU, EDGES_IN_A_BLOCK = 1 << 20, 8  # a block of elements is copied in the time of so many edges' kernels
 
 
 class _Options(NamedTuple):
@@ -111,21 +115,29 @@ class _Convolution:
         padding, frame = zip(*map(Window.local, windows, inputs, touched), strict=True)
         return _Launch(within(self.taps, taps), self.options._replace(padding=padding), touched, frame)
 
+    def _should_join(self, halo: Halo) -> bool:
+        """Each rank decides for itself, since the messages are the same."""
+        edges, block = len(halo.edges), block_size(self.mesh.device, ELEMENTS_ON_CPU)
+        return edges > 2 and math.prod(halo.shape) * EDGES_IN_A_BLOCK <= edges * block
+
     def forward(self, x: Layout, y: Layout) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         halo = Halo(self.mesh, x, y, {dim: window.inputs_for for dim, window in enumerate(self.windows, 2)})
         mine, shape = halo.target_frame, y.local_shape(self.mesh.me)
-        own, edges = self._launch(halo.source_frame, mine), [self._launch(rows, mine, thin=True) for rows in halo.edges]
+        joins = self._should_join(halo)
+        own = self._launch(halo.frame if joins else halo.source_frame, mine)
+        edges = [] if joins else [self._launch(rows, mine, thin=True) for rows in halo.edges]
         with_bias = own is not None and intersect(own.frame, mine) == mine
 
         def run(piece: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             work = halo.start(piece)
+            piece = halo.assemble(work) if joins else piece
             if own:
                 out = _reframed(_convolve(piece, weight, bias if with_bias else None, own.options), own.frame, mine)
             else:
                 out = piece.new_zeros(shape)
             if mine and bias is not None and not with_bias:
                 out += bias.view(-1, *[1] * len(mine))
-            for edge, (_, block) in zip(edges, work.blocks(), strict=True):
+            for edge, (_, block) in zip(edges, () if joins else work.blocks(), strict=True):
                 if edge:
                     more = _convolve(block, weight[edge.taps], None, edge.options)
                     out[within(mine, edge.touched)].add_(more[within(edge.frame, edge.touched)])
@@ -135,18 +147,20 @@ class _Convolution:
 
     def backward(self, x: Layout, y: Layout, wanted: Sequence[bool]) -> Gradients:
         halo = Halo(self.mesh, y, x, {dim: window.outputs_for for dim, window in enumerate(self.windows, 2)})
-        mine, held = halo.target_frame, halo.source_frame
+        joins = self._should_join(halo)
+        mine, held = halo.target_frame, halo.frame if joins else halo.source_frame
         own, edges = self._launch(mine, held), []
-        for rows in halo.edges:
+        for rows in () if joins else halo.edges:
             inputs = intersect(map(Window.inputs_for, self.windows, rows), mine)
             edges.append((self._launch(inputs, rows, thin=True), rows, within(mine, inputs)))
-        with_bias = wanted[2] and own is not None and intersect(own.frame, held) == held
+        with_bias = wanted[2] and not joins and own is not None and intersect(own.frame, held) == held
 
         def run(grad: Tensor, piece: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
             work = halo.start(grad)
+            block = halo.assemble(work) if joins else grad
             if own:
                 grad_x, grad_weight, grad_bias = _convolve_back(
-                    _reframed(grad, held, own.frame), piece, weight, own.options, *wanted[:2], with_bias
+                    _reframed(block, held, own.frame), piece, weight, own.options, *wanted[:2], with_bias
                 )
             else:
                 grad_x, grad_weight, grad_bias = torch.zeros_like(piece), torch.zeros_like(weight), None
@@ -156,7 +170,7 @@ class _Convolution:
                     if grad.numel()
                     else weight.new_zeros(y.shape[1])
                 )
-            for (edge, rows, inputs), (_, block) in zip(edges, work.blocks(), strict=True):
+            for (edge, rows, inputs), (_, block) in zip(edges, () if joins else work.blocks(), strict=True):
                 if edge and any(wanted[:2]):
                     block = _reframed(block, rows, edge.frame)
                     more = _convolve_back(block, piece[inputs], weight[edge.taps], edge.options, *wanted[:2], False)

@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 from .._torch import patches, private
 from ..autograd.functions import to_ranks
 from ..autograd.torch_function import is_list_op
-from ..comm.collectives import identity
 from ..comm.mesh import MeshInfo, any_meshes, mesh_info
 from ..comm.redistribute import redistribute
+from ..comm.reductions import identity
 from ..dispatch import saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import UNPLANNED, Args, Kwargs

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..comm.collectives import identity
 from ..comm.index_exchange import IndexExchange
 from ..comm.redistribute import indices as expanded
+from ..comm.reductions import identity
 from ..dispatch.index_cache import remembered
 from ..dispatch.mixed_devices import result_device
 from ..dispatch.registry import Call

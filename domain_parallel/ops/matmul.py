@@ -1,4 +1,4 @@
-"""Matrix products. Splitting the contracted dim leaves a pending sum."""
+"""Matrix products. Splitting the contracted dim leaves a pending sum, unless that would be as large as the domain."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 
+from .._torch import private
 from ..devices import has_wide_products
+from ..dispatch import saved_specs
 from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
-from ..layout.propagation import Labels
-from ..layout.recut import to_intervals
+from ..layout.cut import Layout, Shape
+from ..layout.propagation import Labels, Propagator, is_pending_at_full_size
+from ..layout.recut import to_intervals, vacate
 from ..tensor.base import spec
 from ..tensor.spec import Spec
 from .common import aten, broadcast, labels, relaid
@@ -32,8 +36,15 @@ def _labels(packet: Any) -> list[Labels]:
     return [tuple("bijk".index(letter) for letter in term) for term in PRODUCTS[packet].replace("->", ",").split(",")]
 
 
+def _uncontracted(a: Layout) -> Layout:
+    """The left operand with the cuts of its last dim on the others, if they have room."""
+    recut = vacate(a, [len(a.shape) - 1])
+    return recut if a.spreads(len(a.shape) - 1) and recut.split_axes == a.split_axes else a
+
+
 def _in_blocks(product: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Where each rank needs all of `b`, as in `q @ k.mT`, its pieces visit the ranks one at a time."""
+    a = relaid(a, _uncontracted(spec(a).layout.complete))  # or else all terms would be pending
     dim = next(dim for dim in (b.ndim - 1, b.ndim - 2) if spec(b).layout.spreads(dim))
     b = relaid(b, to_intervals(spec(b).layout.complete, [dim]))
     (split,) = spec(b).layout.splits_on(dim)
@@ -50,6 +61,14 @@ def _in_blocks(product: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.T
     return torch.cat(terms, -1) if len(terms) > 1 else terms[0]
 
 
+def _is_wanted_whole(shape: Shape) -> bool:
+    """Whether a product is the gradient of a tensor that is not cut, such as a weight. It may come transposed."""
+    if not saved_specs.in_derivative() or (node := private.current_node()) is None:
+        return False
+    fitting = [x for x in saved_specs.operands_of(node) if sorted(x.shape) == sorted(shape)]
+    return not fitting or not all(x.layout.is_spread for x in fitting)
+
+
 @rule(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype, aten.mv, aten.dot, aten.vdot)
 def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> OpPlan:
     *inputs, output = _labels(call.op.overloadpacket)
@@ -58,7 +77,16 @@ def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> OpPlan:
     wide = None
     if call.op in (aten.mm.default, aten.bmm.default) and has_wide_products(a.form.device, a.dtype):
         wide = functools.partial(call.op.overloadpacket.dtype, out_dtype=torch.float32)
-    return einsum_rule(call, inputs, [output], linear=[(0,), (1,)], wide_kernel=wide, otherwise=otherwise)
+    plan = einsum_rule(call, inputs, [output], linear=[(0,), (1,)], wide_kernel=wide, otherwise=otherwise)
+    if not (in_blocks and a.layout.spreads(a.ndim - 1) and b.layout.spreads(b.ndim - 2)):
+        return plan
+    # Both are cut along the dim that is contracted. Where the shares would be too large, `a` takes another cut.
+    operands, recut = [a.layout.complete, b.layout.complete], _uncontracted(a.layout.complete)
+    (out,) = Propagator(operands, inputs, [call.result.shape], [output], "sum").solve(call.hints, True).outputs
+    if not is_pending_at_full_size(out, operands) or recut == operands[0]:
+        return plan
+    split = decomposed(call, lambda a, *others: call.op(relaid(a, recut), *others))
+    return lambda args, kwargs, values: (plan if _is_wanted_whole(out.shape) else split)(args, kwargs, values)
 
 
 @rule(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype, aten.addmv)

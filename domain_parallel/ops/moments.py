@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..comm.collectives import Pending, all_gather_each, start_all_reduce
+from ..comm.collectives import Pending, are_few
 from ..comm.mesh import MeshInfo
+from ..comm.reductions import gather_each, start_all_reduce
 from ..devices import table_on
 from ..layout.cut import along
 from ..tensor.base import ShardTensorBase, spec, value_of, wrap_piece
@@ -20,6 +21,8 @@ from ..tensor.spec import Spec
 from .common import accumulating, cast, piece_of, relaid, whole_of
 
 Tensor = torch.Tensor
+
+ROUNDING = 2.0**-50  # of a float64 sum of squares. A spread of means below it is none, so a constant has no variance.
 
 
 class Moments:
@@ -29,9 +32,10 @@ class Moments:
         self.mesh, self.layout, self.dtype, self.idle = x.mesh, x.layout.complete, accumulating(x.dtype), x.idle
         crossed = [split for split in self.layout.splits if split.dim in dims]
         self.axes = tuple(axis for split in crossed if split.parts > 1 for axis in split.axes)
-        self._shares = tuple(
+        self._are_few = are_few(self.mesh, self.axes)
+        self._shares = tuple(  # of the points; among many ranks, this one's alone
             math.prod(len(self.layout.span(split, peer)) / split.period for split in crossed)
-            for peer in along(self.mesh.shape, self.axes, self.mesh.me)
+            for peer in along(self.mesh.shape, self.axes if self._are_few else (), self.mesh.me)
         )
 
     def piece(self, tensor: Tensor) -> Tensor:
@@ -44,13 +48,29 @@ class Moments:
         """The mean and the variance of the whole, from those of each rank's piece."""
         if not self.axes or not mean.numel():
             return mean, variance
-        means, variances = all_gather_each(self.mesh, [mean, variance], self.axes)
+        if not self._are_few:
+            return self._merge_by_sums(mean, variance)
+        means, variances = gather_each(self.mesh, [mean, variance], self.axes)
         weights = table_on(mean.device, self._shares, variance.dtype).view(-1, *[1] * mean.ndim)
         origin = means[self._shares.index(max(self._shares))]  # so that a large common offset costs no digits
         offsets = means - origin
         shift = (offsets * weights).sum(0)
         offsets = offsets.sub_(shift).abs() if mean.is_complex() else offsets.sub_(shift)
         return origin + shift, variances.addcmul(offsets, offsets).mul_(weights).sum(0)
+
+    def _merge_by_sums(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """By an all-reduce of the means and their squares, in float64.
+
+        That has the digits for the squares of float32 numbers. Float64 means are centred first, by a second message.
+        """
+        (share,), wide = self._shares, torch.promote_types(mean.dtype, torch.float64)
+        origin = self.start_sum(mean * share)() if mean.dtype == wide else None
+        offset = mean.to(wide) if origin is None else mean - origin
+        sums = torch.stack([offset, offset * offset.conj(), variance]).mul_(share)
+        shift, square, within = self.start_sum(sums)().unbind()
+        between = square.addcmul(shift, shift.conj(), value=-1 - ROUNDING).real.clamp_min(0)
+        merged = shift.to(mean.dtype) if origin is None else origin + shift
+        return merged, torch.add(within.real, between, out=torch.empty_like(variance))
 
     def correct(
         self, out: Tensor, own_mean: Tensor, own_rstd: Tensor, weight: Tensor | None, bias: Tensor | None
@@ -67,7 +87,8 @@ class Moments:
         return mean, spread, rstd
 
     def start_sum(self, sums: Tensor) -> Pending:
-        return start_all_reduce(self.mesh, sums, self.axes) if self.axes else lambda: sums
+        """Begin to add up a tensor that may be overwritten."""
+        return start_all_reduce(self.mesh, sums, self.axes, may_overwrite=True) if self.axes else lambda: sums
 
 
 def moments(x: Tensor, dims: tuple[int, ...], mesh: MeshInfo) -> tuple[Tensor, Tensor]:

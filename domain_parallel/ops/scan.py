@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._torch import private
 from ..autograd.torch_function import override
-from ..comm.collectives import all_gather
+from ..comm.collectives import all_gather, are_few, peers_along
+from ..comm.mesh import MeshInfo
+from ..comm.reductions import Fold, exclusive_scan
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.registry import Call, OpPlan, rule
+from ..layout.cut import Split
 from ..layout.recut import to_intervals
 from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
@@ -20,11 +22,24 @@ from .common import accumulating, aten, labels, piece_of, wrapped
 from .reduce import along_dim
 
 Tensor = torch.Tensor
-SCANS: dict[private.OpPacket, Callable[[Tensor, Tensor], Tensor]] = {
+SCANS: dict[private.OpPacket, Fold] = {
     aten.cumsum: torch.add,
     aten.cumprod: torch.mul,
     aten.logcumsumexp: torch.logaddexp,
 }
+
+
+def _before(mesh: MeshInfo, total: Tensor, split: Split, combine: Fold, backwards: bool) -> Tensor | None:
+    """The fold of the totals of the pieces before this rank's. None if there are none, or if this one is empty."""
+    peers = peers_along(mesh, split.axes)
+    order = [part for part, size in enumerate(split.sizes) if size][:: -1 if backwards else 1]
+    totals = all_gather(mesh, total, split.axes) if are_few(mesh, split.axes) else None
+    if (me := peers.index(mesh.me)) not in order:
+        return None
+    if totals is None:
+        return exclusive_scan(mesh, total, [peers[part] for part in order], combine)
+    earlier = [totals[part] for part in order[: order.index(me)]]
+    return functools.reduce(combine, earlier) if earlier else None
 
 
 def _scanned(packet: private.OpPacket, x: Tensor, dim: int, dtype: torch.dtype, backwards: bool = False) -> Tensor:
@@ -35,12 +50,8 @@ def _scanned(packet: private.OpPacket, x: Tensor, dim: int, dtype: torch.dtype, 
     for split in layout.splits_on(dim):
         if layout.with_splits(s for s in layout.splits if s != split).holds(mesh.me):
             ends = piece.narrow(dim, 0 if backwards else -1, 1) if piece.numel() else piece.sum(dim, keepdim=True)
-            totals, me = all_gather(mesh, ends, split.axes), layout.part(split.axes, mesh.me)
-            earlier = [
-                part for part, size in enumerate(split.sizes) if size and (part > me if backwards else part < me)
-            ]
-            if earlier:
-                piece = SCANS[packet](functools.reduce(SCANS[packet], totals[earlier]), piece)
+            if (earlier := _before(mesh, ends, split, SCANS[packet], backwards)) is not None:
+                piece = SCANS[packet](earlier, piece)
     return wrap_piece(piece.to(dtype), layout, mesh)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._torch import private
-from ..comm.collectives import FOLDS
 from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.reductions import FOLDS
 from ..errors import LayoutError
 from ..layout.cut import Axes, Layout, Shape, Split, along, bounds_of, chunk_sizes
 

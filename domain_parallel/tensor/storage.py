@@ -17,9 +17,10 @@ import torch
 
 from .._torch import private
 from ..callsite import call_site
-from ..comm.collectives import start_all_reduce
+from ..comm import collectives
 from ..comm.mesh import MeshInfo, this_rank
-from ..comm.redistribute import redistribute, start_cross_mesh
+from ..comm.redistribute import redistribute, reduce_scatter, start_cross_mesh
+from ..comm.reductions import start_all_reduce
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..layout.hints import NO_HINTS, Hints
@@ -42,7 +43,7 @@ class ShardStorage:
     """A root, or a view of one. `spec` and `version` change only in ops that all ranks run together."""
 
     __slots__ = (
-        *("spec", "piece", "version", "root", "shared"),
+        *("spec", "piece", "version", "root", "shared", "last_scattered"),
         *("lazy", "memo", "keeps_layout", "borrowed", "escaped", "count_when_used", "reshaped", "patterns"),  # of roots
         *("parent", "view", "mirror", "stamp"),  # of views
     )
@@ -66,6 +67,7 @@ class ShardStorage:
         self.count_when_used: int | None = None  # torch's count of writes to such a piece, at its last tracked op
         self.reshaped = False  # a tensor in this memory has changed its shape or strides in place
         self.shared: tuple[int, torch.Tensor] | None = None
+        self.last_scattered: tuple[ShardStorage, int] | None = None  # see `scattered`
         self.root: ShardStorage | None = None
 
     @staticmethod
@@ -142,6 +144,8 @@ class ShardStorage:
     def read(self, layout: Layout) -> torch.Tensor:
         """This rank's values under `layout`. They may be shared, and must not be written."""
         if self.spec.layout.partial and not layout.partial:
+            if scattered := self.scattered(layout):
+                return scattered.read(layout)
             self.reduce_partial()
         spec = self.spec
         if spec.deferred:
@@ -150,10 +154,40 @@ class ShardStorage:
             piece = redistribute(spec.mesh, self.piece, spec.layout, layout)
         return toggled(piece, spec.form) if spec.form.conj or spec.form.neg else piece
 
+    def scattered(self, wanted: Layout) -> ShardStorage | None:
+        """A large pending sum, reduce-scattered so that it is cut like `wanted`; None if that has no such cut.
+
+        The root stays pending, so that its placements do not depend on its readers, and keeps the piece for the next.
+        """
+        root = self.root or self
+        spec, source = root.spec, root.spec.layout
+        is_large = source.largest_numel * spec.dtype.itemsize > collectives.DIRECT_BYTES
+        if not (source.partial and source.reduction == "sum" and is_large):
+            return None
+        for value in self._chain():
+            wanted = value.view.geometry.pull(wanted, value.view.source.shape, grown)
+        cuts = (split for split in wanted.splits if not split.sole and {*split.axes} <= {*source.partial})
+        if (target := source.complete.refined_by(cuts)) == source.complete:
+            return None
+        kept, stamp = root.last_scattered or (None, None)
+        if kept is None or kept.spec.layout != target or root.keeps_layout:  # the user may write a share that they gave
+            piece = reduce_scatter(spec.mesh, root.piece, source.complete, target)
+            if others := tuple(axis for axis in source.partial if axis not in target.split_axes):
+                piece = start_all_reduce(spec.mesh, piece, others, may_overwrite=True)()
+            kept = ShardStorage(spec_of(spec.form, target, spec.mesh, hints=spec.hints), piece.to(spec.dtype))
+            root.last_scattered = kept, private.write_count(root.piece)
+        elif stamp != private.write_count(root.piece):
+            raise LayoutError(
+                f"a share of this pending sum ({source}) has been written through to_local() since the sum was last "
+                "used, which the other ranks cannot know. Write through the ShardTensor."
+            )
+        return self.retaken(kept)
+
     def copy(self, layout: Layout) -> torch.Tensor:
         """Like `read`, in memory of its own."""
         piece = self.read(layout)
-        shared = self.spec.deferred or piece.untyped_storage() is self.piece.untyped_storage()
+        is_scattered = self.spec.layout.partial and not layout.partial
+        shared = self.spec.deferred or is_scattered or piece.untyped_storage() is self.piece.untyped_storage()
         return piece.clone() if shared else piece
 
     def as_lazy(self) -> LazyShard:
@@ -212,6 +246,7 @@ class ShardStorage:
         hints = Hints.merged((root.spec.hints, hints))
         root.spec = spec_of(root.spec.form, layout, root.spec.mesh, False, loose, hints)
         root.piece, root.lazy, root.memo, root.count_when_used = piece, None, None, None
+        root.last_scattered = None
         root.version += 1
         self.fresh()
 

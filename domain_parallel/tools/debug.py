@@ -200,7 +200,8 @@ class _Watcher(transport.CommHook):
 
         steps = {}
         if round.group:
-            text = f"{round.kind} of {sum(sizes(round.receives, transport.ALL)):,} bytes"
+            nbytes = sum(sizes(round.receives, transport.ALL))  # in an all-to-all, each rank has its own number
+            text = round.kind if round.kind == "all_to_all" else f"{round.kind} of {nbytes:,} bytes"
             steps[tuple(sorted(round.group))] = Step(text, where, text)
         else:
             for peer in round.peers:

@@ -159,7 +159,7 @@ dist.init_process_group = init_process_group
 dist.get_backend = lambda group=None: _asked[0] if group is None else _backend(group)
 torch.distributed.device_mesh.get_backend = lambda group=None: _asked[0]
 dist.batch_isend_irecv = one_launch()(dist.batch_isend_irecv)  # NCCL runs a batch as one kernel
-for _name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast"):
+for _name in ("all_reduce", "all_gather_single", "reduce_scatter_single", "all_to_all_single", "broadcast"):
     setattr(dist, _name, _needing_a_backend(getattr(dist, _name)))
 for _name in ("send", "recv"):
     setattr(dist.ProcessGroup, _name, _needing_a_backend(getattr(dist.ProcessGroup, _name)))

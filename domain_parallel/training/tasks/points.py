@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from domain_parallel.models import POINT_MODELS
 
 from ... import ShardTensor, partition
-from ...comm.collectives import start_all_reduce
 from ...comm.mesh import mesh_info
+from ...comm.reductions import start_all_reduce
 from ...data.batches import CloudGroup, blank_batch, read_batch, start_groups
 from ...data.grid.examples import Block
 from ...data.inspection import Row, point_rows
