@@ -77,9 +77,8 @@ def start_all_reduce(
     if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
         return tensor.clone
     dtype, size = tensor.dtype, len(peers_along(mesh, axes))
-    if size <= (2 if is_cpu(tensor.device) else 1) or (
-        are_few(mesh, axes) and tensor.nbytes <= collectives.DIRECT_BYTES
-    ):
+    is_small = are_few(mesh, axes) and tensor.nbytes <= collectives.DIRECT_BYTES
+    if is_small or size <= (2 if is_cpu(tensor.device) else 1):
         shares = collectives.start_direct_gather(mesh, tensor, axes)
         return lambda: fold(list(shares().values()), reduction)
     if dtype.is_complex and reduction != "sum":
