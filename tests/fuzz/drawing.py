@@ -354,7 +354,8 @@ class Drawer(Draft):
             f"torch.autograd.grad({a}, {b}, torch.ones_like({a}), create_graph=True)[0]",
             f"!loss({a}).backward(retain_graph=True)",
             f"!{a}.mean().backward(retain_graph=True)",
-            f"!{a}.backward({self.operand(t.shape)}.detach().expand({list(t.shape)}), retain_graph=True)",
+            # A copy, since torch may or may not take the given gradient's memory for a `.grad`.
+            f"!{a}.backward({self.operand(t.shape)}.detach().clone().expand({list(t.shape)}), retain_graph=True)",
             f"!loss({a}).backward(inputs=[{b}], retain_graph=True)",
             f"!{a}.retain_grad()",
             f"!{a}.register_hook(lambda g: g * {k})",

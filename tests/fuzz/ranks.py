@@ -99,7 +99,7 @@ class Pool:
                     answer = {"error": "the process died", "line": None}
                 answers[self.pipes.index(pipe)] = answer
                 if "error" in answer:
-                    deadline = min(deadline, time.monotonic() + 2)
+                    deadline = min(deadline, time.monotonic() + seconds / 10)
         return answers
 
     def stacks(self):
