@@ -20,6 +20,11 @@ Attended = tuple[Tensor, Tensor]  # the result and the log-sum-exp
 
 ALIGNMENT = 8  # elements; a GPU's kernels load rows 16 bytes at a time
 BIAS_ALIGNMENT, LSE_ALIGNMENT = 16, 32
+NO_WEIGHT = 1e30  # as a log-sum-exp, it takes its row out of a backward pass
+NO_SECOND_DERIVATIVE = (
+    "scaled_dot_product_attention: the second derivative is not implemented for this kernel. "
+    "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+)
 
 
 def by_token(tensor: Tensor) -> Tensor:

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from ...comm.mesh import MeshInfo, is_playing
-from ...comm.redistribute import RedistributePlan, indices, redistribute
+from ...comm.redistribute import indices
 from ...comm.transport import Exchange
 from ...devices import ask_early
-from ...layout.cut import Coordinate, Layout
-from ...layout.propagation import project_result
-from ...layout.ring_schedule import HEADS, TOKENS, WIDTH, Ring, Tile
-from ...tensor.base import wrap_piece
-from ...tensor.spec import Spec
-from ..common import accumulating, broadcast, piece_of
-from .kernels import ON_CPU, Attended, Kernel, by_token
+from ...layout.cut import Coordinate
+from ...layout.ring_schedule import HEADS, TOKENS, Ring, Tile
+from ..common import accumulating
+from .kernels import NO_WEIGHT, ON_CPU, Attended, Kernel
 from .masks import Mask, part_of
 from .scores import Scores
 
 Tensor = torch.Tensor
-
-NO_WEIGHT = 1e30  # as a log-sum-exp, it takes its row out of a backward pass
+TileGradients = Callable[[Tile, Sequence[Tensor]], list[Tensor]]  # of the keys and values that it is given
 
 
 def _share(new: Tensor, old: Tensor) -> Tensor:
@@ -46,7 +41,7 @@ class _Sum:
         self.shape, self.like = like.shape, like.new_empty(0, dtype=dtype)
         self._total: Tensor | None = None
 
-    def add(self, part: Tensor, tokens: slice = slice(None)) -> None:
+    def add(self, part: Tensor, tokens: slice) -> None:
         if self._total is None and part.shape == self.shape:
             self._total = part.to(self.like.dtype)
         else:
@@ -58,68 +53,57 @@ class _Sum:
         return self._total
 
 
-@functools.lru_cache(maxsize=256)
-def _planned(
-    mesh: MeshInfo, q: Layout, k: Layout, causal: bool, ordered: bool, masked: bool
-) -> tuple[Ring, dict[Layout, RedistributePlan]]:
-    """The ring, and the moves that fold its tokens."""
-    ring = Ring(q, k, mesh.me, causal, ordered, masked)
-    if not ring.folded:
-        return ring, {}
-    layouts = ring.q, ring.k, ring.rows
-    return ring, {of: RedistributePlan(mesh, of, functools.partial(ring.folded_box, of)) for of in layouts}
+def _pair(block: Tensor) -> Sequence[Tensor]:
+    """A block, which is one message of (2, batch, tokens, heads, width), as keys and values."""
+    return block.transpose(1 + HEADS, 1 + TOKENS).unbind()
 
 
 class RingAttention:
-    """One call's two passes. The results of the blocks are merged by their log-sum-exp."""
+    """One call's two passes, on the tensors that this rank attends with. Results are merged by their log-sum-exp.
 
-    def __init__(self, mesh: MeshInfo, q: Spec, k: Spec, mask: Spec | None, causal: bool, kernel: Kernel) -> None:
-        self.mesh, self.wide, self.default_scale = mesh, accumulating(q.dtype), q.shape[WIDTH] ** -0.5
-        self.kernel, ordered = kernel, mask is not None or isinstance(kernel, Scores)
-        self.ring, self.folds = _planned(mesh, q.layout, k.layout, causal, ordered, mask is not None)
+    The keys go round in so many `laps`, which bounds the memory that visiting blocks and their gradients take.
+    """
+
+    def __init__(self, mesh: MeshInfo, ring: Ring, laps: int, kernel: Kernel, scale: float) -> None:
+        self.mesh, self.ring, self.laps, self.kernel, self.scale = mesh, ring, laps, kernel, scale
         self._has_swallowed_rows: Callable[[], bool] = lambda: False
-        self.mask: Layout | None = None  # pending over the cuts that it is broadcast along, as its gradient is
-        if mask is not None:
-            self.mask = project_result(self.ring.q, broadcast(mask.shape, (*q.shape[:WIDTH], -1)), mask.shape, "sum")
 
-    def _read(self, tensors: Sequence[Tensor], *layouts: Layout) -> Iterator[Tensor]:
-        for tensor, layout in zip(tensors, layouts, strict=False):
-            piece = piece_of(tensor, layout, self.mesh)
-            if layout in self.folds:
-                piece = self.folds[layout].start(piece).assemble(piece.shape)
-            yield piece if piece.stride(-1) == 1 else piece.contiguous()
+    def _new_block(self, k: Tensor, owner: Coordinate, lap: int, dtype: torch.dtype | None = None) -> Tensor:
+        batch, heads, _, width = k.shape
+        tokens = sum(len(run) for _, run in self.ring.block(owner, lap, self.laps))
+        return k.new_empty(2, batch, tokens, heads, width, dtype=dtype)
 
-    def _read_mask(self, mask: Tensor | None, q: Tensor) -> Mask | None:
-        if mask is None or self.mask is None:
-            return None
-        piece = piece_of(mask, self.mask.complete, self.mesh)[(None,) * (4 - mask.ndim)]
-        return Mask(piece, q.dtype) if q.numel() else None
+    def _own_runs(self, block: Tensor, lap: int) -> Iterator[tuple[slice, Sequence[Tensor]]]:
+        """For each run in a block of this rank's keys: its place among them, and the block's pair of views."""
+        runs = self.ring.block(self.mesh.me, lap, self.laps)
+        parts = block.split([len(run) for _, run in runs], 1 + HEADS) if runs else ()
+        return ((slice(at, at + len(run)), _pair(part)) for (at, run), part in zip(runs, parts, strict=True))
 
-    def _result(self, piece: Tensor, layout: Layout, home: Layout) -> Tensor:
-        if layout in self.folds:
-            piece = self.folds[layout].return_sums(piece, piece.shape)
-        return wrap_piece(redistribute(self.mesh, piece, layout, home), home, self.mesh)
+    def _own_block(self, k: Tensor, v: Tensor, lap: int) -> Tensor:
+        block = self._new_block(k, self.mesh.me, lap)
+        for tokens, (keys, values) in self._own_runs(block, lap):
+            keys.copy_(k[:, :, tokens])
+            values.copy_(v[:, :, tokens])
+        return block
 
-    def _pass_on(
-        self, sent: Sequence[Tensor], to: Coordinate | None, source: Coordinate | None, owner: Coordinate | None
-    ) -> tuple[Exchange, list[Tensor]]:
-        """Start to send a pair of blocks, and to receive from `source` a pair shaped like the keys of `owner`."""
-        shape = self.ring.k.local_shape(owner) if source and owner else None
-        arriving = [_empty_by_token(t, shape) for t in sent if shape]
-        sends = [(to, t.transpose(HEADS, TOKENS)) for t in sent if to]
-        return Exchange(self.mesh, sends, [(source, t.transpose(HEADS, TOKENS)) for t in arriving if source]), arriving
+    def _pass_on(self, leaving: Sequence[Tensor], arriving: Sequence[Tensor]) -> Exchange:
+        """Start to send blocks to the next rank of the ring, and to receive those of the one before."""
+        owners = self.ring.owners
+        sends = [(owners[-1], block) for block in leaving if block.numel()]
+        return Exchange(self.mesh, sends, [(owners[1], block) for block in arriving if block.numel()])
 
-    def _blocks(self, k: Tensor, v: Tensor) -> Iterator[list[Tensor]]:
-        """The keys and values of each step. The next ones travel while the caller works."""
-        block, steps = [k, v], self.ring.steps[1:]
-        own = [by_token(tensor) for tensor in block if steps]
-        for owner, reader in steps:
-            exchange, arriving = self._pass_on(own, reader, owner, owner)
-            yield block
-            exchange.wait()
-            block = arriving
-        del own
-        yield block
+    def _visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, Sequence[Tensor]]]:
+        """Each tile, with the keys and values that it refers to. The next block travels while the caller works."""
+        owners = self.ring.owners
+        for lap in range(self.laps):
+            held = [self._own_block(k, v, lap)] if len(owners) > 1 else []
+            for step, owner in enumerate(owners):
+                arriving = [self._new_block(k, following, lap) for following in owners[step + 1 : step + 2]]
+                exchange = self._pass_on(held if arriving else [], arriving)
+                for tile in self.ring.tiles(owner, lap, self.laps):
+                    yield tile, _pair(held[0]) if step else (k, v)
+                exchange.wait()
+                held = arriving
 
     def _kernel_for(self, tile: Tile, device: torch.device, grad_mask: Tensor | None = None) -> Kernel:
         if not isinstance(self.kernel, Scores):
@@ -130,98 +114,101 @@ class RingAttention:
 
     def _counters(self, tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
         """A column and a row, whose sum is the global index of each of a tile's scores."""
-        q, keys = self.ring.q, self.ring.k.shape[TOKENS]
-        runs = q.runs(0, self.mesh.me), q.runs(HEADS, self.mesh.me), self.ring.tokens(q, self.mesh.me)
-        batch, heads, queries = (indices(along_dim, device) for along_dim in runs)
+        q, keys = self.ring.q.home, self.ring.k.home.shape[TOKENS]
+        batch, heads, queries = (indices(runs, device) for runs in self.ring.box(self.ring.q, self.mesh.me) or ())
         rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
         return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
 
-    def forward(self, *tensors: Tensor, attn_mask: Tensor | None = None, scale: float | None = None) -> Attended:
-        ring = self.ring
-        q, k, v = self._read(tensors, ring.q, ring.k, ring.k)
-        mask, out, scale = self._read_mask(attn_mask, q), None, self.default_scale if scale is None else scale
-        q = mask.queries(q) if mask else q
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Attended:
+        q, wide = mask.queries(q) if mask else q, accumulating(q.dtype)
         if mask and mask.swallowed is not None and self.kernel is not ON_CPU and not is_playing():
             self._has_swallowed_rows = ask_early(mask.swallowed.any())
-        lse = q.new_full(ring.rows.local_shape(self.mesh.me), -math.inf, dtype=self.wide)
-        for (owner, _), block in zip(ring.steps, self._blocks(k, v), strict=True):
-            for tile in ring.tiles(owner):
-                rows, bias = (slice(None), slice(None), tile.queries), mask.bias(tile) if mask else None
-                keys, values = (tensor[:, :, tile.keys] for tensor in block)
-                part, weight = self._kernel_for(tile, q.device).forward(q[rows], keys, values, bias, tile.causal, scale)
-                if mask and bias is not None:
-                    blind = mask.blind(bias)
-                    part, weight = part.masked_fill_(blind[..., None], 0), weight.masked_fill(blind, -math.inf)
-                if out is None and part.shape == q.shape:
-                    out, lse = part.to(self.wide), lse.copy_(weight)
-                else:
-                    out = torch.zeros_like(q, dtype=self.wide) if out is None else out
-                    out[rows].lerp_(part.to(self.wide), _share(weight, lse[rows]))
-                    torch.logaddexp(lse[rows], weight, out=lse[rows])
-                del part, bias
-        out = torch.zeros_like(q) if out is None else out.to(q.dtype)
-        lse.masked_fill_(lse == -math.inf, 0)
-        return self._result(out, ring.q, ring.q_home), self._result(lse, ring.rows, ring.rows)
 
-    def backward(self, *tensors: Tensor, attn_mask: Tensor | None = None, scale: float | None = None) -> list[Tensor]:
-        ring, dtype = self.ring, tensors[1].dtype
-        sums, grad_mask = self._gradients(tensors, attn_mask, scale)
-        homes = (ring.q, ring.q_home), (ring.k, ring.k_home), (ring.k, ring.k_home)
-        grads = [self._result(sums.pop(0).total().to(dtype), *layouts) for layouts in homes]
-        if self.mask and grad_mask is not None:
-            grads.append(wrap_piece(grad_mask.to(dtype), self.mask, self.mesh))
-        return grads
+        def nothing() -> Attended:
+            return torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:3], -math.inf, dtype=wide)
 
-    def _gradients(
-        self, tensors: Sequence[Tensor], attn_mask: Tensor | None, scale: float | None
-    ) -> tuple[list[_Sum], Tensor | None]:
-        ring = self.ring
-        grad, q, k, v, out, lse = self._read(tensors, ring.q, ring.q, ring.k, ring.k, ring.q, ring.rows)
-        mask, returning, grad_mask = self._read_mask(attn_mask, q), None, None
-        grad_q, *totals = (_Sum(tensor, self.wide) for tensor in (q, k, v))
+        merged: Attended | None = None
+        for tile, block in self._visits(k, v):
+            rows, bias = (slice(None), slice(None), tile.queries), mask.bias(tile) if mask else None
+            operands = q[rows], block[0][:, :, tile.keys], block[1][:, :, tile.keys], bias
+            part, weight = self._kernel_for(tile, q.device).forward(*operands, tile.causal, self.scale)
+            if mask and bias is not None:
+                blind = mask.blind(bias)
+                part, weight = part.masked_fill_(blind[..., None], 0), weight.masked_fill(blind, -math.inf)
+            if merged is None and part.shape == q.shape:
+                merged = part, weight
+            else:
+                out, lse = merged = (merged[0].to(wide), merged[1]) if merged else nothing()
+                out[rows].lerp_(part.to(wide), _share(weight, lse[rows]))
+                torch.logaddexp(lse[rows], weight, out=lse[rows])
+            del part, bias, operands, block
+        out, lse = merged or nothing()
+        return out.to(q.dtype), lse.masked_fill_(lse == -math.inf, 0) if mask else lse
+
+    def backward(self, tensors: Sequence[Tensor], mask: Mask | None, grad_mask: Tensor | None) -> list[Tensor]:
+        """Takes the result's gradient, and the operands and results of `forward`. Adds to `grad_mask`."""
+        grad, given, k, v, out, lse = tensors
+        grad_q, *totals = (_Sum(tensor, accumulating(k.dtype)) for tensor in (given, k, v))
         if mask and self.kernel is ON_CPU:  # swallowed rows then get the gradient that this kernel gives on the whole
             lse = mask.undo_lift(lse)
         swallowed = mask.swallowed if mask and self._has_swallowed_rows() else None
-        given, q, factor = q, mask.queries(q) if mask else q, self.default_scale if scale is None else scale
-        if self.mask and isinstance(self.kernel, Scores) and self.kernel.learns_mask:
-            grad_mask = q.new_zeros(self.mask.local_shape(self.mesh.me), dtype=self.wide)
+        q = mask.queries(given) if mask else given
 
-        def work(tile: Tile, block: Sequence[Tensor], shares: Sequence[_Sum]) -> None:
+        def work(tile: Tile, block: Sequence[Tensor]) -> list[Tensor]:
             rows, keys = (slice(None), slice(None), tile.queries), (slice(None), slice(None), tile.keys)
             operands = grad[rows], q[rows], block[0][keys], block[1][keys], out[rows], lse[rows]
             kernel, bias = self._kernel_for(tile, q.device, grad_mask), mask.bias(tile) if mask else None
-            parts = kernel.backward(*operands, bias=bias, causal=tile.causal, scale=factor)
+            parts = kernel.backward(*operands, bias=bias, causal=tile.causal, scale=self.scale)
             if swallowed is not None:
                 # With zero queries, these rows gave the keys no gradient. Zero keys give the same scores, and do.
                 only_these = lse[rows].where(swallowed.expand(*lse.shape, 1)[rows][..., 0], NO_WEIGHT)
                 again = grad[rows], given[rows], torch.zeros_like(operands[2]), operands[3], out[rows], only_these
                 kernel = self._kernel_for(tile, q.device)
-                parts[1] += kernel.backward(*again, bias=bias, causal=tile.causal, scale=factor)[1]
-            for total, part, tokens in zip((grad_q, *shares), parts, (tile.queries, tile.keys, tile.keys), strict=True):
-                total.add(part, tokens)
+                parts[1] += kernel.backward(*again, bias=bias, causal=tile.causal, scale=self.scale)[1]
+            grad_q.add(parts[0], tile.queries)
+            return parts[1:]
 
-        def collect() -> None:
-            if returning is not None:
-                returning[0].wait()
-                for total, share in zip(totals, returning[1], strict=False):
-                    total.add(share)
+        for lap in range(self.laps):
+            self._backward_lap(lap, k, v, work, totals)
+        return [total.total().to(k.dtype) for total in (grad_q, *totals)]
 
-        # The rank's own keys are worked on while the first block comes, and while the last one's gradient leaves.
-        own, blocks = ring.tiles(ring.steps[0][0], parts=min(len(ring.steps), 2)), self._blocks(k, v)
-        next(blocks)
-        for tile in own[: len(own) // 2]:
-            work(tile, (k, v), totals)
-        for owner, reader in ring.steps[1:]:
-            block = next(blocks)
-            shares = [_Sum(tensor, self.wide) for tensor in block]
-            for tile in ring.tiles(owner):
-                work(tile, block, shares)
-            block.clear()
-            collect()
-            sent = [share.total() for share in shares] or [totals[0].like] * 2
-            returning = self._pass_on(sent, owner, reader, self.mesh.me)
-            del shares, sent
-        for tile in own[len(own) // 2 :]:
-            work(tile, (k, v), totals)
-        collect()
-        return [grad_q, *totals], grad_mask
+    def _backward_lap(self, lap: int, k: Tensor, v: Tensor, work: TileGradients, totals: Sequence[_Sum]) -> None:
+        """A block's gradient follows it at a distance of one step, and so ends at its owner.
+
+        A rank works on half of its own keys while the first block comes, and on the others while their gradient does.
+        """
+        ring, owners, wide = self.ring, self.ring.owners, accumulating(k.dtype)
+
+        def work_on_own(tiles: Sequence[Tile]) -> None:
+            for tile in tiles:
+                for total, part in zip(totals, work(tile, (k, v)), strict=True):
+                    total.add(part, tile.keys)
+
+        own = ring.tiles(owners[0], lap, self.laps, parts=min(len(owners), 2))
+        if len(owners) == 1:
+            return work_on_own(own)
+        block = self._new_block(k, owners[1], lap)
+        exchange = self._pass_on([self._own_block(k, v, lap)], [block])
+        work_on_own(own[: len(own) // 2])
+        exchange.wait()
+        carried: list[Tensor] = []  # the gradient of the last step's block
+        for step, owner in enumerate(owners[1:], 1):
+            following = [self._new_block(k, next_owner, lap) for next_owner in owners[step + 1 : step + 2]]
+            grad = self._new_block(k, owner, lap, wide)
+            leaving = [block, *carried] if following else carried
+            exchange = self._pass_on(leaving, [*following, grad] if carried else following)
+            parts = [(tile.keys, work(tile, _pair(block))) for tile in ring.tiles(owner, lap, self.laps)]
+            exchange.wait()
+            carried = [grad if carried else grad.zero_()]
+            for keys, pair in parts:
+                for share, part in zip(_pair(grad[:, :, keys]), pair, strict=True):
+                    share.add_(part)
+            block = following[0] if following else grad
+            del parts, leaving
+        grad = self._new_block(k, owners[0], lap, wide)
+        exchange = self._pass_on(carried, [grad])
+        work_on_own(own[len(own) // 2 :])
+        exchange.wait()
+        for tokens, shares in self._own_runs(grad, lap):
+            for total, share in zip(totals, shares, strict=True):
+                total.total()[:, :, tokens].add_(share)

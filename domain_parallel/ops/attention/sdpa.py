@@ -17,14 +17,15 @@ from ...devices import is_cpu
 from ...dispatch.plans import decomposed
 from ...dispatch.registry import Call, OpPlan, rule
 from ...layout.ring_schedule import HEADS, TOKENS, WIDTH
-from ...tensor.base import ShardTensorBase, mesh_of_op, spec, value_of, wrap_piece
+from ...tensor.base import ShardTensorBase, mesh_of_op, value_of
 from ...tensor.spec import Spec, TensorMeta, copy_form
-from ..common import accumulating, aten, piece_of, unexpanded
+from ..common import accumulating, aten, unexpanded
 from ..random_bits import draw_key
 from .kernels import (
     ALIGNMENT,
     CUDNN,
     FLASH,
+    NO_SECOND_DERIVATIVE,
     ON_CPU,
     Kernel,
     has_fused_kernels,
@@ -32,16 +33,13 @@ from .kernels import (
     kernel_for,
     wants_math,
 )
-from .ring import RingAttention
 from .scores import Scores
+from .split import SplitAttention
+from .trade import Traded
 
 Tensor = torch.Tensor
 
 FLASH_ON_CPU = aten._scaled_dot_product_flash_attention_for_cpu.default
-NO_SECOND_DERIVATIVE = (
-    "scaled_dot_product_attention: the second derivative is not implemented for this kernel. "
-    "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
-)
 
 _multi_head = private.with_visible_inner_calls(F.multi_head_attention_forward)
 
@@ -56,17 +54,10 @@ class _OnKernel(torch.autograd.Function):
     """Attention on a given kernel. The backward pass keeps it, though it may run outside `sdpa_kernel`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, kernel: Kernel
-    ) -> Tensor:
+    def forward(ctx: Any, attention: SplitAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        ctx.mesh, ctx.attention = attention.mesh, attention
         with private.below_autograd():
-            ctx.mesh = mesh = mesh_of_op([q, k, v] if mask is None else [q, k, v, mask])
-            queries, keys = (value_of(tensor, mesh).spec for tensor in (q, k))
-            masks = None if mask is None else value_of(mask, mesh).spec
-            ctx.ring, ctx.scale = RingAttention(mesh, queries, keys, masks, causal, kernel), scale
-            out, lse = ctx.ring.forward(q, k, v, attn_mask=mask, scale=scale)
-            layout = spec(out).layout
-            out = wrap_piece(piece_of(out, layout, mesh), layout, mesh, _result_form(queries.form, kernel))
+            out, lse = attention.forward(q, k, v, mask)
         ctx.save_for_backward(q, k, v, out, lse, mask)
         return out
 
@@ -74,14 +65,32 @@ class _OnKernel(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *saved, mask = ctx.saved_tensors
         with torch.no_grad(), private.below_autograd():
-            grads = ctx.ring.backward(grad, *saved, attn_mask=mask, scale=ctx.scale)
+            grads = ctx.attention.backward([grad, *saved], mask)
         grads = without_derivative(grads, (grad, *saved[:3], mask), NO_SECOND_DERIVATIVE)
-        return *grads, *[None] * (7 - len(grads))
+        return None, *grads, *[None] * (4 - len(grads))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, kernel: Kernel) -> Tensor:
+    operands = [q, k, v] if mask is None else [q, k, v, mask]
+    with private.below_autograd():
+        mesh = mesh_of_op(operands)
+        specs = [value_of(tensor, mesh).spec for tensor in operands]
+    # A trade would give each rank of a group the rows of all, of a mask that none of them need hold whole.
+    spreads_mask = isinstance(mask, ShardTensorBase) and mask.shape[HEADS] == 1 and mask.shape[TOKENS] > 1
+    form = _result_form(specs[0].form, kernel)
+    attention = SplitAttention(mesh, specs, form, causal, scale, kernel, may_trade=not spreads_mask)
+    if not attention.ring.trades:
+        if kernel is ON_CPU:
+            return FLASH_ON_CPU(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)[0]
+        return _OnKernel.apply(attention, q, k, v, mask)
+    traded = Traded.apply(mesh, attention.for_heads, attention.gradients_for_tokens, q, k, v)
+    out = _OnKernel.apply(attention, *traded, mask)
+    return Traded.apply(mesh, attention.result_for_tokens, attention.for_heads, out)[0]
 
 
 def _result_form(q: TensorMeta, kernel: Kernel) -> TensorMeta:
     """The result's metadata, with the strides that torch's kernel gives, on which a model's next `view` may rely."""
-    if kernel in (FLASH, CUDNN):
+    if kernel in (ON_CPU, FLASH, CUDNN):
         return copy_form(q)
     if is_cpu(q.device) or q.dtype == torch.float64:  # torch takes the unfused form
         return TensorMeta.contiguous(q.shape, q.dtype, q.device)
@@ -169,15 +178,20 @@ def scaled_dot_product_attention(
     has_wider_mask = mask is not None and mask.dtype not in (torch.bool, q.dtype) and mask.itemsize > q.itemsize
     if dropout_p or learns_mask or (not is_cpu(q.device) and (has_wider_mask or not has_fused_kernels(q))):
         kernel = Scores(dropout_p, draw_key(q.device) if dropout_p else 0, learns_mask)
-    if kernel is ON_CPU:
-        out = FLASH_ON_CPU(q, k, v, 0.0, is_causal, attn_mask=mask, scale=factor)[0]
-    else:
-        out = _OnKernel.apply(q, k, v, mask, is_causal, factor, kernel)
+    out = _attend(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
     out = out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
     if saves_copies:  # like torch's result, neither this nor the detached one is a view for autograd
         return out.clone(memory_format=torch.contiguous_format)
     return out if tracked or not private.is_view(out) else out.detach()
+
+
+def _in_place(call: Call, operands: list[Spec], causal: bool, options: dict[str, Any]) -> SplitAttention:
+    """For torch's own op, whose derivative gets the operands as they were given: it would have to trade them again."""
+    q, mask, scale = operands[0], options.get("attn_mask"), options.get("scale")
+    scale = q.shape[WIDTH] ** -0.5 if scale is None else scale
+    specs = operands if mask is None else [*operands, mask]
+    return SplitAttention(call.mesh, specs, copy_form(q.form), causal, scale, ON_CPU, may_trade=False)
 
 
 @rule(FLASH_ON_CPU)
@@ -187,12 +201,14 @@ def attention(
     if p or k.shape[HEADS] != q.shape[HEADS] or all(operand.loose for operand in call.specs):
         return None
     forms = [copy_form(q.form), TensorMeta.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
-    return decomposed(call, RingAttention(call.mesh, q, k, options.get("attn_mask"), causal, ON_CPU).forward, forms)
+    split = _in_place(call, [q, k, v], causal, options)
+    return decomposed(call, lambda *args, attn_mask=None, **_: split.forward(*args[:3], mask=attn_mask), forms)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, *args: Any, **options: Any) -> OpPlan | None:
+def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, v: Spec, *args: Any, **options: Any) -> OpPlan | None:
     p, causal = args[-2:]
     if p or k.shape[HEADS] != q.shape[HEADS]:
         return None
-    return decomposed(call, RingAttention(call.mesh, q, k, options.get("attn_mask"), causal, ON_CPU).backward)
+    split = _in_place(call, [q, k, v], causal, options)
+    return decomposed(call, lambda *args, attn_mask=None, **_: split.backward(args[:6], attn_mask))
