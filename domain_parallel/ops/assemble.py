@@ -13,9 +13,10 @@ from ..dispatch import saved_specs
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Args, Call, Kwargs, OpPlan, rule
-from ..layout.cut import Box, Coordinate, Layout, Shape, bounds_of
+from ..layout.cut import Box, Coordinate, Layout, Runs, Shape, bounds_of
 from ..layout.recut import even_split, grown, to_intervals
-from ..tensor.base import spec, wrap_piece
+from ..layout.transfer import joined
+from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec, TensorMeta
 from ..tensor.storage import ShardStorage
 from .common import aten, labels, piece_of, wrapped
@@ -105,16 +106,38 @@ def repeat(call: Call, x: Spec, counts: Sequence[int]) -> OpPlan:
 
 @rule(aten.roll)
 def roll(call: Call, x: Spec, shifts: Sequence[int], dims: Sequence[int] = ()) -> OpPlan:
-    def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
-        if not dims:
-            return x.reshape(-1).roll(shifts, 0).reshape(x.shape)
-        for shift, dim in zip(shifts, wrapped(dims, x.ndim), strict=True):
-            out = blank(call.result, to_intervals(spec(x).layout.complete, [dim]), call.mesh)
-            x = _joined(out, x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
-        return x
+    """The cut stays, and one exchange brings the rows that change owner, whatever the number of dims."""
+    shape, rolled = call.result.shape, wrapped(dims, x.ndim)
+    names = labels(x.ndim, rolled)
+    if not (dims and x.ndim):
+        return einsum_rule(call, [names], [names], otherwise=lambda x, *_: x.reshape(-1).roll(shifts, 0).reshape(shape))
+    by_dim = {dim: sum(n for n, d in zip(shifts, rolled, strict=True) if d == dim) for dim in rolled}
+    crossing = {dim: shift for dim, shift in by_dim.items() if x.layout.spreads(dim) and shift % x.shape[dim]}
+    layout, local = to_intervals(x.layout.complete, crossing), [dim for dim in by_dim if not x.layout.spreads(dim)]
 
-    names = labels(x.ndim, wrapped(dims, x.ndim))
+    def shifted(coordinate: Coordinate) -> Box | None:
+        box = layout.box(coordinate)
+        return box and tuple(
+            _wrapping(runs[0].start - crossing[dim], len(runs[0]), x.shape[dim]) if dim in crossing else runs
+            for dim, runs in enumerate(box)
+        )
+
+    def steps(x: torch.Tensor, *_: Any) -> torch.Tensor:
+        piece = piece_of(x, layout, call.mesh)
+        moved = plan.start(piece).assemble(layout.local_shape(call.mesh.me))
+        if local and moved.numel():
+            moved = moved.roll([by_dim[dim] for dim in local], local)
+        is_shared = moved.untyped_storage() is piece.untyped_storage()
+        return wrap_piece(moved.clone() if is_shared else moved, layout, call.mesh)
+
+    plan = RedistributePlan(call.mesh, layout, shifted)
     return einsum_rule(call, [names], [names], otherwise=steps)
+
+
+def _wrapping(start: int, length: int, extent: int) -> Runs:
+    """So many rows from `start` on, round the edge."""
+    start %= extent
+    return joined([range(start, min(start + length, extent)), range(start + length - extent)])
 
 
 @rule(aten.flip)

@@ -177,6 +177,15 @@ def test_a_stencil_sends_one_row_to_each_neighbour(name):
 
 
 @on_ranks
+def test_shifted_windows_move_only_the_rows_that_change_owner():
+    x = dp.shard(torch.randn(1, 32, 48, 3), mesh_of((2, 2)), (1, 2))
+    with traffic() as sent:
+        windows = x.roll((-2, -2), (1, 2)).view(8, 4, 12, 4, 3).transpose(1, 2).reshape(-1, 16, 3)
+        (windows @ windows.mT).softmax(-1) @ windows
+    assert sent.bytes == (16 * 24 - 14 * 22) * 3 * 4
+
+
+@on_ranks
 def test_no_piece_is_copied_to_attach_a_halo():
     u = cut_up(torch.randn(1200, 256), (0,), EVEN)
     with kernels() as names:
