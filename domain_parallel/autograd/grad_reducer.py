@@ -173,7 +173,8 @@ class GradReducer:
             sums[parameter] = sums[parameter] + piece if parameter in sums else piece
         del self._bytes[kind]
         flat = torch.cat([piece.reshape(-1) for piece in sums.values()])
-        self._sent.append((list(sums), start_all_reduce(kind.mesh, flat, kind.axes, may_overwrite=True)))
+        pending = start_all_reduce(kind.mesh, flat, kind.axes, may_overwrite=True, in_background=True)
+        self._sent.append((list(sums), pending))
 
     def finish_buckets(self) -> None:
         """Send what is left, and add all buckets to `.grad`."""

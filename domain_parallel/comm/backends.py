@@ -26,8 +26,8 @@ class Backends:
     def __init__(self) -> None:
         self.name = str(dist.get_backend() or dist.Backend.UNDEFINED)
         self.by_device: dict[str, Any] = dist.BackendConfig(self.name).get_device_backend_map()  # type: ignore[arg-type]
-        self.exchange_group: dist.ProcessGroup | None = None  # of all ranks, for point-to-point messages between GPUs
-        self.host_exchange_group: dist.ProcessGroup | None = None  # the same over gloo
+        self.exchange_group: dist.ProcessGroup | None = None  # of all ranks, for what GPUs wait for
+        self.host_exchange_group: dist.ProcessGroup | None = None  # for point-to-point messages over gloo
         # Whether NCCL orders the kernels of all communicators alike on every rank, so that several may be busy at once.
         self.orders_launches = os.environ.get(ORDER_VARIABLE) == "1"
 
@@ -52,7 +52,7 @@ class Backends:
         """Start `exchange_group`. All ranks of the job must call this.
 
         NCCL wants every rank in a group's first operation, and a halo exchange may leave some out. A group of their
-        own also keeps halos from queueing behind a bucket of gradients.
+        own also keeps halos and small collectives from queueing behind a bucket of gradients.
         """
         if self.exchange_group is None and dist.get_world_size() > 1 and self.carrier_for(device) != CPU:
             with connecting_on_demand():

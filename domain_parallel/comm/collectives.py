@@ -18,7 +18,7 @@ import torch.distributed as dist
 from .._torch import private
 from ..devices import table_on
 from ..layout.cut import Axes, Coordinate, along
-from .mesh import Group, MeshInfo
+from .mesh import Group, MeshInfo, world_size
 from .transport import ALL, Exchange, Round, Work, as_bytes
 
 # Up to these sizes a direct exchange beats a collective.
@@ -57,11 +57,18 @@ def start_direct_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> Cal
     return _start_direct(mesh, dict.fromkeys(buffers, tensor), buffers)
 
 
-def start(group: Group, kind: str, sent: torch.Tensor | None, result: torch.Tensor, **options: Any) -> Work:
+def start(
+    group: Group,
+    kind: str,
+    sent: torch.Tensor | None,
+    result: torch.Tensor,
+    in_background: bool = False,
+    **options: Any,
+) -> Work:
     """torch.distributed's collective `kind`, with its `options`. It keeps no tensor, so it can be launched again."""
 
     def launch(round: Round) -> dist.Work | None:
-        given = {"group": group.process_group, "async_op": True, **options}
+        given = {"group": group.process_group(in_background), "async_op": True, **options}
         ((_, result),) = round.receives
         sent = round.sends[0][1] if round.sends else result
         if kind in ("broadcast", "all_reduce"):  # in place
@@ -74,7 +81,8 @@ def start(group: Group, kind: str, sent: torch.Tensor | None, result: torch.Tens
         collective = private.all_gather if kind == "all_gather" else dist.all_to_all_single
         return collective(as_bytes(result), as_bytes(sent), **given)
 
-    return Work(Round(kind, [] if sent is None else [(ALL, sent)], [(ALL, result)], group.ranks, launch))
+    sends, stream = [] if sent is None else [(ALL, sent)], (group, in_background and len(group.ranks) == world_size())
+    return Work(Round(kind, sends, [(ALL, result)], group.ranks, launch, stream))
 
 
 def by_member(group: Group, stack: torch.Tensor) -> torch.Tensor:

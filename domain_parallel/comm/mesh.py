@@ -32,14 +32,16 @@ class Group:
         self.mesh, self.axes = mesh, axes
         self.ranks = [mesh.ranks[peer] for peer in along(mesh.shape, axes, mesh.me)]  # in the order of their parts
 
-    @property
-    def process_group(self) -> dist.ProcessGroup | None:
-        return self.mesh.device_mesh.get_group(self.axes[0]) if len(self.axes) == 1 else dist.group.WORLD
+    def process_group(self, in_background: bool = False) -> dist.ProcessGroup | None:
+        """On GPUs the whole job has two, so that what a rank waits for does not queue behind a bucket of gradients."""
+        if len(self.ranks) < world_size():
+            return self.mesh.device_mesh.get_group(self.axes[0])
+        return (None if in_background else backends().exchange_group) or dist.group.WORLD
 
     @functools.cached_property
     def members(self) -> list[int]:
         """The same ranks in the order of the process group."""
-        return sorted(self.ranks) if _played else dist.get_process_group_ranks(self.process_group)
+        return sorted(self.ranks) if _played else dist.get_process_group_ranks(self.process_group())
 
     @functools.cached_property
     def parts(self) -> tuple[int, ...] | None:

@@ -71,9 +71,18 @@ def _as_ordered_integers(floats: Tensor, reduction: str) -> Tensor:
 
 
 def start_all_reduce(
-    mesh: MeshInfo, tensor: Tensor, axes: Axes, reduction: str = "sum", *, may_overwrite: bool = False
+    mesh: MeshInfo,
+    tensor: Tensor,
+    axes: Axes,
+    reduction: str = "sum",
+    *,
+    may_overwrite: bool = False,
+    in_background: bool = False,
 ) -> Pending:
-    """Begin to reduce, into a new tensor unless it `may_overwrite` this one. Half types are summed in float32."""
+    """Begin to reduce, into a new tensor unless it `may_overwrite` this one. Half types are summed in float32.
+
+    `in_background` is for a total that is not needed soon.
+    """
     if tensor.numel() == 0:  # then it is empty on all ranks along `axes`, which hold the same indices
         return tensor.clone
     dtype, size = tensor.dtype, len(peers_along(mesh, axes))
@@ -90,7 +99,7 @@ def start_all_reduce(
     wire = _as_ordered_integers(total, reduction) if is_ordered else total
     wire = torch.view_as_real(wire) if dtype.is_complex else wire
     first, *others = mesh.groups(axes)
-    work = collectives.start(first, "all_reduce", wire, wire, op=OPS[reduction])
+    work = collectives.start(first, "all_reduce", wire, wire, in_background, op=OPS[reduction])
 
     def finish() -> Tensor:
         work.wait()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -43,6 +43,7 @@ class Round(NamedTuple):
     receives: Sequence[tuple[int, torch.Tensor]]
     group: Sequence[int] = ()  # all ranks of a collective
     launch: Callable[[Round], Any] | None = None  # starts the collective on a round's tensors; gives torch's handle
+    stream: Hashable = None  # rounds with the same one use one communicator, and so run one after the other on a GPU
 
     @property
     def device(self) -> torch.device:
@@ -97,7 +98,7 @@ class Transport:
             return Started(round, [round.launch(round)] if round.launch else self.start_on_host(round))
         if not backends().orders_launches:  # then NCCL allows work on one communicator at a time
             for other in self._on_gpus.values():
-                if other.round.group != round.group:
+                if other.round.stream != round.stream:
                     _finish(other.works)
         started = Started(round, [round.launch(round)] if round.launch else self.start_on_device(round))
         self._on_gpus[id(started)] = started

@@ -11,6 +11,7 @@ from .._torch import private
 from ..autograd.functions import redistributed
 from ..comm.collectives import all_gather, all_to_all_v
 from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.reductions import start_all_reduce
 from ..errors import LayoutError
 from ..layout.cut import Layout, Split, bounds_of
 from ..layout.recut import even_split, to_intervals, vacate
@@ -195,5 +196,5 @@ def _by_weight(weights: Tensor, layout: Layout, mesh: MeshInfo) -> Layout:
     totals = all_gather(mesh, weights.sum(), cut.axes)
     middles = totals[: layout.part(cut.axes, mesh.me)].sum() + weights.cumsum(0) - weights / 2
     parts = (middles / totals.sum() * cut.parts).long().clamp_(0, cut.parts - 1)
-    sizes = all_gather(mesh, parts.bincount(minlength=cut.parts), cut.axes).sum(0).tolist()
+    sizes = start_all_reduce(mesh, parts.bincount(minlength=cut.parts), cut.axes)().tolist()
     return layout.with_splits([Split(cut.axes, 0, bounds_of(sizes))])

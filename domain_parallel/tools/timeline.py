@@ -35,7 +35,7 @@ class Timeline:
         self.host = self.device = self.waiting = self.network_bytes = 0.0
         self._busy = [0.0, 0.0]  # for the node's link and the network's: the sum of its work
         self._free = [0.0, 0.0]  # and when it has done all that it was given
-        self._streams = defaultdict[tuple[int, ...], float](float)
+        self._streams = defaultdict[object, float](float)
 
     @property
     def seconds(self) -> float:
@@ -53,7 +53,7 @@ class Timeline:
     def start(self, round: Round) -> float:
         """Returns the time at which the round is complete."""
         self.on_host(self.hardware.launch * (1 if round.group else len(round.sends) + len(round.receives)))
-        transfer, stream = self.hardware.transfer(round, self.rank), tuple(round.group)
+        transfer, stream = self.hardware.transfer(round, self.rank), round.stream
         *busy, delay = self.hardware.transfer_seconds(transfer)
         begin = end = max(self.device, self._streams[stream]) if self.is_gpu else self.device
         for link, seconds in enumerate(busy):

@@ -15,6 +15,7 @@ from pool import Pool
 from torch.distributed.device_mesh import DeviceMesh
 
 import domain_parallel as dp
+from domain_parallel.autograd import grad_reducer
 from domain_parallel.comm import backends, transport
 from domain_parallel.runtime import job, watchdog
 
@@ -107,12 +108,13 @@ def busy_communicators():
     class Watch(transport.CommHook):
         def start(self, round):
             handle = self.inner.start(round)
-            most.append(len({tuple(s.round.group) for s in self.inner._on_gpus.values() if s.works}))
+            most.append(len({s.round.stream for s in self.inner._on_gpus.values() if s.works}))
             return handle
 
-    model = dp.parallelize(torch.nn.Sequential(*(torch.nn.Conv2d(400, 400, 3, padding=1) for _ in range(3))), mesh)
+    grad_reducer.BUCKET_BYTES_ON_GPUS = 1 << 17
+    model = dp.parallelize(torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, 3, padding=1) for _ in range(3))), mesh)
     with transport.using(Watch()):
-        model(dp.shard(torch.randn(1, 400, 8, 2), mesh, 2)).sum().backward()
+        model(dp.shard(torch.randn(1, 64, 8, 2), mesh, 2)).sum().backward()
     return max(most)
 
 
