@@ -178,6 +178,12 @@ def is_composite(op: Op) -> bool:
     )
 
 
+@functools.cache
+def has_own_kernel(op: Op) -> bool:
+    """Whether a device runs the op as one kernel, though it may also have a composite form."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CPU)
+
+
 def composite_kernel(op: Op) -> Callable[..., Any]:
     return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
 

@@ -35,6 +35,10 @@ class Sharding(NamedTuple):
     units: dict[str, list[str]]  # the modules that are gathered one at a time, each with its parameters; the root last
     dims: dict[str, int]  # in which each of those parameters is cut
 
+    @property
+    def others(self) -> Axes:
+        return tuple(axis for axis, size in enumerate(self.mesh.shape) if axis not in self.axes and size > 1)
+
     def layout(self, name: str, shape: tuple[int, ...]) -> Layout:
         dim, ranks = self.dims[name], math.prod(self.mesh.shape[axis] for axis in self.axes)
         return self.mesh.whole(shape).with_splits([Split(self.axes, dim, bounds_of(chunk_sizes(shape[dim], ranks)))])
@@ -121,7 +125,7 @@ def _guarded(output: torch.Tensor) -> torch.Tensor:
     return output
 
 
-def _after_unit(module: nn.Module, args: Any, output: Any) -> Any:
+def guard_outputs(module: nn.Module, args: Any, output: Any) -> Any:
     return private.pytree.tree_map_only(torch.Tensor, _guarded, output)
 
 
@@ -162,7 +166,6 @@ def shard_parameters(module: nn.Module, sharding: Sharding, pieces: Pieces, prep
     from torch.distributed.fsdp import fully_shard  # slow to import
 
     info, mesh = sharding.mesh, _mesh_of(sharding)
-    others = tuple(axis for axis, size in enumerate(info.shape) if axis not in sharding.axes and size > 1)
     before = {name: module.get_parameter(name) for name in sharding.dims}
     placements = {parameter: Shard(sharding.dims[name]) for name, parameter in before.items()}
     ignored = set(module.parameters()) - placements.keys()
@@ -171,13 +174,13 @@ def shard_parameters(module: nn.Module, sharding: Sharding, pieces: Pieces, prep
     for path, names in sharding.units.items():
         unit, own = module.get_submodule(path), {before[name] for name in names}
         inner_names = [name for name, parameter in unit.named_parameters() if parameter in own]
-        unit.register_forward_hook(_after_unit)
+        unit.register_forward_hook(guard_outputs)
         sharded = fully_shard(
             unit, mesh=mesh, reshard_after_forward=True, shard_placement_fn=placements.get, ignored_params=ignored
         )
         unit.register_forward_pre_hook(functools.partial(_leave_sums_to_fsdp, info, inner_names))
-        if others and names:
-            sharded.set_all_reduce_hook(functools.partial(mean_over, info, others))
+        if sharding.others and names:
+            sharded.set_all_reduce_hook(functools.partial(mean_over, info, sharding.others))
     after = {old: module.get_parameter(name) for name, old in before.items()}
     for old, piece in pieces.items():
         filled = DTensor.from_local(piece, mesh, [placements[old]], shape=old.shape, stride=old.stride())  # type: ignore[index]

@@ -22,6 +22,7 @@ from .environment import timeout
 from .mesh import MeshInfo, this_rank
 
 Message = tuple[Coordinate, torch.Tensor]
+Tensors = Sequence[torch.Tensor]
 
 ALL = -1  # the peer of a collective's tensors
 
@@ -141,6 +142,10 @@ class Transport:
 
     def handed(self, mesh: MeshInfo, layout: Layout, tensor: torch.Tensor) -> None:
         """The user gives the whole `tensor`, or this rank's piece, to be laid out so. That sends nothing."""
+
+    def repeatable(self, key: Hashable, function: Callable[[], Tensors], operands: Tensors) -> Tensors:
+        """Run a function whose work follows from `key` and its operands' forms. A dry run need play it only once."""
+        return function()
 
 
 class CommHook(Transport):

@@ -37,6 +37,7 @@ class Option(NamedTuple):
     bytes: int = 0
     stride: int = 1  # by which the model coarsens the grid
     error: str = ""
+    network_bytes: int = 0
 
     @property
     def _cut(self) -> list[int]:
@@ -63,7 +64,7 @@ class Ranking(list[Option]):
     """The options that fit, the quickest first. `unfit` has the others."""
 
     def __init__(self, options: Sequence[Option], hardware: Hardware) -> None:
-        ordered = sorted(options, key=lambda option: option.seconds)
+        ordered = sorted(options, key=lambda option: (option.seconds, option.network_bytes))
         super().__init__(option for option in ordered if not option.error and option.peak_bytes <= hardware.memory)
         self.unfit, self.hardware = [option for option in ordered if option not in self], hardware
 
@@ -73,12 +74,15 @@ class Ranking(list[Option]):
         return self or sorted((option for option in self.unfit if not option.error), key=lambda o: o.peak_bytes)
 
     def __str__(self) -> str:
-        rows = [["data", "pieces", "align", "predicted step", "peak memory", "sent", ""]]
+        rows = [["data", "pieces", "align", "predicted step", "peak memory", "sent", "network", ""]]
         for option in (*self, *self.unfit):
-            figures = [time_text(option.seconds), size_text(option.peak_bytes), size_text(option.bytes)]
+            figures = [
+                time_text(option.seconds),
+                *map(size_text, (option.peak_bytes, option.bytes, option.network_bytes)),
+            ]
             note = "fails" if option.error else "" if option in self else "does not fit"
             mesh = [str(option.data), " x ".join(map(str, option.pieces)), str(option.align)]
-            rows.append([*mesh, *([""] * 3 if option.error else figures), note])
+            rows.append([*mesh, *([""] * len(figures) if option.error else figures), note])
         return table_text(rows, left=2) + ("" if self else f"\nNone fits in {size_text(self.hardware.memory)}.")
 
 
@@ -91,11 +95,23 @@ def _factors(count: int, limits: Sequence[int]) -> Iterator[tuple[int, ...]]:
         yield from ((first, *rest) for rest in _factors(count // first, limits[1:]))
 
 
-def _candidates(ranks: int, datas: Sequence[int], dims: tuple[int, ...], extents: tuple[int, ...]) -> Iterator[Option]:
+def _border(pieces: Sequence[int], extents: Sequence[int], hardware: Hardware) -> float:
+    """The area of all cuts. Those within a node count less, by as much as its link is quicker."""
+    node, discount, total = hardware.node_size, hardware.bandwidth / hardware.node_bandwidth, 0.0
+    for axis, (count, extent) in enumerate(zip(pieces, extents, strict=True)):
+        stride = math.prod(pieces[axis + 1 :])
+        between = sum((at - 1) * stride // node != at * stride // node for at in range(1, count))
+        total += (between + (count - 1 - between) * discount) / extent
+    return total
+
+
+def _candidates(
+    ranks: int, datas: Sequence[int], dims: tuple[int, ...], extents: tuple[int, ...], hardware: Hardware
+) -> Iterator[Option]:
     for data in datas:
         shapes = list(_factors(ranks // data, extents))
         slabs = [shape for shape in shapes if max(shape) == math.prod(shape)]
-        blocks = sorted(set(shapes) - set(slabs), key=lambda s: (sum((n - 1) / e for n, e in zip(s, extents)), s))
+        blocks = sorted(set(shapes) - set(slabs), key=lambda s: (_border(s, extents, hardware), s))
         yield from (Option(data, shape, dims, extents) for shape in (*slabs, *blocks[:COMPACT]))
 
 
@@ -118,7 +134,11 @@ def _tried(option: Option, stager: Stager, batch: int, hardware: Hardware, devic
     except (LayoutError, UserError) as error:
         return option._replace(error=str(error))
     return option._replace(
-        seconds=play.seconds, peak_bytes=play.peak_bytes, bytes=play.bytes, stride=_stride(play, option)
+        seconds=play.seconds,
+        peak_bytes=play.peak_bytes,
+        bytes=play.bytes,
+        network_bytes=play.network_bytes,
+        stride=_stride(play, option),
     )
 
 
@@ -135,7 +155,7 @@ def rank_options(
     """Play and rank the meshes that could cut `dims`. With `together`, all ranks call this, and share the work."""
     batch, extents = 1 if 0 in dims else shape[0], tuple(shape[dim] for dim in dims)
     datas = [n for n in ([data] if data else range(1, min(batch, ranks) + 1)) if ranks % n == 0]
-    if not (options := list(_candidates(ranks, datas, tuple(dims), extents))):
+    if not (options := list(_candidates(ranks, datas, tuple(dims), extents, hardware))):
         fixed = f" with data={data}" if data else ""
         raise LayoutError(f"no mesh of {ranks} ranks{fixed} divides a batch of {batch} on {extents}.")
 
@@ -158,6 +178,8 @@ def choose_mesh(
     data: int | None = None,
     dim: Dims | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    split: Mapping[str, Any] | None = None,
+    shard_parameters: bool | str = False,
     loss: Callable[[Any], Tensor] = mean_square,
     optimizer: Optimizer | None = adamw,
     device: str | None = None,
@@ -167,6 +189,7 @@ def choose_mesh(
 
     data: fixes the data axis. By default all that the batch allows are tried.
     dim: the dims of the largest input that may be cut. By default those of its grid.
+    The others are as for `explain`.
     """
     module, (ranks, _) = as_module(model), domain_of([ranks, data or 1])
     whole = Inputs(inputs, kwargs, 1, 1, dim, None)
@@ -175,7 +198,7 @@ def choose_mesh(
 
     def stager(option: Option) -> tuple[dict[str, int], Stage]:
         given = Inputs(inputs, kwargs, option.domain, option.data, option.dim, option.sizes)
-        return mesh_axes(option.domain, option.data), stage_of(module, given, loss, optimizer, None)
+        return mesh_axes(option.domain, option.data), stage_of(module, given, loss, optimizer, split, shard_parameters)
 
     ranking = rank_options(stager, shape, [d % len(shape) for d in dims], ranks, data, hardware or Hardware(), device)
     if not quiet and job.rank() == 0:

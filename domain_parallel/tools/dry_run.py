@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,9 +24,8 @@ from ..dispatch import saved_specs
 from ..dispatch.fallback import layout_like
 from ..dispatch.registry import Args, Call, Kwargs
 from ..layout.cut import Layout, Split
-from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap, wrap_piece
+from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap_piece
 from ..tensor.spec import Spec, TensorMeta
-from ..tensor.storage import ShardStorage
 from . import fake_tensor
 from .hardware import Hardware
 from .timeline import Reading, Timeline
@@ -36,6 +35,8 @@ BEFORE, LOSS, GRADIENTS, UPDATE = ".before", ".loss", ".parameter gradients", ".
 LONG_OP = 256  # kernels
 MOST_MEMORY = 1 << 50  # stands for a device without a limit
 ECHOED = "exchange", "all_gather", "all_reduce"
+
+Tensors = Sequence[torch.Tensor]
 
 # Makes the model and its inputs on a mesh, with fake tensors. Returns the model and a function that takes one step.
 Stage = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], Any]]]
@@ -99,10 +100,9 @@ class Play(Tally):
 
 
 class _Repeat(NamedTuple):
-    """What a long op did. It does the same whenever it meets the same layouts, as in each block of a transformer."""
+    """What a long function did. It does the same whenever it meets the same shapes."""
 
-    results: list[tuple[Spec, TensorMeta] | None]
-    tree: Any
+    results: list[TensorMeta]
     counts: Counts
     work: Reading
     transient: int
@@ -113,7 +113,7 @@ def _specs(tree: Any) -> list[Spec]:
     return [spec for spec in specs if not spec.loose]
 
 
-class _DryRun(private.TorchDispatchMode, transport.Transport):
+class DryRun(private.TorchDispatchMode, transport.Transport):
     def __init__(self, rank: int, hardware: Hardware, device: str) -> None:
         super().__init__()
         self.play, self.hardware, self.kernels = Play(rank, device), hardware, fake_tensor.Kernels(self._charge)
@@ -179,6 +179,15 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
 
     # Messages
 
+    @contextlib.contextmanager
+    def sending_for(self, purpose: str) -> Iterator[None]:
+        """Name what the block's messages are for, in the place of an op."""
+        self._op, before = purpose, self._op
+        try:
+            yield
+        finally:
+            self._op = before
+
     def _count(self, counts: Counts) -> None:
         self.play.add(counts)
         self.play.accounts[self._owner()].add(counts)
@@ -209,7 +218,7 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
             scalars = fake_tensor.describe(args, tensors), fake_tensor.describe(kwargs.items(), tensors)
             if any(isinstance(tensor, ShardTensorBase) for tensor in tensors):
                 with self:
-                    return self._sharded(func, args, kwargs, tensors, scalars)
+                    return self._sharded(func, args, kwargs, tensors)
             if (
                 func.namespace == "profiler"
                 or kwargs.get("device") == fake_tensor.META
@@ -218,12 +227,12 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
                 return func(*args, **kwargs)
             if func.namespace in ("c10d", "_c10d_functional"):
                 raise errors.LayoutError(f"explain cannot follow the model's own collective, {call_site()}")
-            if private.is_composite(func):
+            if private.is_composite(func) and not private.has_own_kernel(func):
                 with self:
                     return private.composite_kernel(func)(*args, **kwargs)
             return self.kernels.run(func, args, kwargs, tensors, scalars)
 
-    def _sharded(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], scalars: Any) -> Any:
+    def _sharded(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> Any:
         run = functools.partial(ShardTensorBase._public.__torch_dispatch__, func, (), args, kwargs)
         self.timeline.on_host(self.hardware.sharded_op)
         self._owner()  # which notes what the forward pass has kept, before this op frees any of it
@@ -233,7 +242,7 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
             self._lines.setdefault(private.sequence_number() - 1, call_site())
         self._op = str(func).removesuffix(".default")
         try:
-            results = run() if func.is_view else self._run_or_repeat(func, run, tensors, scalars)
+            results = run()
         except fake_tensor.NeedsData:
             if (results := self._by_shape(func, args, kwargs, tensors)) is None:
                 raise
@@ -263,53 +272,27 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
         except RuntimeError:  # its shape depends on them too
             return None
 
-    def _run_or_repeat(self, func: Any, run: Callable[[], Any], tensors: list[torch.Tensor], scalars: Any) -> Any:
-        """Ring attention on 1,024 ranks has 1,023 steps in each block. They are played for the first block only."""
-        values = [tensor._value.fresh() for tensor in tensors if isinstance(tensor, ShardTensorBase)]
-        specs = [value.spec for value in values]
-        if private.written_arguments(func) or any(spec.deferred or spec.layout.partial for spec in specs):
-            return run()
-        node = private.current_node() if saved_specs.in_derivative() else None
-        forms = [None if isinstance(tensor, ShardTensorBase) else TensorMeta.of(tensor) for tensor in tensors]
-        pieces = [value.piece.stride() for value in values]
-        context = node and tuple(saved_specs.operands_of(node))
-        kernels, key = self.kernels, (func, scalars, *specs, *forms, *pieces, context)
+    def repeatable(self, key: Hashable, function: Callable[[], Tensors], operands: Tensors) -> Tensors:
+        """A ring of 64 groups has 63 steps in each block of a transformer. They are played for the first block only."""
+        key, kernels, owner = (key, *map(TensorMeta.of, operands)), self.kernels, self._owner()
         if repeat := self._repeats.get(key):
-            saved_specs.attach()
-            results = self._repeat(repeat)
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                saved_specs.record(results, specs, values, False)
-            return results
-        before, clocks, count, gathers = self.play.counts, self.timeline.read(), kernels.count, len(self.play.gathers)
+            self._count(repeat.counts)
+            self.timeline.repeat(repeat.work)
+            kernels.peak = max(kernels.peak, kernels.live + repeat.transient)
+            return [kernels.track(fake_tensor.fake(form), owner) for form in repeat.results]
+        before, clocks, count = self.play.counts, self.timeline.read(), kernels.count
         live, peak, kernels.peak = kernels.live, kernels.peak, kernels.live
-        results = run()
+        results = function()
         transient, kernels.peak = kernels.peak - live, max(peak, kernels.peak)
-        if kernels.count - count < LONG_OP or len(self.play.gathers) > gathers:
-            return results
-        leaves, tree = private.pytree.tree_flatten(results)
-        made = [leaf._value for leaf in leaves if isinstance(leaf, ShardTensorBase)]
-        are_plain = len(made) == sum(leaf is not None for leaf in leaves)
-        if are_plain and all(v.root is None and v.lazy is None and v.spec.ndim for v in made):
+        if kernels.count - count >= LONG_OP:
             counts = Counts(*(after - earlier for after, earlier in zip(self.play.counts, before, strict=True)))
-            outline = [
-                None if leaf is None else (leaf._value.spec, TensorMeta.of(leaf._value.piece)) for leaf in leaves
-            ]
-            self._repeats[key] = _Repeat(outline, tree, counts, self.timeline.read().since(clocks), transient)
+            forms = list(map(TensorMeta.of, results))
+            self._repeats[key] = _Repeat(forms, counts, self.timeline.read().since(clocks), transient)
         return results
-
-    def _repeat(self, repeat: _Repeat) -> Any:
-        self._count(repeat.counts)
-        self.timeline.repeat(repeat.work)
-        self.kernels.peak = max(self.kernels.peak, self.kernels.live + repeat.transient)
-        owner = self._owner()
-        leaves = [
-            r and wrap(ShardStorage(r[0], self.kernels.track(fake_tensor.fake(r[1]), owner))) for r in repeat.results
-        ]
-        return private.pytree.tree_unflatten(leaves, repeat.tree)
 
     def step(self, step: Callable[[], Any]) -> Play:
         self.play = play = Play(self.play.rank, self.play.device, resting_bytes=self.kernels.live)
-        self.timeline = clocks = Timeline(self.hardware, play.rank, self.timeline.is_gpu)
+        (clocks := self.timeline).restart()
         self._stepping, self._phase, self.kernels.peak = True, BEFORE, self.kernels.live
         fake_tensor.guesses.clear()
         step()
@@ -319,8 +302,14 @@ class _DryRun(private.TorchDispatchMode, transport.Transport):
         return play
 
 
+def running() -> DryRun:
+    """The dry run in which this is called."""
+    assert isinstance(transport.current, DryRun)
+    return transport.current
+
+
 @contextlib.contextmanager
-def _apart(dry_run: _DryRun) -> Iterator[None]:
+def _apart(dry_run: DryRun) -> Iterator[None]:
     """Nothing that the step does may reach the process around it."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -339,7 +328,7 @@ def _apart(dry_run: _DryRun) -> Iterator[None]:
 
 
 def play_rank(stage: Stage, axes: dict[str, int], rank: int, hardware: Hardware, device: str) -> Play:
-    dry_run = _DryRun(rank, hardware, device)
+    dry_run = DryRun(rank, hardware, device)
     with _apart(dry_run), playing(rank, tuple(axes.values()), tuple(axes)) as mesh:
         mesh_info(mesh)
         with dry_run:

@@ -26,6 +26,7 @@ from .dry_run import Play, Stage, play_rank
 from .explanation import Explanation
 from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
+from .sharded_parameters import play_fsdp
 
 ALL_UP_TO = 8  # ranks are all played. Of more, the fullest ones and the first
 
@@ -73,7 +74,12 @@ def take_first_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def stage_of(
-    model: nn.Module, inputs: Inputs, loss: Callable[[Any], Tensor], optimizer: Optimizer | None, split: Any
+    model: nn.Module,
+    inputs: Inputs,
+    loss: Callable[[Any], Tensor],
+    optimizer: Optimizer | None,
+    split: Any,
+    shard_parameters: bool | str,
 ) -> Stage:
     def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
         tensors = []
@@ -81,7 +87,7 @@ def stage_of(
             whole = stand_in(tensor, known=at not in inputs.dims and not tensor.is_floating_point())
             tensors.append(inputs.cut(at, whole, mesh).detach().requires_grad_(tensor.requires_grad))
         args, kwargs = inputs.call_with(tensors)
-        twin = parallelize(fake_copy(model, mesh), mesh, split=split)
+        twin = play_fsdp(parallelize(fake_copy(model, mesh), mesh, split=split), mesh, shard_parameters)
         trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
         updater = optimizer(trained) if optimizer and trained else None
         if updater:
@@ -149,6 +155,7 @@ def explain(
     sizes: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     split: Mapping[str, Any] | None = None,
+    shard_parameters: bool | str = False,
     loss: Callable[[Any], Tensor] = mean_square,
     optimizer: Optimizer | None = adamw,
     hardware: Hardware | None = None,
@@ -164,7 +171,8 @@ def explain(
     domain, data: the mesh, as `init_mesh` takes it. By default that of the ShardTensors among the inputs, or two ranks.
     dim, sizes: the cut of the largest input and of those like it, as `shard` takes it. `dim` may also be a dict that
         gives the dims for each input tensor, by position.
-    kwargs, split: further arguments of the model, and of `parallelize`.
+    kwargs: further arguments of the model.
+    split, shard_parameters: as `parallelize` takes them.
     loss: makes a scalar of the model's output.
     optimizer: makes one from a list of parameters; None leaves it out.
     device: "cuda" or "cpu", whose kernels and choices are played. By default that of the running job, or a GPU.
@@ -172,7 +180,8 @@ def explain(
     page: an HTML file to write, with a picture of the cuts.
     """
     module, given = as_module(model), Inputs(inputs, kwargs, domain, data, dim, sizes)
-    stage, name = stage_of(module, given, loss, optimizer, split), getattr(model, "__name__", type(model).__name__)
+    stage = stage_of(module, given, loss, optimizer, split, shard_parameters)
+    name = getattr(model, "__name__", type(model).__name__)
     explanation = explain_stage(stage, given.axes, name, hardware or Hardware(), played_device(device, given), ranks)
     if page is not None and job.rank() == 0:
         explanation.write_page(page)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..comm.transport import Round
@@ -32,10 +34,14 @@ class Timeline:
 
     def __init__(self, hardware: Hardware, rank: int, is_gpu: bool) -> None:
         self.hardware, self.rank, self.is_gpu = hardware, rank, is_gpu
+        self.restart()
+
+    def restart(self) -> None:
         self.host = self.device = self.waiting = self.network_bytes = 0.0
         self._busy = [0.0, 0.0]  # for the node's link and the network's: the sum of its work
         self._free = [0.0, 0.0]  # and when it has done all that it was given
-        self._streams = defaultdict[object, float](float)
+        self._streams = defaultdict[object, float](float)  # when the latest round of each is complete
+        self._side_streams = defaultdict[object, float](float)
 
     @property
     def seconds(self) -> float:
@@ -68,6 +74,29 @@ class Timeline:
     def wait(self, until: float) -> None:
         self.waiting += max(0, until - self.device)
         self.device = max(until, self.device)
+
+    @contextlib.contextmanager
+    def aside(self, since: Reading | None = None) -> Iterator[None]:
+        """Put the block's work on another stream of a GPU, with groups of its own. The device does not wait.
+
+        That stream starts now, or started at an earlier reading. The rounds since then have had the links first.
+        """
+        if not self.is_gpu:
+            yield
+            return
+        device, waiting, free, streams = self.device, self.waiting, self._free, self._streams
+        if since:
+            self.device = since.device
+            self._free = [
+                min(end, since.device + busy - earlier)
+                for end, busy, earlier in zip(free, self._busy, (since.node_busy, since.network_busy), strict=True)
+            ]
+        self._streams = self._side_streams
+        try:
+            yield
+        finally:
+            self.device, self.waiting, self._streams = device, waiting, streams
+            self._free = list(map(max, free, self._free))
 
     def read(self) -> Reading:
         return Reading(self.host, self.device, self.waiting, self._busy[0], self._busy[1], self.network_bytes)

@@ -22,6 +22,7 @@ from ..tools.dry_run import Stage, play_rank
 from ..tools.explain import explain_stage, fake_copy, stand_in, take_first_step
 from ..tools.explanation import Explanation
 from ..tools.hardware import Hardware
+from ..tools.sharded_parameters import play_fsdp
 from .config.schema import AUTO, Config, domain_shape, on_points
 from .loop import micro_batches, tell
 from .recompute import recompute_blocks
@@ -104,7 +105,8 @@ class Planner:
 
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
             task, model = open_task(config, mesh), fake_copy(self._model, mesh)
-            state = TrainState(config, parallelize(model, mesh), Schedule(config.optimizer.lr, 2), "cpu")
+            play_fsdp(parallelize(model, mesh), mesh, config.train.shard_parameters)
+            state = TrainState(config, model, Schedule(config.optimizer.lr, 2), "cpu")
             take_first_step(state.optimizer)
 
             def tensor(shape: tuple[int, ...]) -> Tensor:
@@ -142,13 +144,7 @@ class Planner:
 
     def explain(self, config: Config, hardware: Hardware) -> Explanation:
         axes, stage = self.stage(config)
-        explanation = explain_stage(stage, axes, config.model.name, hardware, self.device)
-        if config.train.shard_parameters:
-            explanation.notes.append(
-                "train.shard_parameters is left out: FSDP2 will hold less of the weights and their state than this, "
-                "and send weights as well as gradients."
-            )
-        return explanation
+        return explain_stage(stage, axes, config.model.name, hardware, self.device)
 
 
 def mesh_keys(config: Config) -> str:
@@ -168,12 +164,13 @@ def with_best_mesh(config: Config) -> tuple[Config, str]:
     with job.together(), _as_user_error():
         planner = Planner(config, default_device_type())
     ranking, best = planner.choose(job.size(), hardware, together=True)
-    if not ranking and not config.train.shard_parameters:  # which saves memory that the plan does not know of
+    if not ranking:
         raise UserError(
             f"mesh.domain=auto finds no mesh of {job.size()} ranks that fits:\n{ranking}\n"
-            "Use more ranks, train.activation_checkpointing=true or train.accumulate, or correct mesh.memory_gb."
+            "Use more ranks, train.shard_parameters=true, train.activation_checkpointing=true or train.accumulate, "
+            "or correct mesh.memory_gb."
         )
-    return best, f"{mesh_keys(best)}, predicted to be the {f'quickest of {len(ranking)}' if ranking else 'smallest'}"
+    return best, f"{mesh_keys(best)}, predicted to be the quickest of {len(ranking)}"
 
 
 @_as_user_error()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from domain_parallel.models import FNO, DiT, UNet
+from explained import played_and_real
 from harness import mesh_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +41,11 @@ class Half(nn.Module):
         with torch.autocast("cpu", torch.bfloat16):
             y = torch.utils.checkpoint.checkpoint(self.layers, x + torch.arange(x.shape[-1]), use_reentrant=False)
         return torch.fft.rfft2(y.float()).abs()
+
+
+class Conditioned(nn.Linear):
+    def forward(self, x):
+        return x * super().forward(torch.ones(8))
 
 
 # The model, its input's shape, the mesh, and the cut.
@@ -79,11 +85,33 @@ def test_bytes_are_those_of_a_real_run_and_memory_is_near(name):
 
     with traffic() as sent:
         step()
-    assert (plan.bytes, plan.messages) == (sent.bytes, sent.messages)
+    assert (plan.bytes, plan.messages, plan.received) == (sent.bytes, sent.messages, sent.received)
     resting = x.to_local().nbytes + 3 * sum(parameter.nbytes for parameter in model.parameters())
     assert plan.resting_bytes == pytest.approx(resting, rel=0.02, abs=2000)
     # Now and then gloo's own thread frees a buffer, which the profiler then counts to the end.
     assert plan.peak_bytes == pytest.approx(resting + min(peak_of(step) for _ in range(5)), rel=0.15)
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_sharded_parameters_are_held_and_sent_as_by_fsdp2():
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(6)), nn.Linear(512, 3))
+    x = dp.shard(torch.randn(90, 512), mesh_of(4), 0, (40, 0, 20, 30))
+    plan, step = played_and_real(model, x, shard_parameters=True)
+    assert (plan.bytes, plan.messages, plan.received) == step()
+    resting = x.to_local().nbytes + 3 * sum(parameter.to_local().nbytes for parameter in model.parameters())
+    assert plan.resting_bytes == pytest.approx(resting, rel=0.02)
+    assert plan.peak_bytes == pytest.approx(resting + min(peak_of(step) for _ in range(3)), rel=0.25), plan
+
+
+def test_the_device_decides_which_gradients_are_averaged():
+    model, x, sent = Conditioned(8, 8), torch.empty(40, 8, device="meta"), {}
+    for device in (None, "cuda", "cpu"):
+        report = dp.explain(model, x, domain=4, device=device, quiet=True)
+        sent[device] = report.ranks[0].by_op["parameter gradients"]
+    assert sent[None] == sent["cuda"] > sent["cpu"] == 0
+    with pytest.raises(dp.LayoutError, match='"cuda" or "cpu"'):
+        dp.explain(model, x, device="tpu")
 
 
 def test_repeated_ops_count_as_if_played(monkeypatch):
@@ -92,8 +120,8 @@ def test_repeated_ops_count_as_if_played(monkeypatch):
     for threshold in (1, math.inf):
         monkeypatch.setattr(dry_run, "LONG_OP", threshold)
         play = dp.explain(model, x, domain=(5, 2), ranks=[3], quiet=True).ranks[3]
-        figures.append((play.bytes, play.messages, play.peak_bytes, play.accounts["blocks.2"].bytes))
-    assert figures[0] == figures[1]
+        figures.append((*play.counts, play.peak_bytes, play.accounts["blocks.2"].bytes, play.device_seconds))
+    assert figures[0] == pytest.approx(figures[1], rel=1e-9)
 
 
 def test_a_thousand_ranks_on_a_sample_that_no_machine_holds(capsys):

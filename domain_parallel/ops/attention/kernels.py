@@ -72,7 +72,7 @@ class Efficient(Kernel):
     def backward(self, grad: Tensor, *saved: Tensor, bias: Tensor | None, causal: bool, scale: float) -> list[Tensor]:
         q, k, v, out, lse = saved
         lse = F.pad(lse, (0, -lse.shape[TOKENS] % LSE_ALIGNMENT), value=torch.inf).contiguous()
-        unused_seed = torch.zeros((), dtype=torch.int64, device="cpu")
+        unused_seed = torch.empty((), dtype=torch.int64, device="cpu")
         operands = *map(_aligned, (by_token(grad), q, k, v)), _aligned_bias(bias, q, k), by_token(out), lse
         grads = aten._scaled_dot_product_efficient_attention_backward(
             *operands, unused_seed, unused_seed, 0.0, [True, True, True, False], causal, scale=scale

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from ...comm import transport
 from ...comm.mesh import MeshInfo, is_playing
 from ...comm.redistribute import indices
-from ...comm.transport import Exchange
+from ...comm.transport import Exchange, Tensors
 from ...devices import ask_early
 from ...layout.cut import Coordinate
 from ...layout.ring_schedule import HEADS, TOKENS, Ring, Tile
@@ -119,7 +120,19 @@ class RingAttention:
         rows = (batch[:, None, None] * q.shape[HEADS] + heads[:, None]) * q.shape[TOKENS] + queries[tile.queries]
         return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
 
+    def _run(self, function: Callable[[], Tensors], operands: Tensors, mask: Mask | None) -> Tensors:
+        key = self.ring, self.laps, type(self.kernel), getattr(self.kernel, "dropout", 0)
+        return function() if mask else transport.current.repeatable(key, function, operands)
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Attended:
+        out, lse = self._run(lambda: self._forward(q, k, v, mask), (q, k, v), mask)
+        return out, lse
+
+    def backward(self, tensors: Tensors, mask: Mask | None, grad_mask: Tensor | None) -> list[Tensor]:
+        """Takes the result's gradient, and the operands and results of `forward`. Adds to `grad_mask`."""
+        return list(self._run(lambda: self._backward(tensors, mask, grad_mask), tensors, mask))
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Attended:
         q, wide = mask.queries(q) if mask else q, accumulating(q.dtype)
         if mask and mask.swallowed is not None and self.kernel is not ON_CPU and not is_playing():
             self._has_swallowed_rows = ask_early(mask.swallowed.any())
@@ -145,8 +158,7 @@ class RingAttention:
         out, lse = merged or nothing()
         return out.to(q.dtype), lse.masked_fill_(lse == -math.inf, 0) if mask else lse
 
-    def backward(self, tensors: Sequence[Tensor], mask: Mask | None, grad_mask: Tensor | None) -> list[Tensor]:
-        """Takes the result's gradient, and the operands and results of `forward`. Adds to `grad_mask`."""
+    def _backward(self, tensors: Tensors, mask: Mask | None, grad_mask: Tensor | None) -> list[Tensor]:
         grad, given, k, v, out, lse = tensors
         grad_q, *totals = (_Sum(tensor, accumulating(k.dtype)) for tensor in (given, k, v))
         if mask and self.kernel is ON_CPU:  # swallowed rows then get the gradient that this kernel gives on the whole
