@@ -20,6 +20,8 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 REAL_ELEMENTS = 1 << 20  # up to this size, what depends on no data, such as a table of indices, is computed
 
 aten = torch.ops.aten
+# These touch only the rows of a table that an index names, so many times.
+_ROWS_BY_INDEX = {aten.index_select.default: 2, aten.index_copy_.default: 2, aten.index_add_.default: 3}
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 _ALLOCATIONS = ("aten::empty", "aten::new_empty")
 
@@ -126,6 +128,8 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
             private.resize_wrapper(tensors[at], metas[at].shape)
     read = [] if op.name().startswith("aten::new_") or op.name().endswith("_like") else metas
     touched = sum(TensorMeta.of(t).stored * t.itemsize for t in (*read, *made))
+    if passes := _ROWS_BY_INDEX.get(op):
+        touched = passes * (made[0] if op is aten.index_select.default else metas[-1]).nbytes + metas[1].nbytes
     small = all(tensor.numel() <= REAL_ELEMENTS for tensor in made)
     cost = None if op.name().startswith(_ALLOCATIONS) else Cost(flops_of(op, args, kwargs, outcome), touched)
     return _Outline(results, tree, cost, small)
