@@ -69,8 +69,9 @@ def test_the_trainer_waits_once_a_step(ranks, tmp_path, keys):
 
 WORK = {
     "dropout": (lambda x: F.dropout(x, 0.1), (1, 4, 1000, 500), 50),
+    "attention by heads": (lambda q: F.scaled_dot_product_attention(q, q, q), (1, 8, 900, 8), 40),
     "attention with dropout": (lambda q: F.scaled_dot_product_attention(q, q, q, dropout_p=0.1), (1, 3, 900, 8), 600),
-    "neighbourhood attention": (lambda q: dp.neighborhood_attention(q, q, q, 7), (1, 48, 128, 2, 8), 170),
+    "neighbourhood attention": (lambda q: dp.neighborhood_attention(q, q, q, 7), (1, 48, 128, 2, 8), 70),
 }
 
 

@@ -11,6 +11,8 @@ LOW_THRESHOLDS = [
     ("comm.collectives", "DIRECT_BYTES", 0),
     ("comm.collectives", "DIRECT_RANKS", 1),
     ("comm.index_exchange", "STEP_ON_CPU", 8),
+    ("ops.attention.split", "LARGE_ON_CPU", 0),
+    ("ops.attention.split", "FEWEST_KEYS_ON_CPU", 1),
 ]
 
 

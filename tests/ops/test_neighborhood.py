@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from domain_parallel.models import DiT
 from harness import Input, assert_same, check, cut_up
 from pool import on_ranks
+from test_costs import Order
 from torch.testing import assert_close
 
 import domain_parallel as dp
-from domain_parallel.comm import traffic
+from domain_parallel.comm import traffic, transport
 from domain_parallel.ops.attention import tiles
 
 
@@ -78,6 +79,30 @@ def test_operands_may_be_cut_differently_or_plain(dims):
     check(lambda q, k, v: dp.neighborhood_attention(q, k, v, (3, 4), (2, 1), (False, True)), inputs, "grid")
 
 
+def run_with_neighbours_all_round():
+    cut = {"domain": (3, 3)}, [(0.45, 0.05, 0.5), (0.3, 0.4, 0.3)]
+    for window in ((3, 1, False), ((5, 4), (1, 2), True)):
+        inputs = [Input((2, 40, 60, 2, 4), (1, 2))] * 3
+        check(lambda q, k, v, window=window: dp.neighborhood_attention(q, k, v, *window), inputs, cut)
+
+
+def test_neighbours_all_round(nine_ranks):
+    nine_ranks.run(run_with_neighbours_all_round)
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_inner_tiles_are_worked_on_while_the_halo_travels():
+    window, operands = ([5, 3], [1, 1], [False, True]), torch.randn(3, 1, 128, 10, 2, 4, dtype=torch.float64)
+    pieces = [cut_up(tensor, [1], ({"domain": 4}, [(0.25,) * 4])) for tensor in operands]
+    with pytest.MonkeyPatch.context() as patch, Order("attention") as order, transport.using(order):
+        patch.setattr(tiles, "SMALLEST_BATCH", 0)
+        found = with_gradients(lambda *qkv: dp.neighborhood_attention(*qkv, *window), pieces)
+    assert order.rounds - order.bare == 3
+    for got, expected in zip(found, with_gradients(dense, operands, *window)):
+        assert_same(got, expected)
+
+
 @on_ranks
 def test_only_the_halo_travels():
     q, k, v = (cut_up(torch.randn(1, 80, 10, 1, 8), [1], "uneven").requires_grad_() for _ in range(3))
@@ -86,6 +111,7 @@ def test_only_the_halo_travels():
     with traffic() as backward:
         out.backward(torch.ones_like(out))
     assert forward.bytes == 2 * 4 * (10 * 8 * 4) and backward.bytes == 2 * forward.bytes
+    assert (forward.messages, backward.messages) == (2, 4)
     assert out.sharding_shapes() == q.sharding_shapes()
 
 

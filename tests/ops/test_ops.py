@@ -74,6 +74,7 @@ def run_with_an_outsider(name):
         "group norm, cut in space",
         "conv strided",
         "masked attention by ring",
+        "causal attention by heads",
         "real fft",
     ],
 )

@@ -53,6 +53,11 @@ def test_our_models_compile_as_one_graph(name, cut):
     check_compiled(MODELS[name](), cut)
 
 
+@on_ranks
+def test_neighbourhood_attention_compiles():
+    check_compiled(models.DiT(2, 2, 2, patch=2, width=8, depth=1, heads=2, window=3), "grid")
+
+
 class Program(nn.Module):
     def __init__(self, function):
         super().__init__()

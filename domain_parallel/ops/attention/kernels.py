@@ -40,10 +40,12 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _aligned_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    """A copy with aligned rows. It is expanded afterwards, so a padding mask stays as small as it was."""
+    """With aligned rows. A copy is expanded afterwards, so a padding mask stays as small as it was."""
     if bias is None:
         return None
-    keys = k.shape[TOKENS]
+    keys, (*strides, last) = k.shape[TOKENS], bias.stride()
+    if (bias.shape[-1], last) == (keys, 1) and not any(n % BIAS_ALIGNMENT for n in (*strides, bias.storage_offset())):
+        return bias.expand(*q.shape[:3], keys)
     rows = bias.new_empty(*bias.shape[:-1], keys + -keys % BIAS_ALIGNMENT)
     return rows[..., :keys].copy_(bias).expand(*q.shape[:3], keys)
 

@@ -5,33 +5,39 @@ The backward pass fetches it again, so only the operands are saved, and returns 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...comm.halo import Halo
+from ...comm.mesh import MeshInfo
 from ...dispatch.plans import decomposed
 from ...dispatch.registry import Call, OpPlan, rule
+from ...layout.cut import Layout
 from ...layout.neighborhoods import Neighborhood
 from ...layout.propagation import Propagator
 from ...layout.recut import to_intervals
+from ...layout.transfer import box_shape, plan_transfer
+from ...layout.windows import frame_of, halo_box
 from ...tensor.base import wrap_piece
 from ...tensor.spec import Spec
 from ..common import accumulating, is_split, labels, piece_of
+from .halo_rows import HaloRows, no_halo
 from .tiles import TiledAttention
 
 Ints = Sequence[int]
 Flags = Sequence[bool]
 
 
-def _axes(shape: Ints, size: Ints, dilation: Ints, periodic: Flags) -> list[Neighborhood]:
-    return [Neighborhood(*axis) for axis in zip(shape[1:-2], size, dilation, periodic, strict=True)]
+def _axes(shape: Ints, size: Ints, dilation: Ints, periodic: Flags) -> tuple[Neighborhood, ...]:
+    return tuple(Neighborhood(*axis) for axis in zip(shape[1:-2], size, dilation, periodic, strict=True))
 
 
 def _whole(q: Tensor, size: Ints, dilation: Ints, periodic: Flags, scale: float) -> TiledAttention:
-    return TiledAttention(_axes(q.shape, size, dilation, periodic), [range(n) for n in q.shape[1:-2]], scale)
+    grid = tuple(q.shape[1:-2])
+    return TiledAttention(_axes(q.shape, size, dilation, periodic), [range(n) for n in grid], no_halo(grid), scale)
 
 
 @torch.library.custom_op("domain_parallel::neighborhood_attention", mutates_args=())
@@ -61,7 +67,7 @@ def attend_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_q, grad_k, grad_v = _whole(q, size, dilation, periodic, scale).backward(grad, q, k, v, out, lse)
-    return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype)
+    return grad_q, grad_k, grad_v
 
 
 @attend.register_fake
@@ -94,6 +100,16 @@ attend.register_autograd(_differentiate, setup_context=_save)
 attend_backward.register_autograd(_refuse)
 
 
+@functools.lru_cache(maxsize=64)
+def _halo(mesh: MeshInfo, layout: Layout, axes: tuple[Neighborhood, ...]) -> HaloRows | None:
+    """None for a rank without queries, which has no keys either."""
+    wants = functools.partial(halo_box, layout, layout, {dim: axis.keys_for for dim, axis in enumerate(axes, 1)})
+    if (block := wants(mesh.me)) is None:
+        return None
+    piece = layout.local_shape(mesh.me)
+    return HaloRows(mesh, piece[1:-2], box_shape(block)[1:-2], plan_transfer(layout, wants, mesh.me))
+
+
 class _SplitAttention:
     """Runs either pass of one call, on the cut that is cheapest to bring the operands to."""
 
@@ -104,30 +120,26 @@ class _SplitAttention:
         layout = to_intervals(problem.solve(call.hints, False).outputs[0], range(1, len(shape) - 2))
         self.mesh, self.layout, self.axes = mesh, layout, _axes(shape, *windows)
         self.rows = layout.with_splits(layout.splits, (*shape[:-1], 1))
-        self.halo = Halo(mesh, layout, layout, {dim: axis.keys_for for dim, axis in enumerate(self.axes, 1)})
-        self.queries = list(self.halo.target_frame)
+        self.halo, self.frame = _halo(mesh, layout, self.axes), frame_of(layout.box(mesh.me), range(1, len(shape) - 2))
 
     def _read(self, *tensors: Tensor) -> list[Tensor]:
         return [piece_of(tensor, self.layout, self.mesh) for tensor in tensors]
 
-    def _extended(self, *tensors: Tensor) -> list[Tensor]:
-        works = [self.halo.start(piece) for piece in self._read(*tensors)]
-        return [self.halo.assemble(work) for work in works]
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        blocks = *self._read(q), *self._extended(k, v)
-        out, lse = _results(blocks[0])
-        if self.queries:
-            out, lse = TiledAttention(self.axes, self.queries, options[-1]).forward(*blocks)
+        blocks = self._read(q, k, v)
+        if self.halo:
+            out, lse = TiledAttention(self.axes, self.frame, self.halo, options[-1]).forward(*blocks)
+        else:
+            out, lse = _results(blocks[0])
         return wrap_piece(out, self.layout, self.mesh), wrap_piece(lse, self.rows, self.mesh)
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> list[Tensor]:
         out, lse, *options = args
-        blocks = *self._read(grad, q), *self._extended(k, v), *self._read(out), piece_of(lse, self.rows, self.mesh)
-        grads = list(blocks[1:4])  # a rank without queries has no keys either
-        if self.queries:
-            grads = TiledAttention(self.axes, self.queries, options[-1]).backward(*blocks)
-        grads[1:] = map(self.halo.adjoint, grads[1:])
+        blocks = *self._read(grad, q, k, v, out), piece_of(lse, self.rows, self.mesh)
+        if self.halo:
+            grads = TiledAttention(self.axes, self.frame, self.halo, options[-1]).backward(*blocks)
+        else:
+            grads = list(_gradients(blocks[0]))
         return [wrap_piece(piece, self.layout, self.mesh) for piece in grads]
 
 

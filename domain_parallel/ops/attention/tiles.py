@@ -1,6 +1,7 @@
 """Neighbourhood attention on one device: the fused kernel, on tiles of queries with the keys around them.
 
-Only a bounded number of tiles is laid out at a time, and the backward pass lays them out again.
+Tables that are made once say which rows each tile has. Only a bounded number of tiles is laid out at a time, and the
+backward pass lays them out again. Tiles that need no halo are worked on while it, or its gradient, travels.
 """
 
 from __future__ import annotations
@@ -10,13 +11,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from ...comm.redistribute import indices
+from ..._torch import private
 from ...devices import block_size, is_cpu
 from ...layout.neighborhoods import Neighborhood
+from ...tensor.spec import TensorMeta
 from ..common import accumulating
-from .kernels import EFFICIENT, ON_CPU, Kernel, has_fused_kernels
+from .halo_rows import HaloRows
+from .kernels import BIAS_ALIGNMENT, EFFICIENT, NO_WEIGHT, ON_CPU, Kernel, has_fused_kernels
 from .scores import Scores
 
 Tensor = torch.Tensor
@@ -24,112 +28,211 @@ Tensor = torch.Tensor
 TILE_SIDES = {1: 32, 2: 8, 3: 4}  # by the grid's dims
 ELEMENTS_ON_CPU = 1 << 20
 MOST_TILES = 65535  # a CUDA kernel's grid has no more blocks along the batch
+SMALLEST_BATCH = 1 / 16  # of the largest: fewer tiles are not worth launches of their own for the sake of overlap
 
 
-class Tiles(NamedTuple):
-    """Positions in the flattened blocks of queries and keys. Short tiles are filled up with their last row."""
+class _Axis(NamedTuple):
+    """The tiles along one axis, by positions in the blocks of queries and keys. Short ones repeat their last row."""
 
-    queries: Tensor  # (tile, query)
-    real: Tensor  # (tile, query): whether it is no filling
-    keys: Tensor  # (tile, key)
-    bias: Tensor  # (tile, query, key): 0 within the window, and minus infinity outside
+    queries: np.ndarray  # (tile, query)
+    real: np.ndarray  # (tile, query): whether it is no repetition
+    keys: np.ndarray  # (tile, key)
+    pattern: np.ndarray  # (tile,): which of the few biases it has
+    biases: np.ndarray  # (pattern, query, key): 0 within the window, and minus infinity outside
+
+
+def _along(axis: Neighborhood, queries: range, longest: int) -> _Axis:
+    first, last = np.array([(tile[0], tile[-1]) for tile in axis.tiles(queries, longest)]).T[..., None]
+    rows = first + np.arange(0, (last - first).max() + 1, axis.dilation)
+    own = np.minimum(rows, last) - queries.start
+    starts = np.array([axis.window(row).start for row in queries])[own]
+    slots = (starts - starts[:, :1]) // axis.dilation  # among the tile's keys, where each window starts
+    steps = np.arange(slots.max() + axis.size)
+    held = np.concatenate([np.arange(run.start, run.stop) for run in axis.keys_for(queries)])
+    keys = (starts[:, :1] + np.minimum(steps, slots[:, -1:] + axis.size - 1) * axis.dilation) % axis.extent
+    distinct, pattern = np.unique(slots, axis=0, return_inverse=True)
+    place = steps - distinct[..., None]
+    biases = np.where((place >= 0) & (place < axis.size), 0, -np.inf)
+    return _Axis(own, rows <= last, np.searchsorted(held, keys), pattern.ravel(), biases)
+
+
+def _across(tables: Sequence[np.ndarray], leading: int = 0) -> Iterator[np.ndarray]:
+    """For each axis a table that ends in two dims, such as (tile, point): each becomes one of a dim for every axis."""
+    dims = len(tables)
+    for dim, table in enumerate(tables):
+        yield np.expand_dims(table, [leading + other for other in range(2 * dims) if other % dims != dim])
+
+
+class Batch(NamedTuple):
+    """The tiles of one call of the kernel, by rows of the flattened queries and keys, tile after tile."""
+
+    tiles: int
+    queries: Tensor
+    places: Tensor  # the same, but a spare row after the last for a repetition
+    repeats: Tensor | None  # (tile, 1, query), if there are any
+    keys: Tensor
+    patterns: list[Tensor]  # for each axis, which of its biases each tile has
+    biases: list[Tensor]  # for each axis (pattern, *queries, *keys), with size one along the other axes
+
+    def take(self, rows: Tensor, index: Tensor) -> Tensor:
+        """As the kernel has it: (tile, batch and head, point, width). Pairs of rows give a pair of those."""
+        taken = rows.index_select(0, index).view(self.tiles, -1, *rows.shape[1:])
+        return taken.permute(2, 0, 3, 1, 4) if rows.ndim == 4 else taken.transpose(1, 2)
+
+    def bias(self) -> Tensor:
+        """As the kernel has it, (tile, 1, query, key), in rows that it need not copy to align them."""
+        *others, last = (biases.index_select(0, which) for biases, which in zip(self.biases, self.patterns))
+        queries, keys = len(self.queries) // self.tiles, len(self.keys) // self.tiles
+        bias = last.new_empty(self.tiles, 1, queries, keys + -keys % BIAS_ALIGNMENT)[..., :keys]
+        by_axis = bias.view([max(sizes) for sizes in zip(*(part.shape for part in (*others, last)))])
+        torch.add(last, functools.reduce(torch.add, others) if others else 0, out=by_axis)
+        return bias
+
+
+class Stages(NamedTuple):
+    """Batches of the inner tiles, which have no key in the halo, and of the others."""
+
+    inner: list[Batch]
+    early: list[Batch]  # the first half of the inner tiles
+    late: list[Batch]
+    outer: list[Batch]
 
 
 @functools.lru_cache(maxsize=64)
-def _along(axis: Neighborhood, queries: range, longest: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Like `Tiles`, for one axis. For the bias it has the slot among the keys at which each window starts."""
-    first, last = torch.tensor([(tile[0], tile[-1]) for tile in axis.tiles(queries, longest)]).T[..., None]
-    rows = first + torch.arange(0, int((last - first).max()) + 1, axis.dilation)
-    own = rows.minimum(last) - queries.start
-    starts = torch.tensor([axis.window(row).start for row in queries])[own]
-    slots = (starts - starts[:, :1]) // axis.dilation
-    steps = torch.arange(int(slots.max()) + axis.size).minimum(slots[:, -1:] + axis.size - 1)
-    held = indices(axis.keys_for(queries), own.device)
-    keys = torch.searchsorted(held, (starts[:, :1] + steps * axis.dilation) % axis.extent)
-    return tuple(table.to(device) for table in (own, rows <= last, keys, slots))
+def _stages(
+    axes: tuple[Neighborhood, ...], frame: tuple[range, ...], halo: HaloRows, row: TensorMeta, most_elements: int
+) -> Stages:
+    """For operands whose `row` is that of one point. A batch lays out about `most_elements`."""
+    dims, points = len(axes), math.prod(map(len, frame))
+    along = [_along(axis, rows, TILE_SIDES[dims]) for axis, rows in zip(axes, frame, strict=True)]
+    counts = [len(axis.queries) for axis in along]
+    numbers = np.arange(points).reshape([len(rows) for rows in frame])
+    queries, real, keys = (
+        table.reshape(math.prod(counts), -1)
+        for table in (
+            numbers[tuple(_across([axis.queries for axis in along]))],
+            functools.reduce(np.logical_and, _across([axis.real for axis in along])),
+            halo.rows_of_block()[tuple(_across([axis.keys for axis in along]))],
+        )
+    )
+    at_once = most_elements // (keys.shape[1] * (queries.shape[1] + 2 * math.prod(row.shape)))
+    at_once = min(max(at_once, 1), MOST_TILES)
+
+    def kept(table: np.ndarray, dtype: torch.dtype) -> Tensor:
+        with private.outside_tracing():
+            return torch.from_numpy(table).to(row.device, dtype)
+
+    def batch(tiles: np.ndarray) -> Batch:
+        return Batch(
+            len(tiles),
+            kept(queries[tiles].ravel(), torch.int32),
+            kept(np.where(real[tiles], queries[tiles], points).ravel(), torch.int64),
+            None if real[tiles].all() else kept(~real[tiles, None], torch.bool),
+            kept(keys[tiles].ravel(), torch.int32),
+            [kept(axis.pattern[at], torch.int32) for axis, at in zip(along, np.unravel_index(tiles, counts))],
+            biases,
+        )
+
+    def batches(tiles: np.ndarray) -> list[Batch]:
+        return list(map(batch, np.array_split(tiles, math.ceil(len(tiles) / at_once)))) if len(tiles) else []
+
+    biases = [kept(table, row.dtype) for table in _across([axis.biases for axis in along], leading=1)]
+    is_inner = keys.max(1) < points
+    if is_inner.all() or is_inner.sum() < 2 * SMALLEST_BATCH * at_once:
+        return Stages([], [], [], batches(np.arange(len(keys))))
+    inner = np.flatnonzero(is_inner)
+    return Stages(*map(batches, (inner, *np.array_split(inner, 2), np.flatnonzero(~is_inner))))
 
 
 def _rows(block: Tensor) -> Tensor:
     """(batch, *grid, heads, width) as (point, batch and head, width)."""
-    return block.movedim(0, -3).flatten(0, -4).flatten(1, 2).contiguous()
+    batch, *_, heads, width = block.shape
+    return block.movedim(0, -3).reshape(-1, batch * heads, width)
 
 
 def _block(rows: Tensor, shape: Sequence[int]) -> Tensor:
-    return rows.view(*shape[1:-2], shape[0], *shape[-2:]).movedim(-3, 0).contiguous()
+    """A view of the first rows as (batch, *grid, heads, width)."""
+    batch, *grid, heads, _ = shape
+    return rows[: math.prod(grid)].view(*grid, batch, heads, -1).movedim(-3, 0)
 
 
-def _take(rows: Tensor, index: Tensor) -> Tensor:
-    """As the kernel has it: (tile, batch and head, point, width)."""
-    return rows.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+def _untiled(tiles: Tensor, dtype: torch.dtype) -> Tensor:
+    return tiles.transpose(1, 2).flatten(0, 1).to(dtype)
 
 
-def _untiled(tiles: Tensor) -> Tensor:
-    return tiles.transpose(1, 2).flatten(0, 1)
+def _kernel(q: Tensor) -> Kernel:
+    if is_cpu(q.device):
+        return ON_CPU
+    return EFFICIENT if has_fused_kernels(q) else Scores()
 
 
 class TiledAttention:
-    """For the `queries` of each axis. Keys and values hold the rows that `keys_for` names."""
+    """For the queries in `frame`. The keys and values that it is given lie there too, and `halo` brings the others."""
 
-    def __init__(self, axes: Sequence[Neighborhood], queries: Sequence[range], scale: float) -> None:
-        self.axes, self.queries, self.scale = axes, queries, scale
+    def __init__(self, axes: Sequence[Neighborhood], frame: Sequence[range], halo: HaloRows, scale: float) -> None:
+        self.axes, self.frame, self.halo, self.scale = tuple(axes), tuple(frame), halo, scale
 
-    def _tiles(self, q: Tensor) -> Iterator[Tiles]:
-        side = TILE_SIDES[len(self.axes)]
-        tables = [_along(axis, rows, side, q.device) for axis, rows in zip(self.axes, self.queries)]
-        counts = [len(table[0]) for table in tables]
-        queries, keys = (math.prod(table[at].shape[1] for table in tables) for at in (0, 2))
-        at_once = block_size(q.device, ELEMENTS_ON_CPU) // (keys * (queries + 2 * q[0].numel()))
-        at_once = min(max(at_once, 1), MOST_TILES)
-        for numbers in torch.arange(math.prod(counts), device=q.device).split(at_once):
-            origin = numbers.new_zeros(len(numbers), 1)
-            tiles = Tiles(origin, origin == 0, origin, q.new_zeros(len(numbers), 1, 1))
-            for dim, table in enumerate(tables):
-                which = numbers // math.prod(counts[dim + 1 :]) % counts[dim]
-                tiles = self._extended(tiles, dim, *(column[which] for column in table))
-            yield tiles
+    def _stages(self, q: Tensor) -> Stages:
+        row = TensorMeta.contiguous(tuple(q.shape[1:]), q.dtype, q.device)
+        return _stages(self.axes, self.frame, self.halo, row, block_size(q.device, ELEMENTS_ON_CPU))
 
-    def _extended(self, tiles: Tiles, dim: int, queries: Tensor, real: Tensor, keys: Tensor, slots: Tensor) -> Tiles:
-        """The product of tiles with those of one more axis."""
-        axis, rows = self.axes[dim], self.queries[dim]
-        place = torch.arange(keys.shape[1], device=keys.device) - slots[..., None]
-        bias = tiles.bias.new_zeros(place.shape).masked_fill_((place < 0) | (place >= axis.size), -math.inf)
-        return Tiles(
-            (tiles.queries[..., None] * len(rows) + queries[:, None]).flatten(1),
-            (tiles.real[..., None] & real[:, None]).flatten(1),
-            (tiles.keys[..., None] * sum(map(len, axis.keys_for(rows))) + keys[:, None]).flatten(1),
-            (tiles.bias[:, :, None, :, None] + bias[:, None, :, None, :]).flatten(3).flatten(1, 2),
-        )
+    def _pairs(self, k: Tensor, v: Tensor) -> Tensor:
+        """(point, 2, batch and head, width), with room for the halo after this rank's own points."""
+        pairs = k.new_empty(self.halo.rows, 2, k.shape[0] * k.shape[-2], k.shape[-1])
+        for rows, block in zip(pairs.unbind(1), (k, v), strict=True):
+            _block(rows, block.shape).copy_(block)
+        return pairs
 
-    @staticmethod
-    def _kernel(q: Tensor) -> Kernel:
-        if is_cpu(q.device):
-            return ON_CPU
-        return EFFICIENT if has_fused_kernels(q) else Scores()
+    def forward(self, queries: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the result, and the log-sum-exp with a last dim of 1."""
+        pairs = self._pairs(k, v)
+        arrival, q = self.halo.fetch(pairs), _rows(queries)
+        out = q.new_empty(len(q) + 1, *q.shape[1:])
+        lse = q.new_empty(*out.shape[:2], 1, dtype=accumulating(q.dtype))
+        stages = self._stages(q)
 
-    def forward(self, *blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes queries, keys and values. Gives the result, and the log-sum-exp with a last dim of 1."""
-        q, k, v = map(_rows, blocks)
-        out, lse = torch.empty_like(q), torch.empty_like(q[..., :1], dtype=accumulating(q.dtype))
-        kernel = self._kernel(q).forward
-        for queries, _, keys, bias in self._tiles(q):
-            part, weight = kernel(_take(q, queries), _take(k, keys), _take(v, keys), bias[:, None], False, self.scale)
-            out.index_copy_(0, queries.flatten(), _untiled(part))
-            lse.index_copy_(0, queries.flatten(), _untiled(weight[..., None]))
-        return _block(out, blocks[0].shape), _block(lse, (*blocks[0].shape[:-1], 1))
+        def work(batches: Sequence[Batch]) -> None:
+            for batch in batches:
+                operands = batch.take(q, batch.queries), *batch.take(pairs, batch.keys).unbind()
+                part, weight = _kernel(q).forward(*operands, batch.bias(), False, self.scale)
+                del operands
+                out.index_copy_(0, batch.places, _untiled(part, out.dtype))
+                lse.index_copy_(0, batch.places, _untiled(weight[..., None], lse.dtype))
+
+        work(stages.inner)
+        arrival.wait()
+        work(stages.outer)
+        return _block(out, queries.shape).contiguous(), _block(lse, queries.shape).contiguous()
 
     def backward(self, *blocks: Tensor) -> list[Tensor]:
         """Takes the result's gradient, and the operands and results of `forward`. Sums in float32 or wider."""
-        grad, q, k, v, out, lse = map(_rows, blocks)
-        totals = [torch.zeros_like(rows, dtype=lse.dtype) for rows in (q, k, v)]
-        kernel = self._kernel(q).backward
-        for queries, real, keys, bias in self._tiles(q):
-            parts = kernel(
-                _take(grad, queries).mul_(real[:, None, :, None]),
-                *(_take(q, queries), _take(k, keys), _take(v, keys), _take(out, queries), _take(lse, queries)[..., 0]),
-                bias=bias[:, None],
-                causal=False,
-                scale=self.scale,
-            )
-            for total, index, part in zip(totals, (queries, keys, keys), parts, strict=True):
-                total.index_add_(0, index.flatten(), _untiled(part).to(total.dtype))
-        return [_block(total, block.shape) for total, block in zip(totals, blocks[1:4], strict=True)]
+        pairs, shape = self._pairs(*blocks[2:4]), blocks[1].shape
+        arrival = self.halo.fetch(pairs)
+        grad, q, out, lse = map(_rows, (*blocks[:2], *blocks[4:]))
+        grad_q, totals = q.new_empty(len(q) + 1, *q.shape[1:]), torch.zeros_like(pairs, dtype=lse.dtype)
+        stages, (grad_k, grad_v) = self._stages(q), totals.unbind(1)
+
+        def work(batches: Sequence[Batch], pairs: Tensor) -> None:
+            for batch in batches:
+                grads, queries, results, weights = (batch.take(rows, batch.queries) for rows in (grad, q, out, lse))
+                weights = weights[..., 0]
+                if batch.repeats is not None:
+                    weights.masked_fill_(batch.repeats, NO_WEIGHT)
+                operands = grads, queries, *batch.take(pairs, batch.keys).unbind(), results, weights
+                parts = _kernel(q).backward(*operands, bias=batch.bias(), causal=False, scale=self.scale)
+                del operands, grads, queries, results
+                grad_q.index_copy_(0, batch.places, _untiled(parts.pop(0), q.dtype))
+                for total in (grad_k, grad_v):
+                    total.index_add_(0, batch.keys, _untiled(parts.pop(0), total.dtype))
+
+        work(stages.early, pairs)
+        arrival.wait()
+        work(stages.outer, pairs)
+        add_returned = self.halo.give_back(totals)
+        work(stages.late, pairs)
+        del pairs
+        add_returned()
+        copies = (
+            _block(t, shape).to(q.dtype, copy=True, memory_format=torch.contiguous_format) for t in (grad_k, grad_v)
+        )
+        return [_block(grad_q, shape).contiguous(), *copies]
