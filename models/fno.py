@@ -6,6 +6,7 @@ modes are all that the ranks have to add up, whatever the resolution.
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,9 @@ class FNO(nn.Module):
     keeps the wavenumbers below `modes`. `padding` extends the domain with zeros by that share, which keeps opposite
     edges apart and costs nothing here. An axis that `periodic` flags has no padding, and no seam in its coordinate.
     """
+
+    # For `parallelize(split=)`, as the command gives it: each rank then holds and mixes only its own modes.
+    parameter_splits: ClassVar[dict[str, int]] = {"blocks.*.spectral.weight": 0}
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 import torch
+import torch.utils._device
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -71,6 +72,46 @@ def guard_data_setter(kind: type) -> None:
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, data)
 
     _library.impl(op, kernel, "PythonTLSSnapshot")
+
+
+@_needs("torch", "utils._device.DeviceContext", "random._seed_custom_device", for_="models on the meta device")
+def record_on_meta(begin: Callable[[], Any]) -> None:
+    """Tell a recording, from `begin()`, of the calls, the seeds and the end of each `with torch.device("meta")` block.
+
+    Torch keeps nothing of how a tensor on the meta device would have been initialised. The calls run as before, and
+    the contexts of other devices stay torch's own.
+    """
+    usual: Any = torch.utils._device.DeviceContext
+    initialise, seed_other_devices = usual.__init__, torch.random._seed_custom_device
+
+    class MetaContext(usual):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if torch.compiler.is_compiling():
+                return usual.__torch_function__(self, function, types, args, kwargs)
+            kwargs = kwargs or {}
+            run = functools.partial(usual.__torch_function__, self, function, types, args, kwargs)
+            return self.recording.call(run, function, args, kwargs)
+
+        def __del__(self) -> None:  # a `with` block calls no `__exit__` of this class
+            if self.is_outermost and not sys.is_finalizing():
+                self.recording.end()
+
+    def present() -> Any:
+        modes = torch.overrides._get_current_function_mode_stack()
+        return next((mode.recording for mode in modes if isinstance(mode, MetaContext)), None)
+
+    def __init__(self: Any, device: Any) -> None:
+        initialise(self, device)
+        if not torch.compiler.is_compiling() and self.device.type == "meta" and type(self) is usual:
+            self.recording, self.is_outermost = present() or begin(), present() is None
+            self.__class__ = MetaContext
+
+    def seeding(seed: int) -> None:
+        if recording := present():
+            recording.seeded(seed)
+        seed_other_devices(seed)
+
+    usual.__init__, torch.random._seed_custom_device = __init__, seeding
 
 
 # Optimizers

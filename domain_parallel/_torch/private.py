@@ -80,6 +80,18 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def write_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose `write_count` is that of `tensor` from now on. It does not keep its storage alive."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def swap_values(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Unlike `swap_tensors`, this leaves each its class and attributes, and allows weak references, as an RNN has."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

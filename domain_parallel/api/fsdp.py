@@ -43,6 +43,9 @@ class Sharding(NamedTuple):
         dim, ranks = self.dims[name], math.prod(self.mesh.shape[axis] for axis in self.axes)
         return self.mesh.whole(shape).with_splits([Split(self.axes, dim, bounds_of(chunk_sizes(shape[dim], ranks)))])
 
+    def layouts(self, module: nn.Module) -> dict[torch.Tensor, Layout]:
+        return {p: self.layout(name, tuple(p.shape)) for name, p in module.named_parameters() if name in self.dims}
+
 
 def _axes(mesh: MeshInfo, over: bool | str) -> Axes:
     names, everything = mesh.device_mesh.mesh_dim_names or (), tuple(range(len(mesh.shape)))

@@ -21,11 +21,12 @@ from ..autograd.factories import Factories
 from ..autograd.grad_reducer import Replicas, reduction_of, reductions
 from ..comm import collectives
 from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.redistribute import redistribute
 from ..devices import is_cpu
 from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..tensor.base import ShardTensorBase
-from . import fsdp
+from . import fsdp, meta_init
 from .sharding import domain_cut
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -146,13 +147,19 @@ def sync_module_over_mesh(module: nn.Module, mesh: DeviceMesh, src_mesh_rank: in
     That their names, shapes and dtypes agree is checked whatever `verify` says.
     """
     info, state = mesh_info(mesh), _plain_state(module)
-    if lazy := [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
-        raise LayoutError(f"{lazy[0]} has no values yet. Initialise the module first.")
+    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise LayoutError(f"{empty[0]} has no values yet. Initialise the module first.")
     if not 0 <= src_mesh_rank < len(info.ranks):
         raise LayoutError(f"src_mesh_rank={src_mesh_rank} is not a position in {info}.")
-    _check_same_model(info, state)
-    collectives.broadcast(info, list(state.values()), list(info.ranks)[src_mesh_rank])
+    _synchronise(state, info, src_mesh_rank)
     _keep_equal(module, info)
+
+
+def _synchronise(state: dict[str, torch.Tensor], mesh: MeshInfo, source: int = 0) -> None:
+    if lazy := [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor)]:
+        raise LayoutError(f"{lazy[0]} has no values yet. Initialise the module first.")
+    _check_same_model(mesh, state)
+    collectives.broadcast(mesh, [tensor for tensor in state.values() if not tensor.is_meta], list(mesh.ranks)[source])
 
 
 def _keep_equal(module: nn.Module, mesh: MeshInfo) -> None:
@@ -194,8 +201,10 @@ def _layouts(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> dict
     return layouts
 
 
-def _replace(tensor: torch.Tensor, new: torch.Tensor) -> None:
-    """Make a parameter or buffer another tensor in place, so that optimizers and ties follow."""
+def _split(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
+    """Turn a parameter or a buffer into a ShardTensor, in place, so that optimizers and ties follow."""
+    mesh.note_cuts(layout)
+    new = functions.redistributed(tensor.detach(), layout, mesh)
     new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
     new.grad = tensor.grad
     vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
@@ -203,11 +212,27 @@ def _replace(tensor: torch.Tensor, new: torch.Tensor) -> None:
     torch.utils.swap_tensors(tensor, new)
 
 
-def _split(module: nn.Module, mesh: MeshInfo, layouts: Mapping[torch.Tensor, Layout]) -> None:
-    for tensor, layout in layouts.items():
-        mesh.note_cuts(layout)
-        _replace(tensor, functions.redistributed(tensor.detach(), layout, mesh))
-    private.hide_from_ddp(module, [name for name, t in _state(module).items() if isinstance(t, ShardTensorBase)])
+def _initialise(
+    tensors: Sequence[torch.Tensor],
+    mesh: MeshInfo,
+    split: Mapping[torch.Tensor, Layout],
+    sharded: Mapping[torch.Tensor, Layout],
+) -> fsdp.Pieces:
+    """Give values to tensors on the meta device, keeping only this rank's pieces. Return those that are for FSDP2."""
+    pieces = {}
+
+    def keep(tensor: torch.Tensor, values: torch.Tensor) -> None:
+        if layout := sharded.get(tensor):
+            piece = redistribute(mesh, values, layout.whole, layout)
+            pieces[tensor] = piece.to(mesh.device, memory_format=torch.contiguous_format, copy=True)
+            return
+        meta_init.fill(tensor, values)
+        if tensor in split:
+            _split(tensor, split[tensor], mesh)
+
+    meta_init.initialise(tensors, mesh, keep)
+    collectives.synchronise_generators(mesh)  # a constructor may have seeded them
+    return pieces
 
 
 def _prepare(mesh: MeshInfo, sharding: fsdp.Sharding | None, module: nn.Module, pieces: fsdp.Pieces) -> None:
@@ -237,16 +262,23 @@ def parallelize(
 
     All ranks get the first rank's parameters, buffers and random state. Parameters stay plain tensors, whose gradients
     are summed in buckets. Tensors that `forward` makes from a shape are computed only for each rank's own piece.
+    A module that was built under `torch.device("meta")` is initialised here, a tensor at a time, as on the CPU.
 
     split: the parameters and buffers to cut with the domain, by name or glob. Each has its `dim`, or a dict of `dim`
         and `sizes`, as `shard` takes them.
     shard_parameters: FSDP2 shards the other weights over all ranks of the mesh, or over the axis of this name.
     """
-    info = mesh_info(mesh)
-    sync_module_over_mesh(module, mesh)
+    info, empty = mesh_info(mesh), meta_init.meta_tensors(module)
+    if torch.get_default_device().type == "meta":
+        raise LayoutError('parallelize makes tensors with values. Call it after the `with torch.device("meta")` block.')
+    _synchronise(_plain_state(module), info)
     layouts = _layouts(module, info, split or {})
     sharding = fsdp.plan(module, info, shard_parameters, layouts)
     collectives.synchronise_generators(info)
-    _split(module, info, layouts)
-    _prepare(info, sharding, module, {})
+    for tensor, layout in layouts.items():
+        if not tensor.is_meta:
+            _split(tensor, layout, info)
+    pieces = _initialise(empty, info, layouts, sharding.layouts(module) if sharding else {}) if empty else {}
+    private.hide_from_ddp(module, [name for name, t in _state(module).items() if isinstance(t, ShardTensorBase)])
+    _prepare(info, sharding, module, pieces)
     return module

@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -66,17 +67,22 @@ def model_for(config: Config, sample: dict[str, Any], conditions: int = 0) -> nn
         raise UserError(f"{error}. Change the model.* keys.") from error
 
 
+def arguments_of(target: str) -> Mapping[str, inspect.Parameter]:
+    """Import the class `_target_`, and give its arguments."""
+    if os.getcwd() not in sys.path:  # as `python -m` has it
+        sys.path.append(os.getcwd())
+    try:
+        return inspect.signature(get_object(target)).parameters
+    except (ImportError, ValueError, TypeError) as error:
+        hint = ' Install it with `pip install ".[physicsnemo]"`.' if target.startswith("physicsnemo.") else ""
+        raise UserError(f"cannot import model._target_={target}: {error.__cause__ or error}.{hint}") from error
+
+
 def by_target(options: dict[str, Any], sample: dict[str, Any]) -> nn.Module:
     """Build the class `_target_`. Facts of the data fill arguments of their names, and values like `sample.grid`."""
     facts = {f"sample.{key}": value for key, value in sample.items()}
     channels_last, target = options.pop("channels_last", False), options["_target_"]
-    if os.getcwd() not in sys.path:  # as `python -m` has it
-        sys.path.append(os.getcwd())
-    try:
-        accepted = inspect.signature(get_object(target)).parameters
-    except (ImportError, ValueError, TypeError) as error:
-        hint = ' Install it with `pip install ".[physicsnemo]"`.' if target.startswith("physicsnemo.") else ""
-        raise UserError(f"cannot import model._target_={target}: {error.__cause__ or error}.{hint}") from error
+    accepted = arguments_of(target)
     options = {**{key: value for key, value in sample.items() if key in accepted}, **options}
     try:
         module = instantiate(pytree.tree_map(lambda value: facts.get(value, value), options), _convert_="all")

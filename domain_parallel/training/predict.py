@@ -13,6 +13,7 @@ from .report.terminal import Terminal, duration
 from .tasks.build import build_mesh, check_ranks_agree, open_task
 from .tf32 import tf32
 from .trained import load_run
+from .weights import own_splits
 
 
 def run(words: Sequence[str]) -> None:
@@ -31,7 +32,7 @@ def run(words: Sequence[str]) -> None:
             raise UserError(f"the run's weights do not fit the model. Has its code changed?\n{error}") from error
     trained.weights.clear()
     check_ranks_agree(task, config)
-    model = parallelize(model.to(mesh.device_type), mesh).eval()
+    model = parallelize(model, mesh, split=own_splits(model, mesh)).eval()
 
     terminal, start = Terminal(silent=job.rank() > 0), time.monotonic()
     terminal.rows([*task.describe(), ("model", f"{config.model.name}, from step {trained.step:,} of {config.run.dir}")])

@@ -30,6 +30,7 @@ from .tasks.base import AnyBatch, Task
 from .tasks.build import build_mesh, check_ranks_agree, open_task
 from .tf32 import tf32
 from .trained import load_run
+from .weights import build_on_meta, own_splits
 
 
 def run(config: Config) -> None:
@@ -47,7 +48,7 @@ def train_and_score(config: Config, choice: str) -> None:
     folder = RunFolder(config)
     with job.together():
         task = open_task(config, mesh)
-        model = task.build_model().to(mesh.device_type)
+        model = build_on_meta(config, task.build_model) if config.train.shard_parameters else task.build_model()
         weights_of(model)  # refuses now what the first checkpoint would refuse
         if config.train.activation_checkpointing:
             recompute_blocks(model)
@@ -58,7 +59,7 @@ def train_and_score(config: Config, choice: str) -> None:
     description = resume.describe(config, task.sizes())
     parameters = sum(parameter.numel() for parameter in model.parameters())
     schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(task) / config.train.batch_size))
-    model = parallelize(model, mesh, shard_parameters=config.train.shard_parameters)
+    model = parallelize(model, mesh, split=own_splits(model, mesh), shard_parameters=config.train.shard_parameters)
     state, terminal = TrainState(config, model, schedule, mesh.device_type), Terminal(silent=job.rank() > 0)
 
     with folder.claimed():
