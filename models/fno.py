@@ -6,11 +6,14 @@ modes are all that the ranks have to add up, whatever the resolution.
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import Replicate
+
+from domain_parallel import ShardTensor, shard
 
 from .grid import check_input, coordinates, periodic_flags
 
@@ -57,14 +60,25 @@ class SpectralConv(nn.Module):
         kept = modes * (2 * modes - 1) ** (dims - 1)
         self.weight = nn.Parameter(torch.randn(kept, width, width, 2) / math.sqrt(2 * width))
 
+    def mix(self, z: Tensor) -> Tensor:
+        """Of a spectrum (batch, kept, channels, 2), in real pairs."""
+        # One real product for both parts of the spectrum: the CPU's complex one loops over the modes.
+        parts = z.permute(1, 0, 3, 2).flatten(1, 2).contiguous()
+        mixed = torch.bmm(parts, self.weight.flatten(2)).unflatten(1, (-1, 2)).unflatten(-1, (-1, 2))
+        of_real, of_imaginary = torch.view_as_complex(mixed).unbind(2)
+        return torch.view_as_real(torch.add(of_real, of_imaginary, alpha=1j)).transpose(0, 1)
+
     def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # there is no complex bfloat16
             z = dft.forward(x.to(self.weight.dtype))
-            # One real product for both parts of the spectrum: the CPU's complex one loops over the modes.
-            parts = torch.view_as_real(z).flatten(2, -2).permute(2, 0, 3, 1).flatten(1, 2).contiguous()
-            mixed = torch.bmm(parts, self.weight.flatten(2)).unflatten(1, (-1, 2)).unflatten(-1, (-1, 2))
-            of_real, of_imaginary = torch.view_as_complex(mixed).unbind(2)
-            return dft.inverse((of_real + 1j * of_imaginary).permute(1, 2, 0).reshape(z.shape))
+            modes = torch.view_as_real(z).flatten(2, -2).transpose(1, 2)
+            if isinstance(self.weight, ShardTensor) and isinstance(modes, ShardTensor):
+                # The sum over the pieces is reduce-scattered by mode, and each rank needs all modes for its points.
+                mixed = self.mix(shard(modes, modes.device_mesh, 1))
+                mixed = cast(ShardTensor, mixed).redistribute(placements=[Replicate()])
+            else:
+                mixed = self.mix(modes)
+            return dft.inverse(torch.view_as_complex(mixed).transpose(1, 2).reshape(z.shape))
 
 
 class Block(nn.Module):
