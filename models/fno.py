@@ -18,6 +18,11 @@ from domain_parallel import ShardTensor, shard
 from .grid import check_input, coordinates, periodic_flags
 
 
+def transformed(z: Tensor, matrix: Tensor, dim: int) -> Tensor:
+    """Applies a matrix along one dim. From the left, so that neither `z` nor the result has to be transposed."""
+    return (matrix @ z.flatten(dim + 1)).unflatten(-1, z.shape[dim + 1 :])
+
+
 class TruncatedDFT:
     """The wavenumbers below `modes` of real fields (batch, *grid, channels) that a share `padding` of zeros extends.
 
@@ -31,23 +36,24 @@ class TruncatedDFT:
         *leading, last = (position.view(-1, 1) for position in coordinates(like))
         numbers = torch.arange(1 - modes, modes, device=last.device, dtype=last.dtype)
         ks = [numbers * (2 * math.pi / length) for length in lengths]
-        self.analysis = [torch.exp(position * k * -1j) for position, k in zip(leading, ks)]
-        self.synthesis = [torch.exp(position * k * 1j).T for position, k in zip(leading, ks)]
+        self.analysis = [torch.exp(position * k * -1j).T for position, k in zip(leading, ks)]
+        self.synthesis = [torch.exp(position * k * 1j) for position, k in zip(leading, ks)]
         # cos and -sin in alternate columns, so that the one product that sees the whole field is real.
         quarter_turns = torch.arange(2 * modes, device=last.device, dtype=last.dtype) % 2 * (math.pi / 2)
         self.waves = torch.cos(last * ks[-1][modes - 1 :].repeat_interleave(2) + quarter_turns)
-        self.points = math.prod([n * length for n, length in zip(like.shape[1:-1], lengths)])
+        self.mean_waves = self.waves / math.prod([n * length for n, length in zip(like.shape[1:-1], lengths)])
 
     def forward(self, x: Tensor) -> Tensor:
-        z = torch.view_as_complex((x.transpose(-1, -2) @ self.waves).unflatten(-1, (-1, 2)))
+        z = torch.view_as_complex((x.transpose(-1, -2) @ self.mean_waves).unflatten(-1, (-1, 2)))
         for axis in reversed(range(len(self.analysis))):
-            z = z.movedim(1 + axis, -1) @ self.analysis[axis]
-        return z / self.points
+            z = transformed(z, self.analysis[axis], 1 + axis)
+        return z.permute(0, -2, -1, *range(z.dim() - 3, 0, -1))
 
     def inverse(self, z: Tensor) -> Tensor:
         """The real part of the sum of the waves in `z`."""
+        z = z.permute(0, *range(z.dim() - 1, 2, -1), 1, 2)
         for axis, matrix in enumerate(self.synthesis):
-            z = (z @ matrix).movedim(-1, 1 + axis)
+            z = transformed(z, matrix, 1 + axis)
         return (torch.view_as_real(z).flatten(-2) @ self.waves.T).transpose(-1, -2)
 
 
@@ -71,7 +77,7 @@ class SpectralConv(nn.Module):
     def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # there is no complex bfloat16
             z = dft.forward(x.to(self.weight.dtype))
-            modes = torch.view_as_real(z).flatten(2, -2).transpose(1, 2)
+            modes = torch.view_as_real(z).flatten(2, -2).transpose(1, 2).contiguous()
             if isinstance(self.weight, ShardTensor) and isinstance(modes, ShardTensor):
                 # The sum over the pieces is reduce-scattered by mode, and each rank needs all modes for its points.
                 mixed = self.mix(shard(modes, modes.device_mesh, 1))

@@ -1,16 +1,17 @@
 """DiT and FNO: what they compute on plain tensors, and that they compute the same on pieces."""
 
+import copy
 import math
 
 import pytest
 import torch
 from domain_parallel.models import FNO, DiT, UNet
 from domain_parallel.models.fno import TruncatedDFT
-from harness import Input, check, cut_up, largest_allocation, mesh_of
+from harness import Input, assert_same, check, cut_up, largest_allocation, mesh_of
 from torch.testing import assert_close
 
 import domain_parallel as dp
-from domain_parallel.comm import traffic
+from domain_parallel.comm import traffic, transport
 
 GRIDS = [(23,), (13, 10), (7, 6, 5)]
 
@@ -175,3 +176,51 @@ def test_a_periodic_axis_has_no_seam(name):
         model.lift.weight.data[:, -1] = 0
     assert_close(model(x.roll(6, 3)), model(x).roll(6, 3), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(model(x.roll(6, 2)), model(x).roll(6, 2), atol=1e-3)
+
+
+class Rounds(transport.CommHook):
+    """Lists the kinds of the rounds that carry at least `least` bytes."""
+
+    def __init__(self, least):
+        self.least, self.kinds = least, []
+
+    def start(self, round):
+        if any(sum(tensor.nbytes for _, tensor in side) >= self.least for side in (round.sends, round.receives)):
+            self.kinds.append(round.kind)
+        return self.inner.start(round)
+
+
+def _cut_by_mode(domain, data, grid, options, one_batch=True):
+    """Compare an FNO whose weights are cut by mode with one process. Give the rounds as large as a spectrum."""
+    mesh, model = mesh_of(domain, data), small("fno", len(grid), **options).double()
+    parallel = dp.parallelize(copy.deepcopy(model), mesh if one_batch else mesh["domain"], split=model.parameter_splits)
+    if not one_batch:
+        dp.parallelize(parallel, mesh, shard_parameters=True)
+    x, weight = torch.randn(2, 2, *grid, dtype=torch.float64), parallel.blocks[0].spectral.weight
+    dims = (2, 3) if isinstance(domain, tuple) else 2
+    pieces = dp.shard(x, mesh, dims) if one_batch else dp.shard(x.chunk(2)[mesh.get_coordinate()[0]], mesh["domain"], 2)
+    (expected := model(x)).square().mean().backward()
+    with dp.strict(), transport.using(rounds := Rounds(weight.nbytes // weight.shape[1])):
+        (found := parallel(pieces)).square().mean().backward()
+    assert found.to_local().shape[2:] == pieces.to_local().shape[2:]
+    assert_same(found, expected if one_batch else expected.chunk(2)[mesh.get_coordinate()[0]])
+    for got, (name, wanted) in zip(parallel.parameters(), model.named_parameters(), strict=True):
+        assert_same(got.grad, wanted.grad, name)
+    assert weight.grad.to_local().shape == weight.to_local().shape
+    assert len(weight.to_local()) <= math.ceil(len(weight) / (mesh.size() // data))
+    return rounds.kinds
+
+
+@pytest.mark.parametrize(
+    ("domain", "data", "grid", "one_batch"),
+    [(4, 1, GRIDS[0], True), ((2, 2), 1, GRIDS[2], True), (2, 2, GRIDS[1], True), (2, 2, GRIDS[1], False)],
+    ids=str,
+)
+def test_weights_cut_by_mode_give_the_same_values_and_gradients(ranks, domain, data, grid, one_batch):
+    ranks.run(_cut_by_mode, domain, data, grid, {}, one_batch)
+
+
+def test_on_many_ranks_the_spectrum_is_reduce_scattered_and_gathered_once_each_way(nine_ranks):
+    options = {"modes": 13, "width": 8, "depth": 1}  # 325 modes, which nine ranks do not divide
+    for kinds in nine_ranks.run(_cut_by_mode, (3, 3), 1, (29, 31), options):
+        assert kinds == ["reduce_scatter", "all_gather"] * 2
