@@ -44,8 +44,7 @@ def _fill_strays(known: list[Tensor]) -> None:
     for number, tensor in enumerate(tensor for tensor in _recorded() if id(tensor) not in ids):
         holder.register_buffer(f"tensor{number}", tensor)
     try:
-        with torch.random.fork_rng(devices=[]):
-            meta_init.initialise(meta_init.meta_tensors(holder), None, meta_init.fill)
+        meta_init.initialise(meta_init.meta_tensors(holder), None, meta_init.fill)
     except LayoutError as error:
         raise UserError(
             f"the model keeps tensors outside itself, and {error} Or set train.shard_parameters=false."

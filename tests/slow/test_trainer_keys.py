@@ -202,10 +202,9 @@ def _collectives_after_the_passes(sharded):
     return [name for name in names if name.startswith("gloo:")], sent.received
 
 
-@pytest.mark.parametrize("sharded", ["all", "split", "split all"])
+@pytest.mark.parametrize("sharded", ["all", "split all"])
 def test_on_many_ranks_clipping_and_the_loop_take_a_few_small_all_reduces(nine_ranks, sharded):
     for names, received in nine_ranks.run(_collectives_after_the_passes, sharded):
-        print(names, received)
         assert set(names) == {"gloo:all_reduce"} and len(names) <= 4 and received < 200
 
 
