@@ -31,6 +31,7 @@ from .state import TrainState
 from .tasks.base import AnyBatch, Task
 from .tasks.build import open_task
 from .tasks.points import is_local
+from .weights import own_splits
 
 SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points along one that `check` takes
 
@@ -105,7 +106,7 @@ class Planner:
 
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
             task, model = open_task(config, mesh), fake_copy(self._model, mesh)
-            play_fsdp(parallelize(model, mesh), mesh, config.train.shard_parameters)
+            play_fsdp(parallelize(model, mesh, split=own_splits(model, mesh)), mesh, config.train.shard_parameters)
             state = TrainState(config, model, Schedule(config.optimizer.lr, 2), "cpu")
             take_first_step(state.optimizer)
 
