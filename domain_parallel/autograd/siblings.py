@@ -1,4 +1,4 @@
-"""The gradients of plain tensors that were cut from one result, as a DiT's modulations are, complete in one message.
+"""The gradients of small plain tensors that come from one result, as a DiT's modulations do, share a message.
 
 Each would otherwise take a small all-reduce of its own, and wait for it. Nothing needs any of them before the node of
 that result, which needs them all. So they are held back until the last has come.
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._torch import private
 from .._torch.private import Node
+from ..comm.collectives import DIRECT_BYTES
 from ..dispatch import saved_specs
 from ..tensor.base import ShardTensorBase
 from ..tensor.partial import reduce_partials
@@ -64,6 +65,8 @@ def completed(tensor: Tensor) -> Tensor:
         return alias
     completing.metadata[REDUCES] = False
     completing.register_prehook(functools.partial(_complete, completing.metadata))
+    if tensor.numel() * tensor.itemsize > DIRECT_BYTES:  # a loop's many gradients of a large tensor must not all be held
+        return alias
     alias = alias[...]
     private.node_of(alias).metadata.update({RECEIVES: True, REDUCES: False})  # type: ignore[union-attr]
     return alias

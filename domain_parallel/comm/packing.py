@@ -16,26 +16,29 @@ from ..layout.cut import Box, Runs, Shape
 from ..layout.transfer import box_shape
 
 SMALL_INDEX = 1 << 16  # entries. A larger index is kept only if it is small beside what it packs.
+WITHOUT_INDEX_PUT = torch.uint16, torch.uint32, torch.uint64, torch.float8_e8m0fnu
 
 
-def _indices_on_host(runs: Runs) -> torch.Tensor:
-    starts = torch.tensor([run.start for run in runs], dtype=torch.int64, device="cpu")
-    lengths = torch.tensor([len(run) for run in runs], dtype=torch.int64, device="cpu")
-    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
-    return shifts + torch.arange(len(shifts), device="cpu")
+def _listed(runs: Runs) -> np.ndarray:
+    starts, lengths = (np.array(list(values), np.int64) for values in ((run.start for run in runs), map(len, runs)))
+    return np.repeat(starts - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
+
+
+def _on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    with private.outside_tracing():
+        return torch.from_numpy(array).to(device)
 
 
 @functools.lru_cache(maxsize=256)
 def _kept_indices(runs: Runs, device: torch.device) -> torch.Tensor:
-    with private.outside_tracing():
-        return _indices_on_host(runs).to(device)
+    return _on_device(_listed(runs), device)
 
 
 def indices(runs: Runs, device: torch.device) -> torch.Tensor:
     """The indices in `runs`, as a tensor that must not be written. A steady step copies none from the host."""
     if len(runs) == 1:
         return torch.arange(runs[0].start, runs[0].stop, device=device)
-    return _indices_on_host(runs) if is_cpu(device) else _kept_indices(runs, device)
+    return _on_device(_listed(runs), device) if is_cpu(device) else _kept_indices(runs, device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,7 +75,7 @@ class Packing:
 
     def _index_for(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...] | None:
         fits = self._is_indexed and tuple(tensor.shape[dim] for dim in self._order[len(self.outer) :]) == self._row
-        return _points(self, tensor.device) if fits else None
+        return _points(self, tensor.device) if fits and tensor.dtype not in WITHOUT_INDEX_PUT else None
 
     def blocks(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         """Each box as a view of the buffer, with its dims in their own order."""
@@ -102,11 +105,5 @@ class Packing:
 @functools.lru_cache(maxsize=256)
 def _points(packing: Packing, device: torch.device) -> tuple[torch.Tensor, ...]:
     """For each outer dim, the index of every point of the boxes."""
-    grids = [
-        np.meshgrid(
-            *(np.r_[tuple(slice(run.start, run.stop) for run in box[dim])] for dim in packing.outer), indexing="ij"
-        )
-        for box in packing.boxes
-    ]
-    with private.outside_tracing():
-        return tuple(torch.from_numpy(np.concatenate(along, axis=None)).to(device) for along in zip(*grids))
+    grids = [np.meshgrid(*(_listed(box[dim]) for dim in packing.outer), indexing="ij") for box in packing.boxes]
+    return tuple(_on_device(np.concatenate(along, axis=None), device) for along in zip(*grids, strict=True))

@@ -161,8 +161,9 @@ class ShardStorage:
         """
         root = self.root or self
         spec, source = root.spec, root.spec.layout
-        is_large = source.largest_numel * spec.dtype.itemsize > collectives.DIRECT_BYTES
-        if not (source.partial and source.reduction == "sum" and is_large):
+        if not source.partial or source.reduction != "sum":
+            return None
+        if source.largest_numel * spec.dtype.itemsize <= collectives.DIRECT_BYTES:
             return None
         for value in self._chain():
             wanted = value.view.geometry.pull(wanted, value.view.source.shape, grown)

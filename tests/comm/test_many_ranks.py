@@ -113,6 +113,8 @@ def run_layout_changes(order):
     ):
         assert kinds_of(move) == [kind]
         assert_same(move(), expected, kind)
+    counts = x.abs().to(torch.uint16)
+    assert torch.equal(dp.shard(dp.shard(counts, mesh, 0), mesh, 2).full_tensor(), counts)
 
 
 @pytest.mark.parametrize("order", [range(9), (3, 1, 4, 0, 5, 8, 2, 6, 7)], ids=["in order", "shuffled"])
