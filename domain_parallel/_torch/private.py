@@ -315,6 +315,11 @@ def set_node_number(node: Node, number: int) -> None:
     node._set_sequence_nr(number)  # type: ignore[attr-defined]
 
 
+def is_replay_on_detached_base(error: RuntimeError) -> bool:
+    """Autograd renews the node of a subclass's view by taking it again, and asserts that this gives a node."""
+    return str(error).startswith("new_fn INTERNAL ASSERT FAILED")
+
+
 def leaf_of(node: Node | None) -> torch.Tensor | None:
     """The leaf whose `.grad` the node adds to, if it is such a node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined, union-attr]

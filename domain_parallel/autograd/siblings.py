@@ -65,7 +65,9 @@ def completed(tensor: Tensor) -> Tensor:
         return alias
     completing.metadata[REDUCES] = False
     completing.register_prehook(functools.partial(_complete, completing.metadata))
-    if tensor.numel() * tensor.itemsize > DIRECT_BYTES:  # a loop's many gradients of a large tensor must not all be held
+    if (
+        tensor.numel() * tensor.itemsize > DIRECT_BYTES
+    ):  # a loop's many gradients of a large tensor must not all be held
         return alias
     alias = alias[...]
     private.node_of(alias).metadata.update({RECEIVES: True, REDUCES: False})  # type: ignore[union-attr]

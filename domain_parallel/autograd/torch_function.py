@@ -15,6 +15,7 @@ from ..comm.mesh import mesh_info, several_meshes
 from ..dispatch import saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import Args, Kwargs
+from ..errors import LayoutError
 from ..tensor.base import ShardTensorBase, mesh_of_op
 from ..tensor.placements import lifted
 from .engine import EXPOSED, TAKES_DTENSORS
@@ -171,7 +172,16 @@ def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
             args, kwargs = _map(_prepared, args, kwargs)
         if several_meshes() and (len(args) > 1 or kwargs or (args and type(args[0]) in (list, tuple))):
             args, kwargs = _on_one_mesh(func, args, kwargs, given)
-        return OVERRIDES.get(func, func)(*args, **kwargs)
+        try:
+            return OVERRIDES.get(func, func)(*args, **kwargs)
+        except RuntimeError as error:
+            if not private.is_replay_on_detached_base(error):
+                raise
+            layouts = "; ".join(str(t._value.peek().layout) for t in _tensors(args) if isinstance(t, ShardTensorBase))
+            raise LayoutError(
+                f"{func.__name__} cannot follow the gradient of a view ({layouts}) whose base has been detached in "
+                "place and then written. Use `x = x.detach()` instead of `x.detach_()`, or detach the view too."
+            ) from None
 
 
 @override(_tensor.grad_fn.__get__)

@@ -313,6 +313,15 @@ def test_what_cannot_be_an_alias_says_so():
 
 
 @on_ranks
+def test_a_view_whose_base_was_detached_and_written_names_the_way_out():
+    x = cut_up(torch.randn(9), (0,), "thin").requires_grad_()
+    view = x[...]
+    x.detach_().add_(1)
+    with pytest.raises(dp.LayoutError, match=r"x = x.detach\(\)"):
+        view.sum()
+
+
+@on_ranks
 def test_a_view_whose_base_was_transposed_in_place_has_no_wrong_gradient():
     values = torch.randn(6, 6, dtype=torch.float64)
     x = cut_up(values, (0,), "thin").requires_grad_()
