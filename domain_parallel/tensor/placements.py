@@ -130,7 +130,9 @@ def _unflattened(dtensor: DTensor, mesh: MeshInfo) -> Layout | None:
     (placement, *others), ranks = dtensor.placements, list(mesh_info(dtensor.device_mesh).ranks.values())
     if others or not isinstance(placement, Shard) or not private.is_plain_shard(placement) or mesh.outside:
         return None
-    axes = tuple(axis for axis, line in enumerate(mesh.lines) if set(line) <= set(ranks))
+    axes = tuple(
+        axis for axis in range(len(mesh.shape)) if all(set(g.ranks) <= set(ranks) for g in mesh.groups((axis,)))
+    )
     if [mesh.ranks[coordinate] for coordinate in along(mesh.shape, axes, mesh.me)] != ranks:
         return None
     shape, dim = tuple(dtensor.shape), placement.dim
