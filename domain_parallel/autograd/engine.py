@@ -116,14 +116,11 @@ def _mesh_of(tensors: Sequence[object], nodes: list[Node]) -> MeshInfo | None:
     return None
 
 
-def _drifting(nodes: list[Node], reducer: GradReducer) -> list[Node]:
-    """The nodes of the parameters on a GPU that get a gradient from plain ops, as a conditioning network's do."""
+def _drifting(nodes: list[Node], reducer: GradReducer) -> dict[Node, torch.Tensor]:
+    """The parameters on a GPU, by node, that get a gradient from plain ops, as a conditioning network's do."""
     children = dict.fromkeys(child for node in nodes if not _is_our_node(node) for child, _ in node.next_functions)
-    return [
-        child
-        for child in children
-        if child and (leaf := private.leaf_of(child)) is not None and reducer.may_drift(leaf)
-    ]
+    leaves = ((child, private.leaf_of(child)) for child in children if child)
+    return {child: leaf for child, leaf in leaves if leaf is not None and reducer.may_drift(leaf)}
 
 
 def _share_losses(roots: Ends, nodes: list[Node], mesh: MeshInfo) -> None:
@@ -177,9 +174,9 @@ def run_backward(
         _guard(nodes, mesh, stack)
         complete_together(nodes, stack)
         with torch.set_grad_enabled(create_graph):
-            drifting = _drifting(nodes, reducer) if reducer.is_collective and not is_cpu(mesh.device) else []
-        for node in drifting:
-            stack.enter_context(node.register_prehook(functools.partial(reduce_hook, private.leaf_of(node))))
+            drifting = _drifting(nodes, reducer) if reducer.is_collective and not is_cpu(mesh.device) else {}
+        for node, leaf in drifting.items():
+            stack.enter_context(node.register_prehook(functools.partial(reduce_hook, leaf)))
         if reducer.may_wait and nodes:  # queued first, so that the callbacks of others find the gradients in place
             stack.enter_context(nodes[0].register_prehook(lambda _: private.at_end_of_backward(reducer.finish_buckets)))
         stack.enter_context(private.with_torch_function())  # hooks and recomputations are user code
@@ -191,7 +188,7 @@ def run_backward(
         results = engine(roots, conform(grads, roots), keep_graph, create_graph, inputs, *args, **kwargs)
     if accumulates:
         return results
-    leaves, results = {id(private.leaf_of(node)) for node in drifting}, conform(results, inputs)
+    leaves, results = set(map(id, drifting.values())), conform(results, inputs)
     with torch.set_grad_enabled(create_graph):
         pairs = zip(results, inputs, strict=True)
         return tuple(reducer.reduce(leaf, grad) if id(leaf) in leaves else grad for grad, leaf in pairs)  # type: ignore[arg-type]

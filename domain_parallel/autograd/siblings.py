@@ -65,9 +65,7 @@ def completed(tensor: Tensor) -> Tensor:
         return alias
     completing.metadata[REDUCES] = False
     completing.register_prehook(functools.partial(_complete, completing.metadata))
-    if (
-        tensor.numel() * tensor.itemsize > DIRECT_BYTES
-    ):  # a loop's many gradients of a large tensor must not all be held
+    if tensor.numel() * tensor.itemsize > DIRECT_BYTES:  # a loop would pile up its large gradients
         return alias
     alias = alias[...]
     private.node_of(alias).metadata.update({RECEIVES: True, REDUCES: False})  # type: ignore[union-attr]
@@ -81,8 +79,7 @@ def complete_together(nodes: Sequence[Node], stack: contextlib.ExitStack) -> Non
     """
     families: dict[Node, list[tuple[Node, Node]]] = {}
     for node in nodes:
-        if RECEIVES in node.metadata:
-            completing = node.next_functions[0][0]
+        if RECEIVES in node.metadata and (completing := node.next_functions[0][0]):
             families.setdefault(_origin(completing), []).append((node, completing))
     for family in (family for family in families.values() if len(family) > 1):
         held: list[ShardStorage] = []

@@ -94,7 +94,7 @@ def by_part(group: Group, stack: torch.Tensor) -> torch.Tensor:
     """The reverse of `by_member`."""
     if group.parts is None:
         return stack
-    return torch.empty_like(stack).index_copy_(0, table_on(stack.device, group.parts, torch.int64), stack)
+    return stack[table_on(stack.device, group.parts, torch.int64).argsort()]
 
 
 def all_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:

@@ -89,8 +89,10 @@ class RedistributePlan:
         if self._group is None:
             return Exchange(self.mesh, leaving.messages(sent), arriving.messages(buffers)), buffers
         ins, outs = ([n * tensor.itemsize for n in self._sizes_by_member[side]] for side in (leaving, arriving))
-        options = {"input_split_sizes": ins, "output_split_sizes": outs}
-        return collectives.start(self._group, "all_to_all", sent[0], buffers[0], **options), buffers
+        work = collectives.start(
+            self._group, "all_to_all", sent[0], buffers[0], input_split_sizes=ins, output_split_sizes=outs
+        )
+        return work, buffers
 
     def start(self, piece: torch.Tensor) -> RedistributeWork:
         return RedistributeWork(self, piece)

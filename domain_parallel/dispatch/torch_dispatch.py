@@ -190,7 +190,7 @@ def _plan(call: Call, args: Args) -> OpPlan:
     try:
         return rule(call, *call.args, **call.kwargs) or fallback(call)
     except (RuntimeError, IndexError) as error:
-        if op.is_view and getattr(args[0], "_reshapes", 0) and args[0].requires_grad:  # autograd replays older views
+        if op.is_view and getattr(args[0], "_reshapes", None) and args[0].requires_grad:  # autograd replays older views
             raise _reshaped_in_place(f"{op} fails on this tensor ({call.specs[0].layout}): {error}") from None
         # Some meta kernels are missing, or refuse empty tensors that real kernels take: let the real one decide.
         is_lacking = isinstance(error, NotImplementedError) or 0 in call.specs[0].shape
