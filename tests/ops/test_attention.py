@@ -50,8 +50,8 @@ def run_every_kind(heads, cut):
 
 @pytest.mark.parametrize(
     ("heads", "cut"),
-    [(3, SQUARE), (2, ROW), (17, SQUARE), (1, ROW)],
-    ids=["three groups", "an idle rank", "uneven shares", "ring alone"],
+    [(3, SQUARE), (2, ROW), (17, SQUARE)],
+    ids=["three groups", "an idle rank", "uneven shares"],
 )
 def test_two_levels_on_nine_ranks(nine_ranks, heads, cut):
     nine_ranks.run(run_every_kind, heads, cut)

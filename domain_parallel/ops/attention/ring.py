@@ -121,7 +121,7 @@ class RingAttention:
         return rows[..., None] * keys, torch.arange(tile.global_keys.start, tile.global_keys.stop, device=device)
 
     def _run(self, function: Callable[[], Tensors], operands: Tensors, mask: Mask | None) -> Tensors:
-        key = self.ring, self.laps, type(self.kernel), getattr(self.kernel, "dropout", 0)
+        key = self.ring, self.laps, type(self.kernel).__name__, getattr(self.kernel, "dropout", 0)
         return function() if mask else transport.current.repeatable(key, function, operands)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Attended:

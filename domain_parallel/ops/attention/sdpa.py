@@ -202,7 +202,7 @@ def attention(
         return None
     forms = [copy_form(q.form), TensorMeta.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
     split = _in_place(call, [q, k, v], causal, options)
-    return decomposed(call, lambda *args, attn_mask=None, **_: split.forward(*args[:3], mask=attn_mask), forms)
+    return decomposed(call, lambda q, k, v, *args, attn_mask=None, **_: split.forward(q, k, v, attn_mask), forms)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)

@@ -193,9 +193,9 @@ class TiledAttention:
 
         def work(batches: Sequence[Batch]) -> None:
             for batch in batches:
-                operands = batch.take(q, batch.queries), *batch.take(pairs, batch.keys).unbind()
-                part, weight = _kernel(q).forward(*operands, batch.bias(), False, self.scale)
-                del operands
+                tiles, (keys, values) = batch.take(q, batch.queries), batch.take(pairs, batch.keys).unbind()
+                part, weight = _kernel(q).forward(tiles, keys, values, batch.bias(), False, self.scale)
+                del tiles, keys, values
                 out.index_copy_(0, batch.places, _untiled(part, out.dtype))
                 lse.index_copy_(0, batch.places, _untiled(weight[..., None], lse.dtype))
 
