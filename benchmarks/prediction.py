@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -17,6 +18,7 @@ from measure import Step, Team, hardware, interleaved, table, write_between_mark
 
 import domain_parallel as dp
 from domain_parallel.comm.transport import Exchange
+from domain_parallel.tools.dry_run import Play
 from domain_parallel.tools.text import size_text, time_text
 
 PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"
@@ -24,14 +26,16 @@ SLOW = {"bandwidth": 50e6, "latency": 2e-3}
 SAMPLE = 1, 3, 256, 256
 SMALL = {"UNet": lambda: UNet(3, 3, 2), "FNO": lambda: FNO(3, 3, 2), "DiT": lambda: DiT(3, 3, 2, depth=2)}
 
-GRIDS = {(721, 1440): 1, (5761, 11520): 128}  # each with the fewest ranks that it is played on
-LARGE = {  # each with the rows and columns that its cuts are aligned to
-    "UNet": (lambda: UNet(73, 73, 2, width=128), 8),
-    "FNO": (lambda: FNO(73, 73, 2, width=128, modes=32), 1),
-    "DiT, window 7": (lambda: DiT(73, 73, 2, patch=4, width=1024, depth=24, heads=16, window=7), 4),
-    "DiT": (lambda: DiT(73, 73, 2, patch=4, width=1024, depth=24, heads=16), 4),
+GRID, WIDE_GRID = (721, 1440), (5761, 11520)  # a rank's piece of the first on 16 ranks is that of the second on 1,024
+MESHES = {1: (1, 1), 16: (4, 4), 128: (8, 16), 1024: (32, 32)}
+LARGE_DIT = functools.partial(DiT, 73, 73, 2, patch=4, width=1024, depth=24, heads=16)
+LARGE = {  # each with the rows and columns that its cuts are aligned to, and whether its parameters are sharded
+    "UNet": (lambda: UNet(73, 73, 2, width=128), 8, False),
+    "FNO": (lambda: FNO(73, 73, 2, width=128, modes=32), 1, False),
+    "DiT, window 7": (lambda: LARGE_DIT(window=7), 4, False),
+    "DiT": (LARGE_DIT, 4, False),
+    "DiT, sharded parameters": (LARGE_DIT, 4, True),
 }
-MESHES = (1, 1), (4, 4), (8, 16), (32, 32)
 
 
 def training(name: str, kind: str) -> Step:
@@ -104,31 +108,55 @@ def against_measurements() -> str:
     return f"{table(head, rows)}\n\nMeasured on {hardware()}."
 
 
-def cell(model: torch.nn.Module, grid: tuple[int, int], mesh: tuple[int, int], align: int) -> str:
-    x, inner = torch.empty(1, 73, *grid, device="meta"), (mesh[1] + 1) * (mesh[0] > 1)  # with neighbours all round
-    sizes = [dp.balanced_sizes(extent, pieces, align) for extent, pieces in zip(grid, mesh)]
-    report = dp.explain(model, x, domain=mesh, sizes=sizes, ranks=[inner], quiet=True)
-    text = f"{time_text(report.seconds)}, {size_text(report.peak_bytes)}"
-    return text if report.fits else f"({text})"
-
-
-def scaling() -> str:
+@functools.cache
+def played(name: str, grid: tuple[int, int], ranks: int) -> Play:
+    """The step of a rank with neighbours all round, at the edge of its node. The model is split as by the command."""
+    (build, align, is_sharded), mesh = LARGE[name], MESHES[ranks]
     with torch.device("meta"):
-        models = {name: (build(), align) for name, (build, align) in LARGE.items()}
+        model, x = build(), torch.empty(1, 73, *grid)
+    sizes = [dp.balanced_sizes(extent, pieces, align) for extent, pieces in zip(grid, mesh)]
+    rank, options = 0, {}
+    if ranks > 1:
+        rank = mesh[1] + min(mesh[1] - 2, dp.Hardware().node_size - 1)
+        options = {"split": getattr(model, "parameter_splits", None), "shard_parameters": is_sharded}
+    return dp.explain(model, x, domain=mesh, sizes=sizes, ranks=[rank], quiet=True, **options).ranks[rank]
+
+
+def cell(play: Play) -> str:
+    text = f"{time_text(play.seconds)}, {size_text(play.peak_bytes)}"
+    return text if play.peak_bytes <= dp.Hardware().memory else f"({text})"
+
+
+def steps() -> str:
     rows = [
-        [
-            " x ".join(map(str, grid)),
-            name,
-            *(cell(model, grid, (a, b), align) if a * b >= least else "" for a, b in MESHES),
-        ]
-        for grid, least in GRIDS.items()
-        for name, (model, align) in models.items()
+        [" x ".join(map(str, grid)), name, *(cell(played(name, grid, n)) if n >= least else "" for n in MESHES)]
+        for grid, least in ((GRID, 1), (WIDE_GRID, 128))
+        for name in LARGE
     ]
-    return table(["Grid", "Model", *(f"{a * b:,} rank{'s' * (a * b > 1)}" for a, b in MESHES)], rows)
+    return table(["Grid", "Model", "1 rank", *(f"{ranks:,} ranks" for ranks in MESHES if ranks > 1)], rows)
+
+
+def efficiencies(pairs: dict[str, tuple[Play, Play]], ideal_speedup: int) -> str:
+    """For each model, its step on more ranks against that on fewer, and where the former's time goes."""
+    rows = []
+    for name, (few, many) in pairs.items():
+        times = many.host_seconds, many.device_seconds - many.waiting_seconds, many.waiting_seconds
+        overall, of_device = few.seconds / many.seconds, few.device_seconds / many.device_seconds
+        ratios = (f"{speedup / ideal_speedup:.2f}" for speedup in (overall, of_device))
+        rows.append([name, *ratios, f"{many.launches:,}", *map(time_text, times)])
+    return table(["Model", "Efficiency", "Of the device alone", "Launches", "Host", "Kernels", "Waiting"], rows)
+
+
+def predictions() -> dict[str, str]:
+    strong = {name: (played(name, GRID, 1), played(name, GRID, 16)) for name in LARGE}
+    # The work of global attention grows with the grid, whatever a rank's piece.
+    weak = {name: (played(name, GRID, 16), played(name, WIDE_GRID, 1024)) for name in ("UNet", "FNO", "DiT, window 7")}
+    return {"predicted": steps(), "strong": efficiencies(strong, 16), "weak": efficiencies(weak, 1)}
 
 
 if __name__ == "__main__":
-    tables = {"measured": against_measurements, "predicted": scaling}
-    for marker in sys.argv[1:] or tables:
-        print(text := tables[marker](), flush=True)
-        write_between_markers(PAGE, marker, text)
+    parts = {"measured": lambda: {"measured": against_measurements()}, "predicted": predictions}
+    for part in sys.argv[1:] or parts:
+        for marker, text in parts[part]().items():
+            print(text, end="\n\n", flush=True)
+            write_between_markers(PAGE, marker, text)

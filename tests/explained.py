@@ -31,9 +31,8 @@ def all_traffic():
         yield meter
 
 
-def played_and_real(model, x, **options):
-    """This rank's part of what `explain` says, and a function that takes the real step and gives its traffic."""
-    play = dp.explain(model, x, ranks=[dist.get_rank()], quiet=True, **options).ranks[dist.get_rank()]
+def real_step(model, x, **options):
+    """Parallelize the model. The result takes a step, and gives the bytes sent, the messages and the bytes received."""
     optimizer = torch.optim.AdamW(dp.parallelize(model, x.device_mesh, **options).parameters(), fused=True)
 
     def step():
@@ -43,4 +42,10 @@ def played_and_real(model, x, **options):
             optimizer.zero_grad()
         return meter.bytes, meter.messages, meter.received
 
-    return play, step
+    return step
+
+
+def played_and_real(model, x, **options):
+    """This rank's part of what `explain` says, and its `real_step`."""
+    report = dp.explain(model, x, ranks=[dist.get_rank()], quiet=True, **options)
+    return report.ranks[dist.get_rank()], real_step(model, x, **options)

@@ -34,7 +34,6 @@ from .timeline import Reading, Timeline
 BEFORE, LOSS, GRADIENTS, UPDATE = ".before", ".loss", ".parameter gradients", ".update"
 LONG_OP = 256  # kernels
 MOST_MEMORY = 1 << 50  # stands for a device without a limit
-ECHOED = "exchange", "all_gather", "all_reduce"
 
 Tensors = Sequence[torch.Tensor]
 
@@ -198,9 +197,9 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
     def start(self, round: transport.Round) -> float:
         """While the model is set up, all ranks are taken to say what this one says."""
         for _, buffer in round.receives:
-            if self._stepping:
+            if self._stepping or round.kind in ("reduce_scatter", "all_to_all"):
                 self.kernels.forget(buffer)
-            elif round.sends and buffer is not round.sends[0][1] and round.kind in ECHOED:
+            elif round.sends and buffer is not round.sends[0][1]:
                 buffer.copy_(round.sends[0][1])
         sent, received = (sum(tensor.nbytes for _, tensor in side) for side in (round.sends, round.receives))
         self._count(Counts(sent, len(round.sends), received, launches=1))  # NCCL runs a batch as one kernel

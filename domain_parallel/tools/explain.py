@@ -28,7 +28,8 @@ from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
 from .sharded_parameters import play_fsdp
 
-ALL_UP_TO = 8  # ranks are all played. Of more, the fullest ones and the first
+ALL_UP_TO = 8  # ranks are all played. Of more, the first and the fullest ones
+NEARLY = 0.05  # a rank that holds so much less than the fullest, but has more neighbours, is played too
 
 Optimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -104,7 +105,7 @@ def stage_of(
     return stage
 
 
-def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]], per_node: int, within: float = 1e-9) -> int:
+def fullest(shape: Sequence[int], cuts: Counter[tuple[Split, ...]], per_node: int, within: float) -> int:
     """The rank that holds most of all tensors so cut.
 
     Of those `within` a share of it, one with most neighbours, and then with most of them on other nodes.
@@ -140,7 +141,8 @@ def explain_stage(
     play: Callable[[int], Play] = functools.cache(lambda rank: play_rank(stage, axes, rank, hardware, device))
     if ranks is None:
         shape, per_node = list(axes.values()), hardware.node_size
-        ranks = range(count) if count <= ALL_UP_TO else [0, fullest(shape, play(0).cuts, per_node)]
+        full = (fullest(shape, play(0).cuts, per_node, within) for within in (1e-9, NEARLY))
+        ranks = range(count) if count <= ALL_UP_TO else [0, *full]
     if not (chosen := list(ranks)) or not all(rank in range(count) for rank in chosen):
         raise LayoutError(f"explain: ranks={chosen} must be some of the mesh's, from 0 to {count - 1}.")
     return Explanation(name, axes, hardware, {rank: play(rank) for rank in sorted(set(chosen))})
@@ -176,7 +178,7 @@ def explain(
     loss: makes a scalar of the model's output.
     optimizer: makes one from a list of parameters; None leaves it out.
     device: "cuda" or "cpu", whose kernels and choices are played. By default that of the running job, or a GPU.
-    ranks: those to play. By default all of up to 8, and of more the first and the fullest.
+    ranks: those to play. By default all of up to 8, and of more the first and the fullest ones.
     page: an HTML file to write, with a picture of the cuts.
     """
     module, given = as_module(model), Inputs(inputs, kwargs, domain, data, dim, sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -23,6 +23,7 @@ aten = torch.ops.aten
 # These touch only the rows of a table that an index names, so many times.
 _ROWS_BY_INDEX = {aten.index_select.default: 2, aten.index_copy_.default: 2, aten.index_add_.default: 3}
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_OVERWRITING = (aten.copy_, aten.zero_, aten.fill_, aten._foreach_copy_, aten._foreach_zero_)
 _ALLOCATIONS = ("aten::empty", "aten::new_empty")
 
 
@@ -109,6 +110,25 @@ class _Outline(NamedTuple):
 _outlines: dict[Any, _Outline] = {}
 
 
+def _named(op: private.Op, args: Args, kwargs: Kwargs, names: Sequence[str]) -> list[torch.Tensor]:
+    """The tensors in some of an op's arguments."""
+    named = private.bind(op, args, kwargs) if names else {}
+    return [t for t in private.pytree.tree_leaves([named[name] for name in names]) if t is not None]
+
+
+def _touched(op: private.Op, args: Args, kwargs: Kwargs, operands: list[Any], results: list[torch.Tensor]) -> int:
+    """The bytes that a kernel reads and writes."""
+    if passes := _ROWS_BY_INDEX.get(op):
+        return passes * (results[0] if op is aten.index_select.default else operands[-1]).nbytes + operands[1].nbytes
+    unread = _named(op, args, kwargs, ("self",) if op.overloadpacket in _OVERWRITING else private.out_arguments(op))
+    if op.name().startswith("aten::new_") or op.name().endswith("_like"):
+        unread = operands
+    skipped = set(map(id, unread))
+    read = [operand for operand in operands if id(operand) not in skipped]
+    written = results or _named(op, args, kwargs, private.written_arguments(op))
+    return sum(TensorMeta.of(tensor).stored * tensor.itemsize for tensor in (*read, *written))
+
+
 def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], metas: list[Any]) -> _Outline:
     args, kwargs = substitute(args, kwargs, iter(metas))
     if "device" in private.argument_names(op):
@@ -126,10 +146,7 @@ def _outline(op: private.Op, args: Args, kwargs: Kwargs, tensors: list[torch.Ten
             if type(tensors[at]) is not FakeTensor:
                 raise NotImplementedError(f"only the real kernel of {op} can resize a real tensor")
             private.resize_wrapper(tensors[at], metas[at].shape)
-    read = [] if op.name().startswith("aten::new_") or op.name().endswith("_like") else metas
-    touched = sum(TensorMeta.of(t).stored * t.itemsize for t in (*read, *made))
-    if passes := _ROWS_BY_INDEX.get(op):
-        touched = passes * (made[0] if op is aten.index_select.default else metas[-1]).nbytes + metas[1].nbytes
+    touched = _touched(op, args, kwargs, metas, made)
     small = all(tensor.numel() <= REAL_ELEMENTS for tensor in made)
     cost = None if op.name().startswith(_ALLOCATIONS) else Cost(flops_of(op, args, kwargs, outcome), touched)
     return _Outline(results, tree, cost, small)
@@ -191,10 +208,7 @@ class Kernels:
             return op(*args) if known else guess(tensors[0].dtype if len(args) == 1 else torch.bool)
         outline = self._outline(op, args, kwargs, tensors, scalars, known)
         owner = self._charge(outline.cost if outline else Cost())
-        written = []
-        if names := private.written_arguments(op):
-            named = private.bind(op, args, kwargs)
-            written = [t for t in private.pytree.tree_leaves([named[name] for name in names]) if t is not None]
+        written = _named(op, args, kwargs, names) if (names := private.written_arguments(op)) else []
         # A tensor from before the dry run is the user's, and is never written.
         if outline is None or (
             known and outline.small and all(id(t.untyped_storage()) in self._storages for t in written)

@@ -3,12 +3,15 @@
 import pytest
 import torch
 from domain_parallel.models import FNO, DiT, UNet
-from explained import played_and_real
+from explained import real_step
 from harness import mesh_of
 from pool import Pool
 from torch import nn
 
 import domain_parallel as dp
+
+SHAPE = 2, 2, 22, 26
+PLAYED = 0, 5, 7, 10, 15  # corners, an edge and inner ranks
 
 
 class Statistics(nn.Conv2d):
@@ -35,12 +38,9 @@ RUNS = {
 }
 
 
-def compare(name):
+def traffic_of(name):
     build, mesh, options = RUNS[name]
-    x = dp.shard(torch.randn(2, 2, 22, 26), mesh_of(*mesh), (2, 3))
-    play, step = played_and_real(build(), x, **options)
-    assert (play.bytes, play.messages, play.received) == (real := step()), f"{play} against {real}"
-    assert play.device == "cpu" and play.received > 0
+    return real_step(build(), dp.shard(torch.randn(SHAPE), mesh_of(*mesh), (2, 3)), **options)()
 
 
 @pytest.fixture(scope="module")
@@ -51,5 +51,8 @@ def sixteen_ranks():
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_each_ranks_bytes_and_messages_are_those_of_a_real_step(sixteen_ranks, name):
-    sixteen_ranks.run(compare, name)
+def test_the_bytes_and_messages_are_those_of_a_real_step(sixteen_ranks, name):
+    (build, (domain, data), options), real = RUNS[name], sixteen_ranks.run(traffic_of, name)
+    report = dp.explain(build(), torch.empty(SHAPE), domain=domain, data=data, device="cpu", ranks=PLAYED, **options)
+    played = {rank: (play.bytes, play.messages, play.received) for rank, play in report.ranks.items()}
+    assert played == {rank: real[rank] for rank in PLAYED}

@@ -44,6 +44,19 @@ def test_the_explain_command_needs_no_data(tmp_path, capsys):
         assert cli.main(["explain", *words, bad]) == 1 and text in capsys.readouterr().err
 
 
+def test_the_plan_knows_of_sharded_parameters_and_of_nodes():
+    words = ["model=dit", "model.width=256", "model.depth=4", "data.pde.grid=[32,32]", "train.batch_size=2"]
+    words += ["train.accumulate=2", "train.ema=0.9", "train.activation_checkpointing=true"]
+
+    def explained(*keys):
+        return explain_run(load_config([*words, *keys]), 16)[1]
+
+    whole = explained("mesh.domain=16")
+    sharded = explained("mesh.domain=16", "train.shard_parameters=true", "mesh.ranks_per_node=16")
+    assert sharded.fullest.resting_bytes < whole.fullest.resting_bytes / 12
+    assert sharded.peak_bytes < whole.peak_bytes / 3 and sharded.network_bytes == 0 < whole.network_bytes
+
+
 def test_auto_speeds_the_debug_mode_and_the_profile_leave_a_run_as_it_is(ranks, tmp_path):
     words = [*TINY, "data.pde.grid=[8,40]", "train.steps=2"]
     link = ["mesh.domain=auto", "mesh.link_gb_per_s=1e-6", "train.profile=true"]
