@@ -23,6 +23,7 @@ from .transport import ALL, Exchange, Round, Work, as_bytes
 
 # Up to these sizes a direct exchange beats a collective.
 DIRECT_RANKS, DIRECT_BYTES = 8, 1 << 16
+LONGEST_RING = 64  # ranks, for shares of up to DIRECT_BYTES
 
 Pending = Callable[[], torch.Tensor]  # waits, and gives the result
 ByPeer = dict[Coordinate, torch.Tensor]
@@ -97,12 +98,20 @@ def by_part(group: Group, stack: torch.Tensor) -> torch.Tensor:
     return stack[table_on(stack.device, group.parts, torch.int64).argsort()]
 
 
+def ring_groups(mesh: MeshInfo, axes: Axes, share_bytes: int) -> list[Group]:
+    """The groups for an all-gather or a reduce-scatter, whose ring takes a hop for each rank.
+
+    Small shares of many ranks therefore go axis by axis: 62 hops on 32 x 32 ranks, in the place of 1,023.
+    """
+    return mesh.groups(axes, by_axis=len(peers_along(mesh, axes)) > LONGEST_RING and share_bytes <= DIRECT_BYTES)
+
+
 def all_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
     """Equally shaped tensors of the ranks along `axes`, stacked in the order of their parts."""
     if are_few(mesh, axes):
         return torch.stack(list(start_direct_gather(mesh, tensor, axes)().values()))
     stack = tensor.contiguous()
-    for group in reversed(mesh.groups(axes)):
+    for group in reversed(ring_groups(mesh, axes, stack.nbytes)):
         share, stack = stack, stack.new_empty(len(group.ranks), *stack.shape)
         start(group, "all_gather", share, stack).wait()
         stack = by_part(group, stack)

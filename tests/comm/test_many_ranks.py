@@ -1,6 +1,7 @@
 """The paths that begin beyond eight ranks, on nine: their values, and costs that do not grow with the ranks."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import domain_parallel as dp
-from domain_parallel.comm import transport
+from domain_parallel.comm import collectives, transport
 
 CUTS = {
     "line": ({"domain": 9}, [(0.2, 0, 0.1, 0.01, 0.15, 0.1, 0.14, 0.3, 0)]),
@@ -120,6 +121,21 @@ def run_layout_changes(order):
 @pytest.mark.parametrize("order", [range(9), (3, 1, 4, 0, 5, 8, 2, 6, 7)], ids=["in order", "shuffled"])
 def test_layouts_change_by_one_collective(nine_ranks, order):
     nine_ranks.run(run_layout_changes, tuple(order))
+
+
+def rings_by_axis():
+    whole, mesh = torch.randn(130, 330, dtype=torch.float64), mesh_of((3, 3))
+    share = (whole * (dist.get_rank() + 1)).requires_grad_()
+    with mock.patch.object(collectives, "LONGEST_RING", 8), transport.using(rounds := Rounds()):
+        total = dp.ShardTensor.from_local(share, mesh, [Partial()] * 2, "chunk", whole.shape)
+        gathered = total.redistribute(mesh, [Shard(0)] * 2).full_tensor()
+        gathered.square().sum().backward()
+    assert rounds.kinds[:4] == ["reduce_scatter"] * 2 + ["all_gather"] * 2, rounds.kinds
+    torch.testing.assert_close((gathered, share.grad), (45 * whole, 90 * whole))
+
+
+def test_a_long_ring_of_small_shares_goes_axis_by_axis(nine_ranks):
+    nine_ranks.run(rings_by_axis)
 
 
 @pytest.mark.parametrize("cut", ["thin", "grid"])
