@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from .._torch import private
 from ..autograd.grad_reducer import mean_over, reduction_of
-from ..comm.mesh import MeshInfo, world_size
+from ..comm.mesh import DATA_AXIS, MeshInfo, world_size
 from ..errors import LayoutError
 from ..layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
 from . import optim
@@ -98,7 +98,8 @@ def _dims(parameters: Mapping[str, nn.Parameter], ranks: int) -> dict[str, int]:
 
 def plan(module: nn.Module, mesh: MeshInfo, over: bool | str, split: Collection[torch.Tensor] = ()) -> Sharding | None:
     """Plan `shard_parameters=over` for the plain parameters that are not about to be `split`, if there are any."""
-    if not over or private.is_fsdp(module):
+    is_alone = over == DATA_AXIS and mesh.data_axis is None  # `init_mesh` leaves out a data axis of one rank
+    if not over or is_alone or private.is_fsdp(module):
         return None
     mesh.require_member("shard_parameters")
     axes = _axes(mesh, over)

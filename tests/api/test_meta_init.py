@@ -200,7 +200,11 @@ BY_MODE = {"*.spectral.weight": 0}
 
 @pytest.mark.parametrize(
     ("domain", "data", "options"),
-    [(4, 1, {}), ((2, 2), 1, {"split": BY_MODE}), (2, 2, {"split": BY_MODE, "shard_parameters": True})],
+    [
+        ((1, 2), 2, {"shard_parameters": "domain"}),
+        ((2, 2), 1, {"split": BY_MODE}),
+        (2, 2, {"split": BY_MODE, "shard_parameters": True}),
+    ],
 )
 def test_a_model_from_the_meta_device_trains_as_in_one_process(ranks, domain, data, options):
     ranks.run(train_from_meta, domain, data, options)

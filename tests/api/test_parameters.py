@@ -160,8 +160,9 @@ def test_weights_of_few_rows_are_not_padded_to_many_times_their_size():
         model(x).square().mean().backward()
         parallel(dp.shard(x, mesh, (2, 3))).square().mean().backward()
         assert_same_model(parallel, model, grads=True)
-    with pytest.raises(dp.LayoutError, match="'data' names no axis of mesh"):
-        dp.parallelize(model, mesh, shard_parameters="data")
+    with pytest.raises(dp.LayoutError, match="'rows' names no axis of mesh"):
+        dp.parallelize(model, mesh, shard_parameters="rows")
+    assert type(dp.parallelize(model, mesh, shard_parameters="data").mix.bias) is nn.Parameter
 
 
 @on_ranks
