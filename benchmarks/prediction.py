@@ -76,7 +76,7 @@ def this_machine() -> dp.Hardware:
         memory_bandwidth=2 * long.nbytes / seconds(long.neg, 20),
         launch=(plain := seconds(torch.ones(1).neg, 200)),
         plain_op=seconds(torch.ones(1).squeeze, 200),
-        sharded_op=seconds(tiny.neg, 200) - plain,
+        sharded_op=max(0, seconds(tiny.neg, 200) - plain),
         shortest_kernel=0,
     )
 

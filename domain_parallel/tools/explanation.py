@@ -34,10 +34,11 @@ def _lineage(name: str) -> list[str]:
 
 def _time_spent(play: Play) -> str:
     host = f"{time_text(play.host_seconds)} for {play.launches:,} launches"
-    waiting = f"{time_text(play.waiting_seconds)} of it waiting for messages"
+    waiting = time_text(play.waiting_seconds)
     if play.device == "cpu":
-        return f"Python takes {host}; {waiting}."
-    return f"The host takes {host}, and the device {time_text(play.device_seconds)}, {waiting}."
+        return f"Of that, Python takes {host}, and waiting for messages {waiting}."
+    device = f"{time_text(play.device_seconds)}, {waiting} of it waiting for messages"
+    return f"The host takes {host}, and the device {device}."
 
 
 def _assumed(hardware: Hardware, device: str) -> str:

@@ -30,5 +30,5 @@ def test_launches_and_traffic_are_those_of_a_steady_step(name):
     step()
     before = launches()
     assert (play.bytes, play.messages, play.received) == (real := step()), f"{play} against {real}"
-    # Under a dispatch mode, autograd takes a few more steps for complex tensors.
+    # Under a dispatch mode, autograd takes a few more steps in some formulas.
     assert play.launches == pytest.approx(real := launches() - before, rel=0.02), f"{play.launches} against {real}"
