@@ -75,11 +75,11 @@ def guard_data_setter(kind: type) -> None:
 
 
 @_needs("torch", "utils._device.DeviceContext", "random._seed_custom_device", for_="models on the meta device")
-def record_on_meta(begin: Callable[[], Any]) -> None:
+def record_on_meta(begin: Callable[[], Any], is_wanted: Callable[[], bool]) -> None:
     """Tell a recording, from `begin()`, of the calls, the seeds and the end of each `with torch.device("meta")` block.
 
     Torch keeps nothing of how a tensor on the meta device would have been initialised. The calls run as before, and
-    the contexts of other devices stay torch's own.
+    the contexts of other devices stay torch's own, as do all unless a recording `is_wanted`.
     """
     usual: Any = torch.utils._device.DeviceContext
     initialise, seed_other_devices = usual.__init__, torch.random._seed_custom_device
@@ -102,7 +102,7 @@ def record_on_meta(begin: Callable[[], Any]) -> None:
 
     def __init__(self: Any, device: Any) -> None:
         initialise(self, device)
-        if not torch.compiler.is_compiling() and self.device.type == "meta" and type(self) is usual:
+        if not torch.compiler.is_compiling() and self.device.type == "meta" and type(self) is usual and is_wanted():
             self.recording, self.is_outermost = present() or begin(), present() is None
             self.__class__ = MetaContext
 

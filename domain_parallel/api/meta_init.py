@@ -27,7 +27,10 @@ from .meta_recording import Placeholder, Recording, Step, Storage, generator_sta
 
 Values = dict[Storage, torch.UntypedStorage]
 
-ADVICE = 'Build, initialise and convert the module within `with torch.device("meta"):`, or build it on the CPU.'
+ADVICE = (
+    'After init_mesh, build, initialise and convert the module within `with torch.device("meta"):`. '
+    "Or build it on the CPU."
+)
 
 _latest_state = b""  # in which a replay last left the generator
 

@@ -19,11 +19,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch import patches, private
 from .._torch.private import pytree
+from ..comm.environment import is_launched
+from ..comm.mesh import any_meshes
 from ..tensor.spec import TensorMeta
 
 # A program that only looks at shapes pays for the recording too, so it is bounded.
@@ -245,4 +248,9 @@ class Recording:
                 storage.recording = self
 
 
-patches.record_on_meta(Recording)
+def _is_in_a_job() -> bool:
+    """Whether this process may come to parallelize a model. Any other keeps torch's speed."""
+    return any_meshes() or dist.is_initialized() or is_launched()
+
+
+patches.record_on_meta(Recording, _is_in_a_job)

@@ -23,7 +23,6 @@ from .transport import ALL, Exchange, Round, Work, as_bytes
 
 # Up to these sizes a direct exchange beats a collective.
 DIRECT_RANKS, DIRECT_BYTES = 8, 1 << 16
-LONGEST_RING = 64  # ranks, for shares of up to DIRECT_BYTES
 
 Pending = Callable[[], torch.Tensor]  # waits, and gives the result
 ByPeer = dict[Coordinate, torch.Tensor]
@@ -98,24 +97,21 @@ def by_part(group: Group, stack: torch.Tensor) -> torch.Tensor:
     return stack[table_on(stack.device, group.parts, torch.int64).argsort()]
 
 
-def ring_groups(mesh: MeshInfo, axes: Axes, share_bytes: int) -> list[Group]:
-    """The groups for an all-gather or a reduce-scatter, whose ring takes a hop for each rank.
-
-    Small shares of many ranks therefore go axis by axis: 62 hops on 32 x 32 ranks, in the place of 1,023.
-    """
-    return mesh.groups(axes, by_axis=len(peers_along(mesh, axes)) > LONGEST_RING and share_bytes <= DIRECT_BYTES)
-
-
 def all_gather(mesh: MeshInfo, tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
     """Equally shaped tensors of the ranks along `axes`, stacked in the order of their parts."""
     if are_few(mesh, axes):
         return torch.stack(list(start_direct_gather(mesh, tensor, axes)().values()))
-    stack = tensor.contiguous()
-    for group in reversed(ring_groups(mesh, axes, stack.nbytes)):
+    stack, groups = tensor.contiguous(), mesh.groups_by_axis(axes)
+    for group in groups:  # the outermost first, so that the links between nodes carry the least
         share, stack = stack, stack.new_empty(len(group.ranks), *stack.shape)
         start(group, "all_gather", share, stack).wait()
         stack = by_part(group, stack)
-    return stack.view(len(peers_along(mesh, axes)), *tensor.shape)
+    return reversed_dims(stack, len(groups)).reshape(len(peers_along(mesh, axes)), *tensor.shape)
+
+
+def reversed_dims(stack: torch.Tensor, count: int) -> torch.Tensor:
+    """With its first `count` dims in reverse."""
+    return stack.permute(*reversed(range(count)), *range(count, stack.ndim))
 
 
 def all_to_all(mesh: MeshInfo, stack: torch.Tensor, axes: Axes) -> torch.Tensor:

@@ -61,7 +61,7 @@ class MeshInfo:
         self.me: Coordinate = (-1,) * mesh.ndim if coordinate is None else tuple(coordinate)
         self.ranks = dict(zip(coordinates(self.shape), mesh.mesh.flatten().tolist(), strict=True))
         self.latest_cuts: dict[tuple[Axes, int], tuple[int, ...]] = {}
-        self._groups: dict[tuple[Axes, bool], list[Group]] = {}
+        self._groups: dict[Axes, list[Group]] = {}
         self.device = torch.empty(0, device=mesh.device_type).device
         names = mesh.mesh_dim_names or ()
         self.data_axis = names.index(DATA_AXIS) if DATA_AXIS in names else None
@@ -88,13 +88,17 @@ class MeshInfo:
     def reach(self) -> frozenset[int]:
         return frozenset(self.places)
 
-    def groups(self, axes: Axes, by_axis: bool = False) -> list[Group]:
+    def groups(self, axes: Axes) -> list[Group]:
         """The process groups that together span `axes`, the outermost first: the whole job's, or one for each axis."""
-        if (key := (axes, by_axis)) not in self._groups:
+        if axes not in self._groups:
             long = tuple(axis for axis in axes if self.shape[axis] > 1)
-            is_job = not by_axis and len(long) > 1 and math.prod(self.shape[axis] for axis in long) == world_size()
-            self._groups[key] = [Group(self, long)] if is_job else [Group(self, (axis,)) for axis in long]
-        return self._groups[key]
+            is_job = len(long) > 1 and math.prod(self.shape[axis] for axis in long) == world_size()
+            self._groups[axes] = [Group(self, long)] if is_job else [Group(self, (axis,)) for axis in long]
+        return self._groups[axes]
+
+    def groups_by_axis(self, axes: Axes) -> list[Group]:
+        """For collectives that go round a ring, which over the whole job would take a hop for every rank."""
+        return [group for axis in axes for group in self.groups((axis,))]
 
     def note_cuts(self, layout: Layout) -> None:
         """Keep the cuts that the user gives, by extent. Only `parallelize` reads them, if all ranks agree."""

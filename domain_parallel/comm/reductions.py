@@ -114,10 +114,12 @@ def reduce_scatter(mesh: MeshInfo, stack: Tensor, axes: Axes) -> Tensor:
     """Of a row for each rank along `axes`, the sum of those that are for this one."""
     rows = stack.to(_reducible(stack.dtype))
     rows = torch.view_as_real(rows) if stack.is_complex() else rows
-    for group in collectives.ring_groups(mesh, axes, rows.nbytes // len(rows)):
-        leaving = collectives.by_member(group, rows.unflatten(0, (len(group.ranks), -1)))
+    groups = mesh.groups_by_axis(axes)
+    rows = collectives.reversed_dims(rows.unflatten(0, [len(group.ranks) for group in groups]), len(groups))
+    for group in reversed(groups):  # the innermost first, so that the links between nodes carry the least
+        leaving = collectives.by_member(group, rows)
         collectives.start(group, "reduce_scatter", leaving, rows := leaving.new_empty(leaving.shape[1:])).wait()
-    return (torch.view_as_complex(rows) if stack.is_complex() else rows)[0].to(stack.dtype)
+    return (torch.view_as_complex(rows) if stack.is_complex() else rows).to(stack.dtype)
 
 
 class Share(NamedTuple):

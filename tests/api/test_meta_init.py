@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import domain_parallel as dp
-from domain_parallel.api import fsdp, meta_init
+from domain_parallel.api import fsdp, meta_init, meta_recording
 
 
 class Habits(nn.Module):
@@ -84,6 +84,21 @@ def filled(module):
     return module
 
 
+@pytest.fixture
+def in_a_job(monkeypatch):
+    monkeypatch.setattr(meta_recording, "any_meshes", lambda: True)
+
+
+def test_a_process_outside_a_job_records_nothing(monkeypatch):
+    monkeypatch.setattr(meta_recording, "any_meshes", lambda: False)
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    with torch.device("meta"):
+        layer = nn.Linear(2, 2)
+    with pytest.raises(dp.LayoutError, match="After init_mesh"):
+        meta_init.meta_tensors(layer)
+
+
+@pytest.mark.usefixtures("in_a_job")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_values_and_the_next_draw_are_those_on_the_cpu(name):
     expected, draw, model = on_cpu_and_meta(MODELS[name])
@@ -95,6 +110,7 @@ def test_the_values_and_the_next_draw_are_those_on_the_cpu(name):
         assert model.tied.weight is model.table.weight and not model.extras["row"][0].any()
 
 
+@pytest.mark.usefixtures("in_a_job")
 def test_modules_of_one_block_and_of_several_get_their_own_draws():
     def build():
         return nn.Linear(3, 4), nn.Linear(3, 4)
@@ -133,6 +149,7 @@ class Constructed(nn.Linear):
         (lambda m: setattr(m, "place", m.bias.device), None, "kept the meta device"),
     ],
 )
+@pytest.mark.usefixtures("in_a_job")
 def test_what_cannot_be_reproduced_is_refused(within, after, words):
     with torch.device("meta"):
         model = Constructed(within)

@@ -1,7 +1,6 @@
 """The paths that begin beyond eight ranks, on nine: their values, and costs that do not grow with the ranks."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import domain_parallel as dp
-from domain_parallel.comm import collectives, transport
+from domain_parallel.comm import transport
 
 CUTS = {
     "line": ({"domain": 9}, [(0.2, 0, 0.1, 0.01, 0.15, 0.1, 0.14, 0.3, 0)]),
@@ -126,7 +125,7 @@ def test_layouts_change_by_one_collective(nine_ranks, order):
 def rings_by_axis():
     whole, mesh = torch.randn(130, 330, dtype=torch.float64), mesh_of((3, 3))
     share = (whole * (dist.get_rank() + 1)).requires_grad_()
-    with mock.patch.object(collectives, "LONGEST_RING", 8), transport.using(rounds := Rounds()):
+    with transport.using(rounds := Rounds()):
         total = dp.ShardTensor.from_local(share, mesh, [Partial()] * 2, "chunk", whole.shape)
         gathered = total.redistribute(mesh, [Shard(0)] * 2).full_tensor()
         gathered.square().sum().backward()

@@ -200,7 +200,7 @@ def _cut_by_mode(domain, data, grid, options, one_batch=True):
     dims = (2, 3) if isinstance(domain, tuple) else 2
     pieces = dp.shard(x, mesh, dims) if one_batch else dp.shard(x.chunk(2)[mesh.get_coordinate()[0]], mesh["domain"], 2)
     (expected := model(x)).square().mean().backward()
-    with dp.strict(), transport.using(rounds := Rounds(weight.nbytes // weight.shape[1])):
+    with dp.strict(), transport.using(rounds := Rounds(weight.nbytes // weight.shape[1] // 2)):
         (found := parallel(pieces)).square().mean().backward()
     assert found.to_local().shape[2:] == pieces.to_local().shape[2:]
     assert_same(found, expected if one_batch else expected.chunk(2)[mesh.get_coordinate()[0]])
@@ -223,4 +223,4 @@ def test_weights_cut_by_mode_give_the_same_values_and_gradients(ranks, domain, d
 def test_on_many_ranks_the_spectrum_is_reduce_scattered_and_gathered_once_each_way(nine_ranks):
     options = {"modes": 13, "width": 8, "depth": 1}  # 325 modes, which nine ranks do not divide
     for kinds in nine_ranks.run(_cut_by_mode, (3, 3), 1, (29, 31), options):
-        assert kinds == ["reduce_scatter", "all_gather"] * 2
+        assert kinds == ["reduce_scatter", "reduce_scatter", "all_gather", "all_gather"] * 2
