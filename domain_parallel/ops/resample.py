@@ -151,6 +151,7 @@ class _Band:
         self.shape = target.local_shape(mesh.me)
         (held,) = self.halo.target_frame or [range(0)]
         mine, reached = entries(held)
+        mine = mine[rows[mine].argsort(stable=True)]
         rows, columns, values = rows[mine], columns[mine], values[mine]
         self.local: _Map | None = None
         if reached and source.holds(mesh.me) and target.holds(mesh.me):
@@ -164,6 +165,8 @@ class _Band:
         self.computed = (computed - (held if self.grows else reached).start).to(device)
         columns = columns - (reached if self.grows else held).start
         parts = rows, columns, values.view(-1, *[1] * (len(self.shape) - dim - 1))
+        self.is_unit = bool((values == 1).all())
+        self.only_picks = self.is_unit and torch.equal(rows, torch.arange(len(rows))) and len(rows) <= len(held)
         # In chunks, so that no temporary outgrows the piece.
         self.chunks = list(zip(*(part.to(device).split(len(held)) for part in parts))) if len(rows) else []
 
@@ -192,9 +195,13 @@ class _Band:
         """Compute the rows `self.computed` from the map's entries."""
         early = self.others and self.local is None and self.grows  # the other dims' kernel goes where rows are fewest
         block = self.linear(block, self.others) if early else block
-        out = block.new_zeros([len(self.computed) if d == self.dim else size for d, size in enumerate(block.shape)])
-        for rows, columns, values in self.chunks:
-            out.index_add_(self.dim, rows, block.index_select(self.dim, columns).mul_(values))
+        if self.only_picks:  # as nearest neighbours do
+            out = block.index_select(self.dim, self.chunks[0][1])
+        else:
+            out = block.new_zeros([len(self.computed) if d == self.dim else n for d, n in enumerate(block.shape)])
+            for rows, columns, values in self.chunks:
+                terms = block.index_select(self.dim, columns)
+                out.index_add_(self.dim, rows, terms if self.is_unit else terms.mul_(values))
         return self.linear(out, self.others) if self.others and not early else out
 
     def __call__(self, piece: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ REAL_ELEMENTS = 1 << 20  # up to this size, what depends on no data, such as a t
 aten = torch.ops.aten
 # These touch only the rows of a table that an index names, so many times.
 _ROWS_BY_INDEX = {aten.index_select.default: 2, aten.index_copy_.default: 2, aten.index_add_.default: 3}
+_ROWS_BY_INDEX |= {aten.index.Tensor: 2, aten.index_put_.default: 2}
+_READING_ROWS = (aten.index_select, aten.index)
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 _OVERWRITING = (aten.copy_, aten.zero_, aten.fill_, aten._foreach_copy_, aten._foreach_zero_)
 _ALLOCATIONS = ("aten::empty", "aten::new_empty")
@@ -119,7 +121,9 @@ def _named(op: private.Op, args: Args, kwargs: Kwargs, names: Sequence[str]) -> 
 def _touched(op: private.Op, args: Args, kwargs: Kwargs, operands: list[Any], results: list[torch.Tensor]) -> int:
     """The bytes that a kernel reads and writes."""
     if passes := _ROWS_BY_INDEX.get(op):
-        return passes * (results[0] if op is aten.index_select.default else operands[-1]).nbytes + operands[1].nbytes
+        *indices, rows = (*operands[1:], results[0]) if op.overloadpacket in _READING_ROWS else operands[1:]
+        if all(index.dtype != torch.bool for index in indices):
+            return passes * rows.nbytes + sum(index.nbytes for index in indices)
     unread = _named(op, args, kwargs, ("self",) if op.overloadpacket in _OVERWRITING else private.out_arguments(op))
     if op.name().startswith("aten::new_") or op.name().endswith("_like"):
         unread = operands
