@@ -165,13 +165,13 @@ def with_best_mesh(config: Config) -> tuple[Config, str]:
     with job.together(), _as_user_error():
         planner = Planner(config, default_device_type())
     ranking, best = planner.choose(job.size(), hardware, together=True)
-    if not ranking:
+    if not ranking and not config.train.shard_parameters:  # with it there is little left to try, so the run may try
         raise UserError(
             f"mesh.domain=auto finds no mesh of {job.size()} ranks that fits:\n{ranking}\n"
             "Use more ranks, train.shard_parameters=true, train.activation_checkpointing=true or train.accumulate, "
             "or correct mesh.memory_gb."
         )
-    return best, f"{mesh_keys(best)}, predicted to be the quickest of {len(ranking)}"
+    return best, f"{mesh_keys(best)}, predicted to be the {f'quickest of {len(ranking)}' if ranking else 'smallest'}"
 
 
 @_as_user_error()
