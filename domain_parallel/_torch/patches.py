@@ -75,7 +75,7 @@ def guard_data_setter(kind: type) -> None:
 
 
 @_needs("torch", "utils._device.DeviceContext", "random._seed_custom_device", for_="models on the meta device")
-def record_on_meta(begin: Callable[[], Any], is_wanted: Callable[[], bool]) -> None:
+def record_on_meta(begin: Callable[[], Any], is_wanted: Callable[[], bool], seeded_outside: Callable[[], None]) -> None:
     """Tell a recording, from `begin()`, of the calls, the seeds and the end of each `with torch.device("meta")` block.
 
     Torch keeps nothing of how a tensor on the meta device would have been initialised. The calls run as before, and
@@ -109,8 +109,17 @@ def record_on_meta(begin: Callable[[], Any], is_wanted: Callable[[], bool]) -> N
     def seeding(seed: int) -> None:
         if recording := present():
             recording.seeded(seed)
+        else:
+            seeded_outside()
         seed_other_devices(seed)
 
+    @functools.wraps(set_state := torch.set_rng_state)
+    def setting(new_state: torch.Tensor) -> None:
+        if recording := present():
+            recording.refuse("sets the generator's state, as fork_rng does")
+        set_state(new_state)
+
+    torch.set_rng_state = setting
     usual.__init__, torch.random._seed_custom_device = __init__, seeding
 
 

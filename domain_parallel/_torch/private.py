@@ -330,6 +330,11 @@ def module_of(node: Node) -> str:
     return node._forward_cls.__module__ if isinstance(node, torch._C._FunctionBase) else ""
 
 
+@functools.cache
+def saves_tensors(kind: type[Node]) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
+
+
 def is_dtensors(node: Node) -> bool:
     return module_of(node).startswith("torch.distributed.tensor")
 

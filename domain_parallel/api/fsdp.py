@@ -18,7 +18,7 @@ from .._torch import private
 from ..autograd.grad_reducer import mean_over, reduction_of
 from ..comm.mesh import DATA_AXIS, MeshInfo, world_size
 from ..errors import LayoutError
-from ..layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
+from ..layout.cut import Axes, Layout, Split, along, bounds_of, chunk_sizes
 from . import optim
 from .shard_tensor import ShardTensor
 
@@ -47,6 +47,13 @@ class Sharding(NamedTuple):
         return {p: self.layout(name, tuple(p.shape)) for name, p in module.named_parameters() if name in self.dims}
 
 
+def _ascend(mesh: MeshInfo, axes: Axes) -> bool:
+    """Whether the ranks ascend along `axes`. FSDP2 cuts in the order of the ranks, but its DTensors in the mesh's."""
+    corners = along(mesh.shape, [axis for axis in range(len(mesh.shape)) if axis not in axes], (0,) * len(mesh.shape))
+    lines = ([mesh.ranks[coordinate] for coordinate in along(mesh.shape, axes, corner)] for corner in corners)
+    return all(line == sorted(line) for line in lines)
+
+
 def _axes(mesh: MeshInfo, over: bool | str) -> Axes:
     names, everything = mesh.device_mesh.mesh_dim_names or (), tuple(range(len(mesh.shape)))
     if len(mesh.shape) > 1 and not names:
@@ -59,7 +66,8 @@ def _axes(mesh: MeshInfo, over: bool | str) -> Axes:
         axes = mesh.domain_axes
     else:
         raise LayoutError(f"shard_parameters={over!r} names no axis of {mesh}. Give one of its axes, or True for all.")
-    if private.root_of(mesh.device_mesh).size() < world_size():  # it takes all ranks of the job to start a group
+    # It takes all ranks of the job to start a group.
+    if private.root_of(mesh.device_mesh).size() < world_size() or not _ascend(mesh, axes):
         return (max(axes, key=lambda axis: (axis == mesh.data_axis, mesh.shape[axis])),)
     return axes
 
@@ -103,6 +111,10 @@ def plan(module: nn.Module, mesh: MeshInfo, over: bool | str, split: Collection[
         return None
     mesh.require_member("shard_parameters")
     axes = _axes(mesh, over)
+    if not _ascend(mesh, axes) and any(parameter.is_meta for parameter in module.parameters()):
+        raise LayoutError(
+            f"shard_parameters needs ascending ranks for a model on the meta device. Sort those of {mesh}."
+        )
     plain = {n: p for n, p in module.named_parameters() if not isinstance(p, ShardTensor | DTensor) and p not in split}
     dims = _dims(plain, math.prod(mesh.shape[axis] for axis in axes))
     left, paths = {plain[name]: name for name in dims}, {child: path for path, child in module.named_modules()}

@@ -23,7 +23,7 @@ from .._torch.private import pytree
 from ..comm import collectives
 from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
-from .meta_recording import Placeholder, Recording, Step, Storage, generator_state, placeholder_of, tensors_in
+from .meta_recording import Latest, Placeholder, Recording, Step, Storage, placeholder_of, tensors_in
 
 Values = dict[Storage, torch.UntypedStorage]
 
@@ -31,8 +31,6 @@ ADVICE = (
     'After init_mesh, build, initialise and convert the module within `with torch.device("meta"):`. '
     "Or build it on the CPU."
 )
-
-_latest_state = b""  # in which a replay last left the generator
 
 
 def _tensor(placeholder: Placeholder, memory: torch.UntypedStorage) -> Tensor:
@@ -155,22 +153,27 @@ def meta_tensors(module: nn.Module) -> list[Tensor]:
     return list(names)
 
 
-def _warn_of_other_draws(recording: Recording) -> None:
-    if generator_state() not in (recording.generator, generator_state(torch.initial_seed()), _latest_state):
+def _first_state(recording: Recording, warns: bool) -> Tensor:
+    """The generator's state that the block's draws start from."""
+    if Latest.end.is_reseeded:  # since the last block, which can only be meant for this
+        return torch.get_rng_state()
+    if recording.follows is None:
+        return recording.start
+    if recording.follows.replayed is None and warns:
         warnings.warn(
-            "random numbers were drawn since the module was built on the meta device, so its weights are not those "
-            "that the same seed gives on the CPU. Call torch.manual_seed right before parallelize.",
-            stacklevel=4,
+            "an earlier block on the meta device has not been initialised, so this module gets that block's random "
+            "draws. Parallelize the modules in their order, or call torch.manual_seed before each block.",
+            stacklevel=5,
         )
+    return recording.start if recording.follows.replayed is None else recording.follows.replayed
 
 
 def initialise(tensors: Sequence[Tensor], mesh: MeshInfo | None, keep: Callable[[Tensor, Tensor], None]) -> None:
     """Call `keep(tensor, values)` for each of these tensors, with the values of the mesh's first rank.
 
-    The draws start from the generator as it is, and move it on. Other modules of the same block then get the draws
-    that are theirs, whatever has happened to the generator since.
+    The first draws of a block move the generator on. Other modules of the same block then get the draws that are
+    theirs, whatever has happened to the generator since.
     """
-    global _latest_state
     wanted: dict[Recording, dict[Storage, list[tuple[Tensor, Placeholder]]]] = defaultdict(lambda: defaultdict(list))
     for tensor in tensors:
         placeholder = placeholder_of(tensor)
@@ -181,9 +184,7 @@ def initialise(tensors: Sequence[Tensor], mesh: MeshInfo | None, keep: Callable[
     for recording, storages in sorted(wanted.items(), key=lambda item: item[0].serial):
         with torch.random.fork_rng(devices=[], enabled=recording.first_state is not None):
             if recording.first_state is None:
-                if mesh is not None and not any(mesh.me):
-                    _warn_of_other_draws(recording)
-                recording.first_state = torch.get_rng_state()
+                recording.first_state = _first_state(recording, warns=mesh is not None and not any(mesh.me))
             torch.set_rng_state(recording.first_state)
             for storage, memory in _replayed(recording.steps, storages):
                 if mesh is not None:
@@ -191,7 +192,7 @@ def initialise(tensors: Sequence[Tensor], mesh: MeshInfo | None, keep: Callable[
                 for tensor, placeholder in storages[storage]:
                     keep(tensor, _tensor(placeholder, memory))
                 del memory
-        _latest_state = generator_state()
+            recording.ending.replayed = torch.get_rng_state()
 
 
 def fill(tensor: Tensor, values: Tensor) -> None:

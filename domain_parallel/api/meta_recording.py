@@ -100,6 +100,23 @@ def _in_constructor() -> bool:
     return any(f.f_code.co_name == "__init__" and isinstance(f.f_locals.get("self"), nn.Module) for f in _callers())
 
 
+@dataclass
+class BlockEnd:
+    """The generator at the end of a block."""
+
+    state: bytes = b""  # as it was, since calls on the meta device draw nothing
+    replayed: Tensor | None = None  # as it would have been, once a replay has found that
+    is_reseeded: bool = False  # before the next block
+
+
+class Latest:
+    end = BlockEnd()
+
+    @staticmethod
+    def seeded() -> None:
+        Latest.end.is_reseeded = True
+
+
 class Recording:
     """The calls of one `with` block, and of earlier blocks whose tensors it used. It never makes a call fail."""
 
@@ -107,6 +124,9 @@ class Recording:
         self.serial = next(_serials)
         self.steps: list[Step] = []
         self.generator = generator_state()  # which no call on the meta device moves
+        self.start, self.ending = torch.get_rng_state(), BlockEnd()
+        # The block whose draws this one's would have followed, if nothing came between them.
+        self.follows = Latest.end if Latest.end.state == self.generator and not Latest.end.is_reseeded else None
         self.first_state: Tensor | None = None  # from which the steps were first replayed
         self._problem: str | None = None
         self._counters: list[Tensor] = []  # share the counts of writes with the tensors that were made or written
@@ -152,7 +172,11 @@ class Recording:
             self.steps.append(Step(torch.default_generator.manual_seed, ((seed,), {}), torch.float32, [], [], []))
             self.generator = generator_state(seed)
 
+    def refuse(self, reason: str) -> None:
+        self._problem = self._problem or reason
+
     def end(self) -> None:
+        self.ending.state, Latest.end = self.generator, self.ending
         with self._noting():
             self._check_generator()
             self._writes = sum(map(private.write_count, self._counters))
@@ -164,7 +188,7 @@ class Recording:
                 yield
         except Exception as error:
             reason = str(error) if isinstance(error, Irreproducible) else f"makes a call that is not recorded ({error})"
-            self._problem = self._problem or reason
+            self.refuse(reason)
 
     def _check_generator(self) -> None:
         if generator_state() != self.generator:
@@ -240,7 +264,9 @@ class Recording:
         self._problem = earlier._problem = self._problem or earlier.problem
         if self._problem:
             return
-        self.serial, self.first_state = min(self.serial, earlier.serial), earlier.first_state
+        if earlier.serial < self.serial:
+            self.serial, self.start, self.follows = earlier.serial, earlier.start, earlier.follows
+        self.first_state = earlier.first_state
         self.steps[:0] = earlier.steps
         self._counters += earlier._counters
         for step in earlier.steps:
@@ -253,4 +279,4 @@ def _is_in_a_job() -> bool:
     return any_meshes() or dist.is_initialized() or is_launched()
 
 
-patches.record_on_meta(Recording, _is_in_a_job)
+patches.record_on_meta(Recording, _is_in_a_job, Latest.seeded)

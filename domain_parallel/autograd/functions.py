@@ -273,6 +273,8 @@ def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
     """A gradient of the kind and the cut of the tensor that it belongs to."""
     if isinstance(tensor, ShardTensorBase):
         present = tensor._value.peek()
+        if type(grad) is torch.Tensor and not present.layout.splits:  # it may be expanded, or another's gradient too
+            grad = grad.clone(memory_format=torch.contiguous_format)
         return redistributed(grad, present.layout.complete, present.mesh)
     if isinstance(tensor, DTensor):
         return (

@@ -30,10 +30,14 @@ LONGEST_CHAIN = 8  # of ops on one tensor, between a result and its use
 
 
 def _origin(node: Node) -> Node:
-    """The nearest node behind this one that has several operands, or a leaf, or code of its own."""
+    """The nearest node behind this one that has several operands, a leaf, saved tensors or code of its own.
+
+    Those before it may run late. One with saved tensors may not, since FSDP2 may have freed them by then.
+    """
     for _ in range(LONGEST_CHAIN):
         children = [child for child, _ in node.next_functions if child is not None]
-        if len(children) != 1 or private.module_of(node) or private.leaf_of(children[0]) is not None:
+        is_light = not (private.module_of(node) or private.saves_tensors(type(node)))
+        if len(children) != 1 or not is_light or private.leaf_of(children[0]) is not None:
             break
         node = children[0]
     return node

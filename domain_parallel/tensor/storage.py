@@ -155,7 +155,7 @@ class ShardStorage:
         return toggled(piece, spec.form) if spec.form.conj or spec.form.neg else piece
 
     def scattered(self, wanted: Layout) -> ShardStorage | None:
-        """A large pending sum, reduce-scattered so that it is cut like `wanted`; None if that has no such cut.
+        """A large pending sum, reduce-scattered if it is `wanted` with a cut over the axes of the sum; else None.
 
         The root stays pending, so that its placements do not depend on its readers, and keeps the piece for the next.
         """
@@ -171,7 +171,7 @@ class ShardStorage:
         if (target := source.complete.refined_by(cuts)) == source.complete:
             return None
         kept, stamp = root.last_scattered or (None, None)
-        if kept is None or kept.spec.layout != target or root.keeps_layout:  # the user may write a share that they gave
+        if kept is None or root.keeps_layout:  # the user may write a share that they gave
             piece = reduce_scatter(spec.mesh, root.piece, source.complete, target)
             if others := tuple(axis for axis in source.partial if axis not in target.split_axes):
                 piece = start_all_reduce(spec.mesh, piece, others, may_overwrite=True)()

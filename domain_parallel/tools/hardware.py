@@ -16,6 +16,10 @@ USUAL_NODE = 8  # ranks
 _MAY_BE_ZERO = "latency", "launch", "node_latency", "plain_op", "sharded_op", "shortest_kernel"
 
 
+class _Default(float):
+    """Tells a link that was not given from one that was given the same figure."""
+
+
 class Transfer(NamedTuple):
     """What a round asks of a rank's two links: the bytes through each, the busier way, and the hops in a row."""
 
@@ -33,14 +37,14 @@ class Hardware:
     """
 
     memory: float = 80e9
-    bandwidth: float = 25e9  # of a rank's link to the network, each way
-    latency: float = 10e-6  # of that link
+    bandwidth: float = _Default(25e9)  # of a rank's link to the network, each way
+    latency: float = _Default(10e-6)  # of that link
     flops: float = 100e12  # that matrix products reach
     memory_bandwidth: float = 2e12
     launch: float = 10e-6  # what a kernel or a message costs the host
     ranks_per_node: int | None = None  # consecutive ranks share a node
-    node_bandwidth: float = 300e9  # of a rank's link to the others of its node, each way
-    node_latency: float = 2e-6
+    node_bandwidth: float = _Default(300e9)  # of a rank's link to the others of its node, each way
+    node_latency: float = _Default(2e-6)
     plain_op: float = 7e-6  # what an op that launches nothing, such as a view, costs the host
     sharded_op: float = 37e-6  # what an op on ShardTensors costs the host, beyond the ops on its pieces
     shortest_kernel: float = 2e-6  # on the device
@@ -57,8 +61,8 @@ class Hardware:
     @property
     def node_size(self) -> int:
         """`ranks_per_node`, or what stands for it."""
-        gives_link = (self.bandwidth, self.latency) != (Hardware.bandwidth, Hardware.latency)
-        gives_node = (self.node_bandwidth, self.node_latency) != (Hardware.node_bandwidth, Hardware.node_latency)
+        links = (self.bandwidth, self.latency), (self.node_bandwidth, self.node_latency)
+        gives_link, gives_node = (not all(isinstance(value, _Default) for value in link) for link in links)
         return self.ranks_per_node or (1 if gives_link and not gives_node else USUAL_NODE)
 
     def kernel_seconds(self, flops: int, touched: int) -> float:

@@ -313,6 +313,18 @@ def test_what_cannot_be_an_alias_says_so():
 
 
 @on_ranks
+def test_leaves_from_factories_get_gradients_of_their_own():
+    class Leaves(nn.Module):
+        def forward(self, x):
+            return [torch.linspace(-1, 1, 9).detach().requires_grad_() for _ in range(2)]
+
+    a, b = dp.parallelize(Leaves(), mesh_of(4))(cut_up(torch.randn(9), (0,), "thin"))
+    (a + b).sum().backward()
+    a.grad.add_(1)
+    assert a.grad.tolist() == [2] * 9 and b.grad.tolist() == [1] * 9
+
+
+@on_ranks
 def test_a_view_whose_base_was_detached_and_written_names_the_way_out():
     x = cut_up(torch.randn(9), (0,), "thin").requires_grad_()
     view = x[...]

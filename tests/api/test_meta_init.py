@@ -1,9 +1,11 @@
 """Models that are built on the meta device get the values that they would have got on the CPU."""
 
+import contextlib
 import copy
 import math
 import weakref
 
+import machine
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from domain_parallel.models import FNO, GNO, DiT, Transolver, UNet
 from harness import assert_same, mesh_of, whole
 from pool import on_ranks
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -146,6 +149,7 @@ class Constructed(nn.Linear):
         (lambda m: m.weight.device.type == "meta" or m.weight.data.zero_(), None, "asks whether"),
         (lambda m: torch.Tensor(3).normal_(), None, "draws random numbers on the CPU"),
         (lambda m: m.bias.data.normal_(generator=torch.Generator()), None, "passes a Generator"),
+        (lambda m: torch.set_rng_state(torch.get_rng_state()), None, "as fork_rng does"),
         (lambda m: setattr(m, "place", m.bias.device), None, "kept the meta device"),
     ],
 )
@@ -228,14 +232,31 @@ def test_a_model_from_the_meta_device_trains_as_in_one_process(ranks, domain, da
 
 
 @on_ranks
-def test_draws_between_the_constructor_and_parallelize_get_a_warning():
-    expected, _, model = on_cpu_and_meta(Habits)
-    assert_same_values(dp.parallelize(model, mesh_of(2, 2), shard_parameters="data"), expected)
-    with torch.device("meta"):
-        model = nn.Linear(3, 3)
+def test_each_block_starts_from_its_own_seed():
+    def reseeding():
+        first = nn.Linear(4, 4)
+        torch.manual_seed(5)
+        return nn.Sequential(first, nn.Linear(4, 4))
+
+    def built(device):
+        models = []
+        for seed, build in ((1, reseeding), (2, Habits), (None, Habits), (2, Habits)):
+            if seed:
+                torch.manual_seed(seed)
+            with torch.device(device):
+                models.append(build())
+        return models
+
+    expected, models = built("cpu"), built("meta")
     torch.rand(1, device="cpu")
-    if dist.get_rank():
-        dp.parallelize(model, mesh_of(4))
-    else:
-        with pytest.warns(UserWarning, match="Call torch.manual_seed right before"):
-            dp.parallelize(model, mesh_of(4))
+    for at in (3, 0, 1, 2):
+        assert_same_values(dp.parallelize(models[at], mesh_of(2, 2), shard_parameters="data"), expected[at])
+    with pytest.warns(UserWarning, match="in their order") if dist.get_rank() == 0 else contextlib.nullcontext():
+        dp.parallelize(built("meta")[2], mesh_of(4))
+
+
+@on_ranks
+def test_a_mesh_whose_ranks_do_not_ascend_shards_over_one_axis():
+    mesh = DeviceMesh(machine.device(), [[0, 2], [1, 3]], mesh_dim_names=("data", "domain"))
+    expected, _, model = on_cpu_and_meta(lambda: nn.Linear(8, 8))
+    assert_same_values(dp.parallelize(model, mesh, shard_parameters=True), expected)

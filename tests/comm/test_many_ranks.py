@@ -1,6 +1,8 @@
 """The paths that begin beyond eight ranks, on nine: their values, and costs that do not grow with the ranks."""
 
+import copy
 import math
+import types
 
 import pytest
 import torch
@@ -190,3 +192,35 @@ def test_costs_do_not_grow_with_the_ranks(name):
     )
     assert many.peak_bytes <= 1.05 * few.peak_bytes
     assert many.messages <= few.messages * (1 if name in FLAT else 2)
+
+
+class Conditioned(nn.Module):
+    """Its frozen layer has one operand that needs a gradient, and a weight that FSDP2 frees."""
+
+    def __init__(self):
+        super().__init__()
+        self.modulation, self.mix = nn.Linear(512, 512).requires_grad_(False), nn.Linear(512, 4)
+
+    def forward(self, x, context):
+        return self.mix(x * self.modulation(context.embedding))
+
+
+class TwoConditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.blocks = nn.Parameter(torch.randn(1, 512)), nn.ModuleList(Conditioned() for _ in range(2))
+
+    def forward(self, x):
+        context = types.SimpleNamespace(embedding=self.embedding.sin())
+        for block in self.blocks:
+            x = block(x[:, :1], context)
+        return x
+
+
+@on_ranks
+def test_gradients_are_not_held_back_beyond_the_life_of_a_sharded_weight():
+    model, x = TwoConditioned().double(), torch.randn(8, 4, dtype=torch.float64)
+    sharded = dp.parallelize(copy.deepcopy(model), mesh_of(4), shard_parameters=True)
+    model(x).square().sum().backward()
+    sharded(dp.shard(x, mesh_of(4), 0)).square().sum().backward()
+    assert_same(sharded.embedding.grad, model.embedding.grad)
