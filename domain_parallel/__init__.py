@@ -16,6 +16,7 @@ from .errors import DivergenceError, GatherWarning, LayoutError, strict
 from .layout.balance import balanced_sizes
 from .points import Partition, knn, partition, radius_search
 from .replay import dynamo as _dynamo  # noqa: F401  (patches torch.compile)
+from .replay.capture import capture
 from .tools.check import check
 from .tools.choice import choose_mesh
 from .tools.debug import debug
@@ -31,6 +32,7 @@ __all__ = [
     "Partition",
     "ShardTensor",
     "balanced_sizes",
+    "capture",
     "check",
     "choose_mesh",
     "debug",

@@ -82,7 +82,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def ask_early(flag: torch.Tensor) -> Callable[[], bool]:
     """Start to bring a flag to the host. By the time that the result is called, the device has usually sent it."""
-    if private.is_tracing():  # a compiled graph must serve either answer
+    if private.is_tracing() or private.recording():  # a compiled graph or a recording must serve either answer
         return lambda: True
     if flag.is_cpu:
         return flag.__bool__

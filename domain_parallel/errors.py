@@ -46,6 +46,10 @@ def strict() -> Iterator[None]:
         _Strictness.depth -= 1
 
 
+def is_strict() -> bool:
+    return _Strictness.depth > 0
+
+
 class Gather(NamedTuple):
     """A whole tensor that came to lie on every rank."""
 
@@ -90,7 +94,7 @@ def report_gather(op: object, layout: object, nbytes: int, reason: str) -> None:
         f"at {where.place}. Use ops that stay split, cut another dim with .redistribute(), "
         "or gather on purpose with .full_tensor()."
     )
-    if _Strictness.depth:
+    if is_strict():
         raise LayoutError(message)
     if (str(op), file, line) not in _warned:
         warnings.warn_explicit(message, GatherWarning, file, line)

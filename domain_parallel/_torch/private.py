@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.nn.attention import SDPBackend
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -40,9 +40,26 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def has_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+class RecordingMode(TorchDispatchMode):
+    """A mode that records real ops, to run them again on other values."""
+
+    def refuse(self, reason: str) -> None:
+        """Hear that what is running would be wrong for other values."""
+        raise NotImplementedError
+
+
+def recording() -> RecordingMode | None:
+    modes = _get_current_dispatch_mode_stack() if has_dispatch_mode() else ()
+    return next((mode for mode in modes if isinstance(mode, RecordingMode)), None)
+
+
 def outside_tracing() -> contextlib.AbstractContextManager[Any]:
     """For making plans, and tensors that a cache keeps: no compiler or dry run takes that for part of a step."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    return _disable_current_modes() if has_dispatch_mode() else contextlib.nullcontext()
 
 
 # Tensors
@@ -94,6 +111,11 @@ def swap_values(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Function]:
+    kinds = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
 
 
 def local_of(dtensor: DTensor) -> torch.Tensor:
@@ -430,7 +452,7 @@ def first_attention_backend() -> SDPBackend:
 
 def elementwise_kernel(source: str, device: torch.device) -> Callable[..., torch.Tensor] | None:
     """A C++ function of scalars as one CUDA kernel on tensors, compiled at its first call. None on other devices."""
-    is_available = device.type == "cuda" and torch.version.cuda is not None and not is_tracing()
+    is_available = device.type == "cuda" and torch.version.cuda is not None and not (is_tracing() or recording())
     return _jiterated(source) if is_available else None
 
 

@@ -88,6 +88,11 @@ def _finish(works: list[dist.Work], limit: timedelta | None = None) -> None:
 class Transport:
     """Carries rounds over torch.distributed. A tool puts another in its place with `using`."""
 
+    @property
+    def watches_ops(self) -> bool:
+        """Whether it must hear of every op, so that none may be replayed."""
+        return False
+
     def __init__(self) -> None:
         self._on_gpus: dict[int, Started] = {}  # by id: the rounds on GPUs that have not been waited for
 
@@ -152,6 +157,10 @@ class CommHook(Transport):
     """Passes everything on to the transport that was in use before it. Subclasses watch."""
 
     inner: Transport
+
+    @property
+    def watches_ops(self) -> bool:
+        return self.inner.watches_ops
 
     def start(self, round: Round) -> Any:
         return self.inner.start(round)

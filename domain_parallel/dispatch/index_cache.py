@@ -79,6 +79,8 @@ def remembered(
     mesh: MeshInfo, indices: Sequence[ShardStorage], key: Hashable, build: Callable[[bool], IndexExchange]
 ) -> IndexExchange:
     """The pattern of `indices` for what `key` describes. `build` makes a new one, and gives it its flag."""
+    if recorder := private.recording():
+        recorder.refuse("what it sends depends on the values of an index")
     for value in indices:
         value.fresh().reduce_partial()
     split = [value for value in indices if value.fresh().spec.layout.splits]

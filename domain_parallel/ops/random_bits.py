@@ -10,7 +10,7 @@ import torch
 from .._torch import private
 
 Tensor = torch.Tensor
-Key = int | Tensor  # a tensor while a compiler traces
+Key = int | Tensor  # a tensor while a compiler traces, or a step is recorded
 
 BITS = 52
 INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -87,7 +87,10 @@ def _traced_draw() -> private.Op:
 
 def draw_key(device: torch.device, generator: torch.Generator | None = None) -> Key:
     """Take one key from the generator. Every rank does so for each op, even if it holds nothing."""
-    if not private.is_tracing():
+    may_record = generator is None or generator.device.type == "cpu"
+    if not may_record and (recorder := private.recording()):
+        recorder.refuse("it draws from a GPU's generator of its own")
+    if not (private.is_tracing() or (may_record and private.recording())):
         return _next_key(generator or _default_generator(device))
     if generator is None:
         return _traced_draw()(device)

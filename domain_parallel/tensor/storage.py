@@ -111,7 +111,19 @@ class ShardStorage:
 
     def retaken(self, root: ShardStorage) -> ShardStorage:
         """The same view of another root."""
-        return functools.reduce(ShardStorage.viewed, (value.view for value in reversed(self._chain())), root)
+        return functools.reduce(ShardStorage.viewed, self.views, root)
+
+    @property
+    def views(self) -> list[View]:
+        """Those that lead from the root to this."""
+        return [value.view for value in reversed(self._chain())]
+
+    @property
+    def is_plain_piece(self) -> bool:
+        """Whether the root's piece is all that there is to it: nothing is deferred, or kept from a message."""
+        root = self.root or self
+        is_copy = self.root is not None and self.stamp is not None
+        return not (root.spec.deferred or is_copy or self.shared or root.last_scattered)
 
     def overlaps(self, other: ShardStorage) -> bool:
         """Whether the two may have an element in common, at different indices. All ranks find the same."""
@@ -317,7 +329,7 @@ class ShardStorage:
             piece = redistribute(spec.mesh, piece, layout or spec.layout, spec.layout)
             if not spec.idle:
                 self.piece.copy_(toggled(piece, spec.form))
-        root._count_write()
+        root.count_write()
         for value in self._chain():
             value.version = root.version
             if value.stamp is not None:
@@ -325,7 +337,7 @@ class ShardStorage:
             if value.mirror is not None:
                 viewed(value.view, value.parent.spec)[0].write_back(value.mirror, value.parent.piece)
 
-    def _count_write(self) -> None:
+    def count_write(self) -> None:
         self.version += 1
         self.count_when_used = None
         if self.escaped and not self.piece.is_inference():  # plain ops may have saved it
@@ -336,7 +348,7 @@ class ShardStorage:
 
         `recipe_for` takes the view's layout. Its recipe writes the view's piece from those of `sources`.
         """
-        root, views = self.root or self, [value.view for value in reversed(self._chain())]
+        root, views = self.root or self, self.views
         spec = root.spec
 
         def root_recipe_for(wanted: Layout) -> Recipe:
@@ -356,7 +368,7 @@ class ShardStorage:
         root.spec = spec_of(spec.form, spec.layout, spec.mesh, True, loose, spec.hints)
         if root.piece is not None:
             root.piece.copy_(root.lazy.piece(spec.layout))
-        root._count_write()
+        root.count_write()
 
     # Copies
 

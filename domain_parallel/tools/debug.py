@@ -104,6 +104,10 @@ class _Watcher(transport.CommHook):
         self._detector: DesyncDetector | None = None
         self._thread, self._busy, self.is_on = threading.main_thread(), False, False
 
+    @property
+    def watches_ops(self) -> bool:
+        return True
+
     def _is_due(self) -> bool:
         """Not within a step that is agreed, not in a dry run, and not in a thread that saves or keeps watch."""
         hook = transport.current
