@@ -1,5 +1,6 @@
 """Attention in two levels: heads within groups of ranks, and a ring between the groups."""
 
+import functools
 import itertools
 
 import pytest
@@ -127,3 +128,11 @@ def test_operands_may_be_written_once_they_are_traded():
         k.zero_()
         (expected,) = torch.autograd.grad(attend(whole, *[whole[:, :, 1:] * 2] * 2, is_causal=causal).sum(), whole)
         assert_same(torch.autograd.grad(out.sum(), q)[0], expected)
+
+
+@pytest.mark.parametrize("heads", [1, 4], ids=["ring", "trade"])
+@on_ranks
+def test_a_second_call_takes_its_own_scale(heads):
+    for scale in (0.3, 0.7):
+        attend = functools.partial(F.scaled_dot_product_attention, scale=scale)
+        check(attend, [Input((1, heads, 9, 4), (2,))] * 3, "uneven")

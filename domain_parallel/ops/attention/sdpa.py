@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -186,9 +187,12 @@ def scaled_dot_product_attention(
     return out if tracked or not private.is_view(out) else out.detach()
 
 
-def _in_place(call: Call, operands: list[Spec], causal: bool, options: dict[str, Any]) -> SplitAttention:
-    """For torch's own op, whose derivative gets the operands as they were given: it would have to trade them again."""
-    q, mask, scale = operands[0], options.get("attn_mask"), options.get("scale")
+def _in_place(call: Call, operands: list[Spec], causal: bool, scale: float | None) -> SplitAttention:
+    """For torch's own op, whose derivative gets the operands as they were given: it would have to trade them again.
+
+    A plan serves every `scale`, so this is made in each call.
+    """
+    q, mask = operands[0], call.kwargs.get("attn_mask")
     scale = q.shape[WIDTH] ** -0.5 if scale is None else scale
     specs = operands if mask is None else [*operands, mask]
     return SplitAttention(call.mesh, specs, copy_form(q.form), causal, scale, ON_CPU, may_trade=False)
@@ -201,8 +205,11 @@ def attention(
     if p or k.shape[HEADS] != q.shape[HEADS] or all(operand.loose for operand in call.specs):
         return None
     forms = [copy_form(q.form), TensorMeta.contiguous(q.shape[:WIDTH], accumulating(q.dtype), q.form.device)]
-    split = _in_place(call, [q, k, v], causal, options)
-    return decomposed(call, lambda q, k, v, *args, attn_mask=None, **_: split.forward(q, k, v, attn_mask), forms)
+
+    def run(*args: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Sequence[Tensor]:
+        return _in_place(call, [q, k, v], causal, scale).forward(args[0], args[1], args[2], attn_mask)
+
+    return decomposed(call, run, forms)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
@@ -210,5 +217,8 @@ def attention_backward(call: Call, grad: Spec, q: Spec, k: Spec, v: Spec, *args:
     p, causal = args[-2:]
     if p or k.shape[HEADS] != q.shape[HEADS]:
         return None
-    split = _in_place(call, [q, k, v], causal, options)
-    return decomposed(call, lambda *args, attn_mask=None, **_: split.backward(args[:6], attn_mask))
+
+    def run(*args: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Sequence[Tensor]:
+        return _in_place(call, [q, k, v], causal, scale).backward(args[:6], attn_mask)
+
+    return decomposed(call, run)
