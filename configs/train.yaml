@@ -22,6 +22,7 @@ train:
   shard_parameters: false  # true: cut weights and optimizer state over all ranks; data or domain: over those only
   activation_checkpointing: false  # compute each block again in the backward pass
   ema: null  # the decay of an average of the weights, such as 0.999, which is then scored and exported
+  capture: true  # whether steps are recorded once and then replayed, which spares the host most of its work
   profile: false  # whether each rank writes a trace of three steps, as <run.dir>/profile/rank<N>.json
 
 run:

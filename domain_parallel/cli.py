@@ -36,7 +36,7 @@ keys:
   steps=1                        the frames that a forecast predicts, each from the one before
   start=all                      a forecast starts from every time in the file, or with start=last from its end
   coarse=true|false              whether a file to downscale is on the coarse grid; by default its size tells
-  seed, task.members, task.sampler_steps, train.batch_size, train.tf32,
+  seed, task.members, task.sampler_steps, train.batch_size, train.tf32, train.capture,
   data.positions, data.axes, data.join, data.limit_gb
                                  by default the run's own
 

@@ -51,6 +51,10 @@ class RecordingMode(TorchDispatchMode):
         """Hear that what is running would be wrong for other values."""
         raise NotImplementedError
 
+    def assume(self, indices: Sequence[torch.Tensor], holds: Callable[[], bool], effect: Callable[[], None]) -> None:
+        """Hear that what is running is right only while `holds` finds the indices unchanged, and has this `effect`."""
+        raise NotImplementedError
+
 
 def recording() -> RecordingMode | None:
     modes = _get_current_dispatch_mode_stack() if has_dispatch_mode() else ()

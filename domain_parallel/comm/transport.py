@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .._torch import private
-from ..callsite import call_site
+from ..callsite import CallSite, call_site
 from ..errors import DEBUG_HINT, DivergenceError
 from ..layout.cut import Coordinate, Layout
 from .backends import backends
@@ -45,6 +45,7 @@ class Round(NamedTuple):
     group: Sequence[int] = ()  # all ranks of a collective
     launch: Callable[[Round], Any] | None = None  # starts the collective on a round's tensors; gives torch's handle
     stream: Hashable = None  # rounds with the same one use one communicator, and so run one after the other on a GPU
+    site: CallSite | None = None  # of a round that is replayed: where it was recorded
 
     @property
     def device(self) -> torch.device:
@@ -211,7 +212,7 @@ def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -
     try:
         if not private.is_profiling():
             return action(round, *args)
-        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({call_site().op})"):
+        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({(round.site or call_site()).op})"):
             return action(round, *args)
     except RuntimeError as error:
         text = str(error).lower()
@@ -223,7 +224,8 @@ def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -
         others = f"ranks {listed}" if len(peers) > 1 else f"rank {listed}"
         raise DivergenceError(
             f"rank {this_rank()} {'timed out' if late else 'lost its connection'} while it waited for {others} in "
-            f"{call_site()}\nA rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
+            f"{round.site or call_site()}\n"
+            f"A rank has ended or stalled, or the ranks do not run the same ops. {DEBUG_HINT}"
         ) from error
 
 

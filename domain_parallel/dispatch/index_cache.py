@@ -7,6 +7,8 @@ lifetimes of objects play a part.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -24,6 +26,7 @@ from . import saved_specs
 
 MAX_PATTERNS = 64  # for one index
 MAX_COPIES = 8  # together they have at most this many times the entries of the largest, or of the index itself
+CHANGING = "what it sends depends on an index that is new in each call"
 
 
 @dataclass(eq=False)
@@ -40,6 +43,13 @@ class _Cache:
     version: int = 0
     serial: int = field(default_factory=itertools.count().__next__)
     kept: list[_Kept] = field(default_factory=list)  # the last used first
+
+    def use(self, kept: _Kept, entries: int) -> None:
+        """Put a pattern first, and drop those for which there is no room beside an index of so many entries."""
+        self.kept[:] = [kept, *(other for other in self.kept if other is not kept)]
+        sizes = [other.pattern.entries.numel for other in self.kept]
+        room = MAX_COPIES * max(*sizes, entries)
+        del self.kept[min(sum(total <= room for total in itertools.accumulate(sizes)), MAX_PATTERNS) :]
 
 
 _caches: weakref.WeakKeyDictionary[MeshInfo, _Cache] = weakref.WeakKeyDictionary()  # for replicated indices
@@ -79,8 +89,6 @@ def remembered(
     mesh: MeshInfo, indices: Sequence[ShardStorage], key: Hashable, build: Callable[[bool], IndexExchange]
 ) -> IndexExchange:
     """The pattern of `indices` for what `key` describes. `build` makes a new one, and gives it its flag."""
-    if recorder := private.recording():
-        recorder.refuse("what it sends depends on the values of an index")
     for value in indices:
         value.fresh().reduce_partial()
     split = [value for value in indices if value.fresh().spec.layout.splits]
@@ -90,17 +98,25 @@ def remembered(
     cache = next(filter(None, caches), None) or _caches.setdefault(mesh, _Cache())
     stored = [value for value in split if not value.spec.deferred]
 
-    kept = next((kept for kept in cache.kept if kept.key == key and _same(kept.replicas, replicas)), None)
-    holds = kept is not None and _holds(kept, stored, mesh)
-    if kept is not None:
-        cache.kept.remove(kept)
-    if kept is None or not holds:
+    with private.outside_tracing() if private.recording() else contextlib.nullcontext():
+        kept = next((kept for kept in cache.kept if kept.key == key and _same(kept.replicas, replicas)), None)
+    if kept is None or not _holds(kept, stored, mesh):
+        if recorder := private.recording():
+            recorder.refuse(CHANGING)
+        cache.kept[:] = [other for other in cache.kept if other is not kept]
         pattern = build(any((value.root or value).escaped for value in stored))
         watched = [value.piece.clone() for value in stored if pattern.flag]
         kept = _Kept(key, pattern, [replica.clone() for replica in replicas], watched, _stamps(stored))
-    cache.kept.insert(0, kept)
+    entries = max(((value.root or value).spec.layout.numel for value in split[:1]), default=0)
+    use = functools.partial(cache.use, kept, entries)
+    use()
 
-    sizes = [other.pattern.entries.numel for other in cache.kept]
-    room = MAX_COPIES * max(sizes + [(value.root or value).spec.layout.numel for value in split[:1]])
-    del cache.kept[min(sum(total <= room for total in itertools.accumulate(sizes)), MAX_PATTERNS) :]
+    def holds() -> bool:
+        is_kept = kept in cache.kept and all(_cache_of(v.root or v) is own for v, own in zip(indices, caches) if own)
+        return is_kept and kept.stamps == _stamps(stored) and _same(kept.replicas, replicas)
+
+    if recorder := private.recording():
+        if not all(value.is_plain_piece for value in indices):
+            recorder.refuse(CHANGING)
+        recorder.assume([(value.root or value).piece for value in indices], holds, use)
     return kept.pattern

@@ -138,7 +138,9 @@ class _Recording:
     def change(self, given: Sequence[Tensor]) -> str | None:
         """What keeps it from serving a call of its key, in words."""
         if self._describe_inputs(self._inputs(given)) != self._inputs_like:
-            return "which gradients there are"
+            return "an index" if self._assumptions else "which gradients there are"
+        if not all(holds() for holds in self._assumptions):
+            return "an index"
         return self.state.change() or (
             "a tensor's memory" if self._describe(self.state.tensors) != self._outer else None
         )
@@ -151,8 +153,8 @@ class _Recording:
             for tensor in present:
                 script.take(_piece(tensor))
             watched = [*self.state.tensors, *present]
-            counts = list(map(_write_counts, watched))
-        recorder = Recorder(script, self._lasting)
+            counts, memories = list(map(_write_counts, watched)), {id(memory_of(_piece(t))) for t in present}
+        recorder = Recorder(script, {*self._lasting, *memories})
         with recorder, transport.using(recorder), executed.watching(recorder.refuse), recorder.guarding_conversions():
             result = call()
         with private.no_torch_function():
@@ -168,10 +170,13 @@ class _Recording:
                     raise Unreplayable(f"it changes {changed}, which a replay would not do")
                 if self._describe([*self.state.tensors, *given]) != [*self._outer, *before]:
                     raise Unreplayable("it changes the cut, the shape or the memory of a tensor from outside")
-                memories = {id(memory_of(_piece(tensor))) for tensor in present}
+                if any(id(memory_of(_piece(watched[at]))) in recorder.indices for at in self._written):
+                    raise Unreplayable("what it sends depends on an index that it writes")
                 pieces, self._made = _results(script, memories, [*values, *grads.values()])
             except Unreplayable as reason:
                 return result, str(reason)
+            self._lasting |= recorder.indices  # an argument that has served as an index must be the same again
+            self._assumptions, self._inputs_like = recorder.assumptions, self._describe_inputs(inputs)
             self._new_grads, self._run = list(grads), script.finish(pieces)
         return result, None
 
@@ -196,17 +201,17 @@ def _write_counts(tensor: Tensor) -> tuple[int, int]:
     return private.write_count(tensor), _root(tensor).version if isinstance(tensor, ShardTensorBase) else 0
 
 
-class _Captured:
-    """The recordings of one function."""
+class Captured:
+    """A function with its recordings. `warn` hears once why it runs eagerly, if it does."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.executed = function, Executed()
+    def __init__(self, function: Callable[..., Any], warn: Callable[[str], None]) -> None:
+        self.__wrapped__, self.warn, self.executed = function, warn, Executed()
         self.recordings: list[_Recording] = []  # the last used first
         self.failures: dict[Hashable, int] = {}  # for each kind of call that has been seen
         self.unused, self.has_warned = 0, False  # recordings since the last replay
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(self.function, *args, **kwargs)
+        call = functools.partial(self.__wrapped__, *args, **kwargs)
         if not _may_replay():
             return call()
         leaves, tree = pytree.tree_flatten((args, kwargs))
@@ -261,7 +266,7 @@ class _Captured:
         if self.failures.get(key, 0) >= ATTEMPTS:
             return None
         try:
-            roots = [self.function, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
+            roots = [self.__wrapped__, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
             return _Recording(key, Snapshot(roots, self.executed), given)
         except Unreplayable:
             self.failures[key] = ATTEMPTS
@@ -269,11 +274,8 @@ class _Captured:
 
     def _warn(self, reason: str) -> None:
         if not self.has_warned:
-            self.has_warned, where = True, call_site()
-            name = getattr(self.function, "__qualname__", type(self.function).__name__)
-            warnings.warn_explicit(
-                f"capture runs {name} eagerly, because {reason}.", UserWarning, where.file, where.line
-            )
+            self.has_warned = True
+            self.warn(reason)
 
 
 def _may_replay() -> bool:
@@ -290,7 +292,12 @@ def capture(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     the other arguments, or the variables and attributes that it reads have changed. What cannot be replayed, such as
     reading a value, runs eagerly, with one warning.
     """
-    captured = _Captured(function)
+
+    def warn(reason: str) -> None:
+        name, where = getattr(function, "__qualname__", type(function).__name__), call_site()
+        warnings.warn_explicit(f"capture runs {name} eagerly, because {reason}.", UserWarning, where.file, where.line)
+
+    captured = Captured(function, warn)
 
     @functools.wraps(function, updated=())
     def replaying(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -35,6 +35,7 @@ MOST_OBJECTS = 200_000
 # These have no state that a replay would miss. Random draws are replayed, and so move their generators.
 _INERT = (torch.Generator, np.ufunc, np.dtype, re.Pattern, pathlib.PurePath, types.CodeType, types.GenericAlias)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType)
+_DESCRIPTORS += (type(vars(dis.Positions)["lineno"]),)  # type: ignore[assignment]  # that of a named tuple's field
 _PURE_MODULES = {"builtins", "math", "cmath", "_operator", "_functools", "itertools", "collections", "_collections"}
 _PURE_MODULES |= {"_abc", "_bisect", "_heapq", "_weakref", "re", "_sre", "_thread", "_warnings", "_contextvars", "sys"}
 _READS_VALUES = {"tolist", "numpy", "_to_dlpack", "_to_dlpack_versioned"}

@@ -44,12 +44,14 @@ def _set_random_states(states: Sequence[Tensor]) -> None:
 class Recorder(private.RecordingMode, transport.CommHook):
     """Lets ops on ShardTensors pass, and notes those on their pieces. A `problem` ends that, but not the call."""
 
-    def __init__(self, script: Script, trained: Collection[int]) -> None:
-        """`trained` has the ids of the memory of all tensors from outside that may need a gradient."""
+    def __init__(self, script: Script, outer: Collection[int]) -> None:
+        """`outer` has the ids of the memory of all tensors from outside that are watched."""
         super().__init__()
-        self.script, self.trained = script, trained
+        self.script, self.outer = script, outer
         self.problem: str | None = None
         self.in_flight = 0
+        self.indices: dict[int, object] = {}  # the memory of those whose values are assumed, by its id
+        self.assumptions: list[Callable[[], bool]] = []
         self._grad_mode = False  # that the script has come to
         self._states = [(0, _random_states())]  # those that the generators had before some lines
 
@@ -57,6 +59,14 @@ class Recorder(private.RecordingMode, transport.CommHook):
         if self.problem is None:
             where = call_site()
             self.problem = f"{reason}, at {where.place}: {where.source}"
+
+    def assume(self, indices: Sequence[Tensor], holds: Callable[[], bool], effect: Callable[[], None]) -> None:
+        memories = [] if self.problem else list(map(memory_of, indices))
+        if not all(id(memory) in self.outer for memory in memories):
+            self.refuse("what it sends depends on an index that it computes. Compute the index outside")
+        self.indices |= {id(memory): memory for memory in memories}
+        self.assumptions.append(holds)
+        self.script.add(self.script.call(effect))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -115,7 +125,7 @@ class Recorder(private.RecordingMode, transport.CommHook):
         elif op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
             self.refuse("it resizes a tensor")
         for tensor in () if self.problem else tensors:
-            if tensor.requires_grad and not self.script.knows(tensor) and id(memory_of(tensor)) not in self.trained:
+            if tensor.requires_grad and not self.script.knows(tensor) and id(memory_of(tensor)) not in self.outer:
                 self.refuse("it uses a tensor that needs a gradient, and that no variable or attribute leads to")
 
     def follow_generators(self) -> None:
@@ -136,7 +146,8 @@ class Recorder(private.RecordingMode, transport.CommHook):
         with private.outside_tracing():
             if not self.problem:
                 messages = [[message[at] for message in side] for side in sides for at in (0, 1)]
-                self.script.add(self.script.call(_start, round._replace(sends=(), receives=()), *messages), work)
+                blank = round._replace(sends=(), receives=(), site=call_site())
+                self.script.add(self.script.call(_start, blank, *messages), work)
             return work, self.inner.start(round)
 
     def wait(self, round: transport.Round, handle: tuple[Name, Any]) -> None:

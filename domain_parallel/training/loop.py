@@ -16,10 +16,11 @@ from ..comm.mesh import mesh_info
 from ..devices import table_on
 from ..errors import UserError
 from ..runtime import job, signals
+from .capturing import captured
 from .checkpoint.saver import Saver
 from .config.schema import Config
 from .schedule import batches
-from .state import TrainState
+from .state import TrainState, accumulate
 from .tasks.base import AnyBatch, Task
 
 Log = Callable[[float], None]
@@ -38,10 +39,15 @@ def fit(
     )
     steps, ahead = itertools.tee(micro_batches(indices, config.train.accumulate) for indices in remaining)
     stream, failure = task.read(itertools.chain.from_iterable(ahead)), job.HeldError()
+    passes = captured(state.passes(task.criterion()), config, task, state.model)
+
+    def next_batch(size: int) -> AnyBatch:
+        return task.for_criterion(fetched.pop() if fetched else next(stream))
+
     with signals.postponed() as request, saver, contextlib.closing(stream):
         fetched = list(itertools.islice(stream, 1))
         for parts in steps:
-            own = state.backward(task.loss, list(map(len, parts)), lambda _: fetched.pop() if fetched else next(stream))
+            own = accumulate(passes, list(map(len, parts)), next_batch)
             with failure.held():  # the next batch is read now, so that a failure to read it needs no message of its own
                 saver.check()
                 fetched.extend(itertools.islice(stream, 1))

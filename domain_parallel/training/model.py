@@ -43,7 +43,7 @@ class FieldToField(nn.Module):
 
 
 def takes_condition(model: nn.Module) -> bool:
-    return "condition" in inspect.signature(model.forward).parameters
+    return "condition" in inspect.signature(inspect.unwrap(model).forward).parameters
 
 
 def build_model(config: Config, examples: Examples, conditions: int = 0, **facts: Any) -> nn.Module:

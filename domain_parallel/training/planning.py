@@ -27,7 +27,7 @@ from .config.schema import AUTO, Config, domain_shape, on_points
 from .loop import micro_batches, tell
 from .recompute import recompute_blocks
 from .schedule import Schedule
-from .state import TrainState
+from .state import TrainState, accumulate
 from .tasks.base import AnyBatch, Task
 from .tasks.build import open_task
 from .tasks.points import is_local
@@ -117,7 +117,7 @@ class Planner:
             batches = {size: task.blank(size, tensor) for size in set(sizes)}
 
             def step() -> None:
-                tell(state.backward(task.loss, sizes, batches.__getitem__), False, 0, mesh)
+                tell(accumulate(state.passes(task.criterion()), sizes, batches.__getitem__), False, 0, mesh)
                 state.update()
 
             return model, step
@@ -194,7 +194,7 @@ def _arguments(task: Task[AnyBatch], model: nn.Module, size: int, tensor: Callab
 
     with model.register_forward_pre_hook(stop):
         try:
-            task.loss(model, task.blank(size, tensor))
+            task.criterion()(model, task.blank(size, tensor))
         except _Called as call:
             return tuple(arg.full_tensor() if hasattr(arg, "full_tensor") else arg for arg in call.args)
     raise AssertionError("the task did not call its model")

@@ -8,6 +8,7 @@ import torch
 from .. import parallelize
 from ..errors import UserError
 from ..runtime import job
+from .capturing import for_inference
 from .config.request import config_for, read_request
 from .report.terminal import Terminal, duration
 from .tasks.build import build_mesh, check_ranks_agree, open_task
@@ -32,11 +33,11 @@ def run(words: Sequence[str]) -> None:
             raise UserError(f"the run's weights do not fit the model. Has its code changed?\n{error}") from error
     trained.weights.clear()
     check_ranks_agree(task, config)
-    model = parallelize(model, mesh, split=own_splits(model, mesh)).eval()
+    model = parallelize(model, mesh, split=own_splits(model, mesh))
 
     terminal, start = Terminal(silent=job.rank() > 0), time.monotonic()
     terminal.rows([*task.describe(), ("model", f"{config.model.name}, from step {trained.step:,} of {config.run.dir}")])
     progress = terminal.progress(0, len(task), "predicting", "example")
     with torch.no_grad(), tf32(config.train.tf32), progress as show:
-        task.predict(model, config.predict.output, lambda done: show(done, None))
+        task.predict(for_inference(model, config, task), config.predict.output, lambda done: show(done, None))
     terminal.rows([("output", f"{config.predict.output}, in {duration(time.monotonic() - start)}")])

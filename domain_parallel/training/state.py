@@ -13,6 +13,18 @@ from .config.schema import Config
 from .schedule import Schedule
 
 Batch = TypeVar("Batch")
+# Both passes on a micro-batch that has this share of the batch, and after the last one the clipping.
+Passes = Callable[[Batch, float, bool], tuple[Tensor, Tensor | None]]
+
+
+def accumulate(passes: Passes[Batch], sizes: Sequence[int], batch_of: Callable[[int], Batch]) -> dict[str, Tensor]:
+    """Run micro-batches of these sizes. Return the loss, and the gradient's norm before clipping."""
+    losses, norm = [], None
+    for count, size in enumerate(sizes, 1):
+        loss, norm = passes(batch_of(size), size / sum(sizes), count == len(sizes))
+        losses.append(loss)
+    assert norm is not None
+    return {"loss": sum(losses[1:], losses[0]), "norm": norm}
 
 
 def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
@@ -48,22 +60,19 @@ class TrainState:
         self._averages = {p: p.detach().clone() for p in model.parameters() if self._decay and p.requires_grad}
         self._names = dict(model.named_parameters(remove_duplicate=False))  # a tied parameter has several
 
-    def backward(
-        self, loss_of: Callable[[nn.Module, Batch], Tensor], sizes: Sequence[int], batch_of: Callable[[int], Batch]
-    ) -> dict[str, Tensor]:
-        """Run both passes on micro-batches of these sizes, and clip. Return the loss, and the norm before clipping."""
-        losses = []
-        for size in sizes:
-            batch = batch_of(size)
-            with torch.autocast(self.device_type, torch.bfloat16, enabled=self._is_bf16):
-                loss = loss_of(self.model, batch)
-            if len(sizes) > 1:
-                loss = loss * (size / sum(sizes))
+    def passes(self, criterion: Callable[[nn.Module, Batch], Tensor]) -> Passes[Batch]:
+        """Return the part of a step that can be captured. It holds nothing that the update changes."""
+        model, device_type, is_bf16, clip = self.model, self.device_type, self._is_bf16, self._clip
+        parameters = tuple(self._parameters.values())
+
+        def passes(batch: Batch, share: float, is_last: bool) -> tuple[Tensor, Tensor | None]:
+            with torch.autocast(device_type, torch.bfloat16, enabled=is_bf16):
+                loss = criterion(model, batch)
+            loss = loss if share == 1 else loss * share
             loss.backward()
-            losses.append(loss.detach())
-            del batch, loss  # before the next batch is read
-        loss = sum(losses[1:], losses[0])
-        return {"loss": loss, "norm": nn.utils.clip_grad_norm_(self._parameters.values(), self._clip, foreach=True)}
+            return loss.detach(), nn.utils.clip_grad_norm_(parameters, clip, foreach=True) if is_last else None
+
+        return passes
 
     @torch.no_grad()
     def update(self) -> None:

@@ -13,6 +13,7 @@ from .. import debug, parallelize
 from ..comm import transport
 from ..runtime import job
 from ..tools.profiling import Stopwatch, profiler
+from .capturing import for_inference
 from .checkpoint import resume
 from .checkpoint.saver import Saver
 from .checkpoint.store import Record, State
@@ -83,7 +84,7 @@ def train_and_score(config: Config, choice: str) -> None:
         folder.write_json(STATISTICS, statistics)
         state.adopt_averages()
         with torch.no_grad():
-            results = task.evaluate(model.eval())
+            results = task.evaluate(for_inference(model, config, task))
         folder.write_json(SUMMARY, {"parameters": parameters, **results.summary, "waiting_share": waiting})
         folder.plot(state.step, results.summary)
         folder.write(PICTURE, lambda file: file.write(page.png(results.sections[0])))

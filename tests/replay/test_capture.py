@@ -121,6 +121,47 @@ def test_a_solver_writes_its_argument_and_switches_between_shapes():
     assert_same(pieces[1], fields[1])
 
 
+@pytest.mark.parametrize("is_split", [True, False])
+@on_ranks
+def test_a_fixed_graph_is_replayed_until_it_changes(is_split):
+    mesh, layer = mesh_of(4), nn.Linear(3, 3).double()
+    whole, layer = copy.deepcopy(layer), dp.parallelize(layer, mesh)
+
+    def passes(layer, x, edges):
+        source, target = edges
+        out = torch.zeros_like(x).index_add_(0, target, layer(x)[source])
+        out.square().sum().backward()
+        return out.detach()
+
+    def place(edges):
+        return dp.shard(edges, mesh, 1, sizes=[20, 0, 13, 7]) if is_split else edges.clone()
+
+    captured, edges = dp.capture(passes) if dist.get_rank() != 2 else passes, torch.randint(11, (2, 40))
+    placed = place(edges)
+    with replays() as count:
+        for change in ("none", "write", "another"):
+            edges = edges if change == "none" else torch.randint(11, (2, 40))
+            placed = place(edges) if change == "another" else placed.copy_(place(edges))
+            count.clear()
+            for _ in range(4):
+                x = torch.randn(11, 3, dtype=torch.float64)
+                layer.zero_grad(), whole.zero_grad()
+                assert_same(captured(layer, dp.shard(x, mesh, 0), placed), passes(whole, x, edges))
+                assert_same(layer.weight.grad, whole.weight.grad)
+            assert count or dist.get_rank() == 2
+
+
+@pytest.mark.parametrize("words", ["computes", "writes"])
+@on_ranks
+def test_an_index_that_stays_the_same_by_chance_is_not_assumed(words):
+    kept = torch.zeros(3, dtype=torch.int64)
+    captured = dp.capture(lambda x, index: x[index + 0 if "computes" in words else kept.copy_(index)] * 1)
+    x = torch.arange(9.0)
+    with pytest.warns(UserWarning, match="depends on an index"):
+        for index in map(torch.tensor, [[0, 4, 8]] * 4 + [[8, 1, 2]]):
+            assert_same(captured(dp.shard(x, mesh_of(4), 0), index), x[index])
+
+
 SCALE = 2.0
 
 

@@ -145,8 +145,8 @@ def _loss_of_a_constant(path):
     task = open_task(load_config([*RUNS["forecast"], "train.gradient_weight=0", f"data.path={path}"]), mesh_of(4))
     (batch,) = task.read([[0]])
     blank = task.blank(2, lambda shape: torch.empty(shape, device="meta"))
-    assert task.loss(torch.nn.Conv2d(7, 3, 1, device="meta"), blank).requires_grad
-    return task.loss(lambda x: x[:, :3] * 0 + 0.5, batch).item()
+    assert task.criterion()(torch.nn.Conv2d(7, 3, 1, device="meta"), blank).requires_grad
+    return task.criterion()(lambda x: x[:, :3] * 0 + 0.5, batch).item()
 
 
 def test_a_forecast_trains_on_the_mean_over_its_steps(ranks, data):

@@ -35,6 +35,7 @@ FREE = (
     "train.accumulate",
     "train.profile",
     "train.tf32",
+    "train.capture",
 )
 
 

@@ -14,7 +14,7 @@ from .schema import AUTO, Config, PredictConfig, Values, validated
 FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
 # and these do unless they are given.
 KEPT = (
-    *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32"),
+    *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32", "train.capture"),
     *("data.positions", "data.axes", "data.join", "data.limit_gb"),
 )
 OWN = tuple(PredictConfig.model_fields)

@@ -150,6 +150,7 @@ class TrainConfig(Keys):
     activation_checkpointing: Switch
     ema: Annotated[Number, Field(gt=0, lt=1), must_be("a decay between 0 and 1, such as 0.999, or null")] | None
     profile: Switch
+    capture: Switch
 
 
 class RunConfig(Keys):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._torch.private import pytree
 from ...data.batches import Batch
 from ...data.inspection import Row
 from ...data.outline import Outline
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 AnyBatch = TypeVar("AnyBatch")
 MakeTensor = Callable[[tuple[int, ...]], Tensor]  # from a global shape
+Criterion = Callable[[nn.Module, AnyBatch], Tensor]
 Summary = dict[str, float | list[float | None] | None]
 
 
@@ -51,7 +53,7 @@ class Results:
 class Task(ABC, Generic[AnyBatch]):
     """A task on the training and test examples, or on a new file for a trained run. `build.open_task` makes one.
 
-    Only `compute_statistics`, `read`, `loss`, `evaluate` and `predict` may communicate, and all ranks call them alike.
+    Only `compute_statistics`, `read`, the criterion, `evaluate` and `predict` may communicate, on all ranks alike.
     """
 
     examples: Dataset  # to train on, or to predict for
@@ -96,6 +98,14 @@ class Task(ABC, Generic[AnyBatch]):
         values = slab.cpu().double().numpy().reshape(batch.slab.target.shape)
         return self.statistics.target.restore(values) + batch.slab.offset
 
+    def repeats(self, model: nn.Module) -> bool:
+        """Whether one batch takes the kernels and messages of another, so that capturing the model can pay."""
+        return True
+
+    def for_criterion(self, batch: AnyBatch) -> AnyBatch:
+        """Leave out what the criterion does not read, and what would make each batch a new kind of call."""
+        return pytree.tree_map_only(np.ndarray, lambda _: None, batch)
+
     @abstractmethod
     def sizes(self) -> dict[str, int | list[int]]:
         """Return the facts of the data that a run's checkpoints record, and that may not change."""
@@ -124,11 +134,14 @@ class Task(ABC, Generic[AnyBatch]):
 
     @abstractmethod
     def blank(self, size: int, tensor: MakeTensor) -> AnyBatch:
-        """Make a batch that `loss` accepts, with nothing read."""
+        """Make a batch that the criterion accepts, with nothing read."""
 
     @abstractmethod
-    def loss(self, model: nn.Module, batch: AnyBatch) -> Tensor:
-        """Return the mean over the batch's examples."""
+    def criterion(self) -> Criterion[AnyBatch]:
+        """Return the loss of a model, as a mean over a batch's examples.
+
+        It holds neither the task nor its files and arrays, so that a step can be captured.
+        """
 
     @abstractmethod
     def evaluate(self, model: nn.Module) -> Results:

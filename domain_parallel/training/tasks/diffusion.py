@@ -21,6 +21,7 @@ from ...ops.random_bits import as_unit, random_bits
 from ..config.schema import Config
 from ..model import takes_condition
 from ..trained import Trained
+from .base import Criterion
 from .grid import GridTask, Predictor
 from .losses import mean_square
 
@@ -38,6 +39,16 @@ def network(model: nn.Module, given: Tensor, noisy: Tensor, sigma: Tensor) -> Te
 
 def per_example(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
+
+
+def denoising_loss(model: nn.Module, batch: Batch) -> Tensor:
+    target = batch.target
+    # Both draws come from the CPU's generator, so that a run has the same losses on any kind of device.
+    sigma = upload((LOG_SIGMA[0] + LOG_SIGMA[1] * torch.randn(len(target), device="cpu")).exp(), target.device)
+    noise = torch.empty_like(target).normal_(generator=torch.default_generator)
+    angle = per_example(sigma.atan(), target)
+    output = network(model, batch.input, angle.cos() * target + angle.sin() * noise, sigma)
+    return mean_square(output - (angle.sin() * target - angle.cos() * noise), batch.weight)
 
 
 def sample(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, steps: int) -> Tensor:
@@ -60,14 +71,8 @@ class Diffusion(GridTask):
         channels = self.examples.in_channels + self.examples.out_channels + 1
         return super().build_model(in_channels=channels, conditions=1, **facts)
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        target = batch.target
-        # Both draws come from the CPU's generator, so that a run has the same losses on any kind of device.
-        sigma = upload((LOG_SIGMA[0] + LOG_SIGMA[1] * torch.randn(len(target), device="cpu")).exp(), target.device)
-        noise = torch.empty_like(target).normal_(generator=torch.default_generator)
-        angle = per_example(sigma.atan(), target)
-        output = network(model, batch.input, angle.cos() * target + angle.sin() * noise, sigma)
-        return mean_square(output - (angle.sin() * target - angle.cos() * noise), batch.weight)
+    def criterion(self) -> Criterion[Batch]:
+        return denoising_loss
 
     def predictor(self, model: nn.Module, batch: Batch, places: Sequence[tuple[int, int]], member: int) -> Predictor:
         size, grid, steps = len(places), batch.target.shape[2:], itertools.count()

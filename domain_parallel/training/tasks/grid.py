@@ -14,7 +14,7 @@ from ...data.inspection import UNNAMED_AXES, Row
 from ...data.loading import load_examples, load_unlabelled
 from ...data.outline import Outline, outline_of
 from ...data.points.samples import Dataset
-from ...data.rollout import roll_out
+from ...data.rollout import Feedback, feed_back, roll_out
 from ...data.statistics import evenly_spaced
 from ...data.writing import PredictionWriter
 from ...errors import UserError
@@ -22,7 +22,7 @@ from ..config.schema import Config, domain_shape
 from ..model import build_model
 from ..report.terminal import describe_cut
 from ..trained import Trained
-from .base import MakeTensor, Results, Task
+from .base import Criterion, MakeTensor, Results, Task
 from .losses import sobolev_norm
 from .scores import Scorer
 from .views import grid_decomposition, grid_views
@@ -94,13 +94,18 @@ class GridTask(Task[Batch]):
     def blank(self, size: int, tensor: MakeTensor) -> Batch:
         return blank_batch(self.examples, size, self.examples.grid, tensor)
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        weight, periodic = self.config.train.gradient_weight, self.examples.periodic
-        first, *later = (
-            sobolev_norm(output - step.target, weight, step.weight, periodic)
-            for step, output in roll_out(model, batch, self.history, self.statistics)
-        )
-        return sum(later, first) / (1 + len(later)) if later else first
+    def criterion(self) -> Criterion[Batch]:
+        weight, periodic = self.config.train.gradient_weight, tuple(self.examples.periodic)
+        feedback = Feedback.of(self.history if self.examples.steps > 1 else 0, self.statistics)
+
+        def loss(model: nn.Module, batch: Batch) -> Tensor:
+            first, *later = (
+                sobolev_norm(output - step.target, weight, step.weight, periodic)
+                for step, output in feed_back(model, batch, feedback)
+            )
+            return sum(later, first) / (1 + len(later)) if later else first
+
+        return loss
 
     def predictor(self, model: nn.Module, batch: Batch, places: Sequence[tuple[int, int]], member: int) -> Predictor:
         """Return what is called for each step of one member, for a batch with these samples and times."""

@@ -1,5 +1,6 @@
 """Regression of values at the points of clouds or meshes."""
 
+import inspect
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +32,7 @@ from ...errors import UserError
 from ..config.schema import Config
 from ..model import FieldToField, model_for
 from ..trained import Trained
-from .base import MakeTensor, Results, Task
+from .base import Criterion, MakeTensor, Results, Task
 from .losses import sobolev_norm
 from .scores import Scorer
 from .views import point_views
@@ -50,7 +51,21 @@ class PointsToPoints(FieldToField):
 
 def is_local(model: nn.Module) -> bool:
     """Whether points exchange values with their neighbours, which should then lie on the same rank."""
+    model = inspect.unwrap(model)
     return getattr(model.module if isinstance(model, FieldToField) else model, "uses_neighbors", True)
+
+
+def at_points(model: nn.Module, given: Tensor, features: int) -> Tensor:
+    """Map (sample, channel, point) to the same, with the points in the order and the cut that they came in.
+
+    The channels after the `features` are the positions.
+    """
+    given = given.mT
+    orders = [partition(own[:, features:]) for own in given] if is_local(model) else []
+    if orders:
+        given = torch.stack([order.apply(own) for order, own in zip(orders, given)])
+    output = model(given[..., :features], given[..., features:])
+    return (torch.stack([order.restore(own) for order, own in zip(orders, output)]) if orders else output).mT
 
 
 class PointTask(Task[list[CloudGroup]]):
@@ -103,31 +118,34 @@ class PointTask(Task[list[CloudGroup]]):
         points = max(cloud.points for cloud in self.examples.samples)
         return [CloudGroup(blank_batch(self.examples.example(0), size, [points], tensor), [], 1.0)]
 
-    def _apply(self, model: nn.Module, given: Tensor) -> Tensor:
-        """Map (sample, channel, point) to the same, with the points in the order and the cut that they came in."""
-        given, split = given.mT, self.widths["in_channels"]
-        orders = [partition(own[:, split:]) for own in given] if is_local(model) else []
-        if orders:
-            given = torch.stack([order.apply(own) for order, own in zip(orders, given)])
-        output = model(given[..., :split], given[..., split:])
-        return (torch.stack([order.restore(own) for order, own in zip(orders, output)]) if orders else output).mT
+    def repeats(self, model: nn.Module) -> bool:
+        clouds = *self.examples.samples, *self.test.samples
+        return not is_local(model) and len({cloud.points for cloud in clouds}) == 1
 
-    def loss(self, model: nn.Module, batch: list[CloudGroup]) -> Tensor:
-        first, *others = (
-            sobolev_norm(self._apply(model, own.input) - own.target, 0, own.weight, [False]) * weight
-            for own, _, weight in batch
-        )
-        loss, mesh = sum(others, first), mesh_info(self.slabs.mesh)
-        if mesh.data_axis is None or self.config.mesh.replicas == 1 or not batch[0].indices:
-            return loss
-        # Gradients are averaged over the replicas later; the value that is logged, here.
-        mine = (loss.full_tensor() if isinstance(loss, ShardTensor) else loss).detach()
-        return loss + (start_all_reduce(mesh, mine, (mesh.data_axis,))() / self.config.mesh.replicas - mine)
+    def for_criterion(self, batch: list[CloudGroup]) -> list[CloudGroup]:
+        return super().for_criterion([group._replace(indices=[0] * len(group.indices)) for group in batch])
+
+    def criterion(self) -> Criterion[list[CloudGroup]]:
+        features, mesh, replicas = self.widths["in_channels"], mesh_info(self.slabs.mesh), self.config.mesh.replicas
+
+        def loss(model: nn.Module, batch: list[CloudGroup]) -> Tensor:
+            first, *others = (
+                sobolev_norm(at_points(model, own.input, features) - own.target, 0, own.weight, [False]) * weight
+                for own, _, weight in batch
+            )
+            total = sum(others, first)
+            if mesh.data_axis is None or replicas == 1 or not batch[0].indices:
+                return total
+            # Gradients are averaged over the replicas later; the value that is logged, here.
+            mine = (total.full_tensor() if isinstance(total, ShardTensor) else total).detach()
+            return total + (start_all_reduce(mesh, mine, (mesh.data_axis,))() / replicas - mine)
+
+        return loss
 
     def _predictions(self, model: nn.Module, groups: list[CloudGroup]) -> Iterator[tuple[int, Block, np.ndarray]]:
         """Yield the index of each of this replica's samples, with this rank's rows of it and of its prediction."""
         for batch, indices, weight in groups:
-            values = self.restored(self._apply(model, batch.input), batch)
+            values = self.restored(at_points(model, batch.input, self.widths["in_channels"]), batch)
             for row, index in enumerate(indices if weight else ()):
                 yield index, batch.slab.example(row), values[row : row + 1]
 
