@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
+import by_hand
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -36,8 +39,17 @@ class Whole:
     def scope(self) -> Any:
         return contextlib.nullcontext()
 
+    def as_step(self, passes: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return passes
 
-class Ours(Whole):
+    def complete_gradients(self, model: nn.Module) -> None:
+        pass
+
+    def whole(self, output: Tensor) -> Tensor:
+        return complete(output)
+
+
+class Eager(Whole):
     def __init__(self) -> None:
         import domain_parallel
 
@@ -51,6 +63,27 @@ class Ours(Whole):
 
     def scope(self) -> Any:
         return self.library.strict()
+
+
+class Ours(Eager):
+    def as_step(self, passes: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        warnings.filterwarnings("error", "capture runs")
+        return self.library.capture(passes)
+
+
+class ByHand(Whole):
+    def cut(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.chunk(mesh().size(), dim)[dist.get_rank()].clone()
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        return by_hand.ConvNet(*model.children())
+
+    def complete_gradients(self, model: Any) -> None:
+        model.average_gradients()
+
+    def whole(self, output: Tensor) -> Tensor:
+        dist.all_gather(pieces := [torch.empty_like(output) for _ in range(mesh().size())], output.contiguous())
+        return torch.cat(pieces, 2)
 
 
 class PhysicsNeMo(Whole):
@@ -75,10 +108,16 @@ class DTensor(Whole):
     def scope(self) -> Any:
         return implicit_replication()
 
+    def complete_gradients(self, model: nn.Module) -> None:
+        for parameter in model.parameters():  # it leaves their sums pending
+            if any(placement.is_partial() for placement in getattr(parameter.grad, "placements", ())):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+
 
 @functools.cache
 def contender(name: str) -> Whole:
-    return {"whole": Whole, "ours": Ours, "PhysicsNeMo": PhysicsNeMo, "DTensor": DTensor}[name]()
+    peers = {"PhysicsNeMo": PhysicsNeMo, "DTensor": DTensor}
+    return {"whole": Whole, "ours": Ours, "eager": Eager, "by hand": ByHand, **peers}[name]()
 
 
 def complete(tensor: Any) -> Tensor:
@@ -99,17 +138,25 @@ class Step:
         model, x = build(), torch.randn([int(size * scale) if d == usual else size for d, size in enumerate(shape)])
         self.model = self.library.prepare(model.to(device()))
         self.x = self.library.cut(x.to(device()), usual if dim is None else dim)
-        self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
         self.parameters = dict(self.model.named_parameters())
+        forward, x, trains = (
+            torch.compile(self.model, dynamic=False) if compiled else self.model,
+            self.x,
+            self.parameters,
+        )
+
+        def passes() -> Tensor:
+            out = forward(x)
+            if trains:
+                out.square().mean().backward()
+            return out.detach()
+
+        self._passes = self.library.as_step(passes)
 
     def _run(self) -> Tensor:
         with self.library.scope():
-            out = self.forward(self.x)
-            if self.parameters:
-                out.square().mean().backward()
-            for parameter in self.parameters.values():  # DTensor leaves their sums pending
-                if any(placement.is_partial() for placement in getattr(parameter.grad, "placements", ())):
-                    parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            out = self._passes()
+            self.library.complete_gradients(self.model)
         return out
 
     def __call__(self) -> None:
@@ -118,7 +165,9 @@ class Step:
 
     def answers(self) -> dict[str, Any]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            found = {"the output": complete(self._run())}
+            for _ in range(2 if isinstance(self.library, Ours) else 0):  # so that a replay is checked
+                self()
+            found = {"the output": self.library.whole(self._run())}
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 found[f"the gradient of {name}"] = complete(parameter.grad)

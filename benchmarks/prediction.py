@@ -7,6 +7,7 @@ import functools
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +37,7 @@ LARGE = {  # each with the rows and columns that its cuts are aligned to, and wh
     "DiT": (LARGE_DIT, 4, False),
     "DiT, sharded parameters": (LARGE_DIT, 4, True),
 }
+Job = tuple[tuple[int, int], int]  # a grid and a number of ranks
 
 
 def training(name: str, kind: str) -> Step:
@@ -109,7 +111,7 @@ def against_measurements() -> str:
 
 
 @functools.cache
-def played(name: str, grid: tuple[int, int], ranks: int) -> Play:
+def played(name: str, grid: tuple[int, int], ranks: int, captured: bool) -> Play:
     """The step of a rank with neighbours all round, at the edge of its node. The model is split as by the command."""
     (build, align, is_sharded), mesh = LARGE[name], MESHES[ranks]
     with torch.device("meta"):
@@ -119,6 +121,7 @@ def played(name: str, grid: tuple[int, int], ranks: int) -> Play:
     if ranks > 1:
         rank = mesh[1] + min(mesh[1] - 2, dp.Hardware().node_size - 1)
         options = {"split": getattr(model, "parameter_splits", None), "shard_parameters": is_sharded}
+    options["hardware"] = dp.Hardware(captured=captured and not is_sharded)
     return dp.explain(model, x, domain=mesh, sizes=sizes, ranks=[rank], quiet=True, **options).ranks[rank]
 
 
@@ -129,29 +132,30 @@ def cell(play: Play) -> str:
 
 def steps() -> str:
     rows = [
-        [" x ".join(map(str, grid)), name, *(cell(played(name, grid, n)) if n >= least else "" for n in MESHES)]
+        [" x ".join(map(str, grid)), name, *(cell(played(name, grid, n, True)) if n >= least else "" for n in MESHES)]
         for grid, least in ((GRID, 1), (WIDE_GRID, 128))
         for name in LARGE
     ]
     return table(["Grid", "Model", "1 rank", *(f"{ranks:,} ranks" for ranks in MESHES if ranks > 1)], rows)
 
 
-def efficiencies(pairs: dict[str, tuple[Play, Play]], ideal_speedup: int) -> str:
-    """For each model, its step on more ranks against that on fewer, and where the former's time goes."""
+def efficiencies(names: Iterable[str], few: Job, many: Job, ideal_speedup: int) -> str:
+    """For each model, its step on many ranks against that on few, and where the former's time goes."""
     rows = []
-    for name, (few, many) in pairs.items():
-        times = many.host_seconds, many.device_seconds - many.waiting_seconds, many.waiting_seconds
-        overall, of_device = few.seconds / many.seconds, few.device_seconds / many.device_seconds
-        ratios = (f"{speedup / ideal_speedup:.2f}" for speedup in (overall, of_device))
-        rows.append([name, *ratios, f"{many.launches:,}", *map(time_text, times)])
-    return table(["Model", "Efficiency", "Of the device alone", "Launches", "Host", "Kernels", "Waiting"], rows)
+    for name in names:
+        speedups = (played(name, *few, on).seconds / played(name, *many, on).seconds for on in (True, False))
+        play = played(name, *many, True)
+        times = play.host_seconds, play.device_seconds - play.waiting_seconds, play.waiting_seconds
+        ratios = (f"{speedup / ideal_speedup:.2f}" for speedup in speedups)
+        rows.append([name, *ratios, f"{play.launches:,}", *map(time_text, times)])
+    return table(["Model", "Efficiency", "Without capture", "Launches", "Host", "Kernels", "Waiting"], rows)
 
 
 def predictions() -> dict[str, str]:
-    strong = {name: (played(name, GRID, 1), played(name, GRID, 16)) for name in LARGE}
+    strong = efficiencies(LARGE, (GRID, 1), (GRID, 16), 16)
     # The work of global attention grows with the grid, whatever a rank's piece.
-    weak = {name: (played(name, GRID, 16), played(name, WIDE_GRID, 1024)) for name in ("UNet", "FNO", "DiT, window 7")}
-    return {"predicted": steps(), "strong": efficiencies(strong, 16), "weak": efficiencies(weak, 1)}
+    weak = efficiencies(("UNet", "FNO", "DiT, window 7"), (GRID, 16), (WIDE_GRID, 1024), 1)
+    return {"predicted": steps(), "strong": strong, "weak": weak}
 
 
 if __name__ == "__main__":

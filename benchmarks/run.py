@@ -24,8 +24,8 @@ from workloads import OVERLAPPING, WORKLOADS
 DEVICE = os.environ.get("DOMAIN_PARALLEL_DEVICE") or ("cuda" if torch.cuda.device_count() else "cpu")
 PAGE = Path(__file__).parent.parent / "docs" / ("benchmarks.md" if DEVICE == "cpu" else "gpu-benchmarks.md")
 PEERS = {"PhysicsNeMo": "physicsnemo", "DTensor": "torch"}
-ABSENT = "not installed"
-COLOURS = {"ours": "#0072b2", "PhysicsNeMo": "#e69f00", "DTensor": "#999999"}
+ABSENT, BY_HAND = "not installed", "by hand"
+COLOURS = {"ours": "#0072b2", "eager": "#56b4e9", "PhysicsNeMo": "#e69f00", "DTensor": "#999999"}
 
 
 @contextlib.contextmanager
@@ -50,8 +50,8 @@ def _reference(team: Team, kind: Any, *args: Any) -> dict[str, Any]:
     return team.apply(kind.answers)[0]
 
 
-def _require(team: Team, expected: dict[str, Any], *args: Any) -> None:
-    if reason := _prepare_checked(team, expected, Step, "ours", *args):
+def _require(team: Team, expected: dict[str, Any], *args: Any, library: str = "ours") -> None:
+    if reason := _prepare_checked(team, expected, Step, library, *args):
         raise SystemExit(f"{args[0]}: {reason}")
 
 
@@ -64,21 +64,21 @@ def _contest(teams: dict[str, Team], rounds: int, kind: Any, *args: Any) -> tupl
         elif reason := _prepare_checked(teams[name], expected, kind, name, *args):
             # DTensor's convolution takes a cut of the last dim only.
             is_grid = kind is Step and len(WORKLOADS[args[0]].shape) > 3
-            if name == "ours" or not is_grid or _prepare_checked(teams[name], expected, kind, name, *args, -1):
+            if name not in PEERS or not is_grid or _prepare_checked(teams[name], expected, kind, name, *args, -1):
                 failures[name] = reason
     return interleaved({name: team for name, team in teams.items() if name not in failures}, rounds), failures
 
 
 def speed(works: list[str], rounds: int) -> str:
     rows, notes, found = [], {}, {}
-    with teams_of(whole=2, ours=2, **dict.fromkeys(PEERS, 2)) as teams:
+    with teams_of(whole=2, ours=2, eager=2, **{BY_HAND: 2}, **dict.fromkeys(PEERS, 2)) as teams:
         for work in works:
-            times, failures = _contest(teams, rounds, Step, work)
+            entrants = {name: team for name, team in teams.items() if name != BY_HAND or work.startswith("conv net")}
+            times, failures = _contest(entrants, rounds, Step, work)
             found[work] = {name: ratio(times["whole"], times[name]) / 2 for name in times}
             absent = {name: failures.pop(name) for name, reason in list(failures.items()) if reason == ABSENT}
-            cells = [
-                absent.get(name) or ("fails" if name in failures else f"{found[work][name]:.2f}") for name in COLOURS
-            ]
+            texts = {name: f"{value:.2f}" for name, value in found[work].items()} | dict.fromkeys(failures, "fails")
+            cells = [(texts | absent).get(name, "") for name in ("ours", "eager", BY_HAND, *PEERS)]
             rows.append([work, f"{1e3 * statistics.median(times['whole']):,.0f} ms", *cells])
             for name, reason in failures.items():
                 notes.setdefault((name, f"`{reason.replace('`', '')}`"), []).append(work)
@@ -88,29 +88,31 @@ def speed(works: list[str], rounds: int) -> str:
     failed = table(
         ["Library", "Fails on", "With"], sorted([name, "; ".join(on), why] for (name, why), on in notes.items())
     )
-    return f"{table(['Work', 'One process', 'Ours', *PEERS], rows)}\n\n{failed if notes else ''}".strip()
+    head = ["Work", "One process", "Ours, captured", "Ours, eager", "By hand", *PEERS]
+    return f"{table(head, rows)}\n\n{failed if notes else ''}".strip()
 
 
 def _plot(found: dict[str, dict[str, float]]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.subplots()
     for at, (name, colour) in enumerate(COLOURS.items()):
-        places = [row + (at - 1) * 0.28 for row in range(len(found))]
-        bars = axes.barh(places, [row.get(name, 0) for row in found.values()], 0.26, color=colour, label=name)
+        places = [row + (at - 1.5) * 0.22 for row in range(len(found))]
+        label = {"ours": "ours, captured", "eager": "ours, eager"}.get(name, name)
+        bars = axes.barh(places, [row.get(name, 0) for row in found.values()], 0.2, color=colour, label=label)
         labels = [f"{row[name]:.2f}" if name in row else "fails" for row in found.values()]
         axes.bar_label(bars, labels, padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.6, zorder=0)
     axes.set_yticks(range(len(found)), list(found))
     axes.set(xlabel="Efficiency on two ranks (1 is twice as fast as one process)", ylim=(len(found) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 
 
 def tiny_ops(works: list[str], rounds: int) -> str:
-    with teams_of(whole=2, ours=2, **dict.fromkeys(PEERS, 2)) as teams:
+    with teams_of(whole=2, eager=2, **dict.fromkeys(PEERS, 2)) as teams:
         times, failures = _contest(teams, rounds, TinyOps)
     cells = [failures.get(name) or f"{1e6 * statistics.median(times[name]) / TinyOps.COUNT:.1f} µs" for name in teams]
     return table(["Plain tensor", "Ours", *PEERS], [cells])
@@ -136,13 +138,15 @@ def memory(works: list[str], rounds: int) -> str:
 
 def one_rank(works: list[str], rounds: int) -> str:
     rows = []
-    with teams_of(whole=1, ours=1) as teams:
+    with teams_of(whole=1, ours=1, eager=1) as teams:
         for work in works:
-            _require(teams["ours"], _reference(teams["whole"], Step, work), work)
+            expected = _reference(teams["whole"], Step, work)
+            for name in ("ours", "eager"):
+                _require(teams[name], expected, work, library=name)
             times = interleaved(teams, rounds)
-            rows.append([work, f"{ratio(times['ours'], times['whole']):.2f}"])
+            rows.append([work, *(f"{ratio(times[name], times['whole']):.2f}" for name in ("ours", "eager"))])
             print(*rows[-1], sep="  ", flush=True)
-    return table(["Work", "Time on one rank, against plain PyTorch"], rows)
+    return table(["Work", "Captured", "Eager"], rows)
 
 
 def growth(works: list[str], rounds: int) -> str:
@@ -186,7 +190,7 @@ def compiled(works: list[str], rounds: int) -> str:
         for work in ("UNet, 512x512", "our DiT, 4,096 tokens", "our FNO, 512x512"):
             expected = _reference(reference["whole"], Step, work)
             for name, team in teams.items():
-                _require(team, expected, work, None, 1, name == "compiled")
+                _require(team, expected, work, None, 1, name == "compiled", library="eager")
             times = interleaved(teams, rounds)
             cells = [f"{1e3 * statistics.median(times[name]):,.0f} ms" for name in teams]
             rows.append([work, *cells, f"{ratio(times['eager'], times['compiled']):.2f}"])

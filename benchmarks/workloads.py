@@ -16,6 +16,22 @@ def conv_net() -> nn.Module:
     )
 
 
+class PeriodicUNet(nn.Module):
+    """Narrow, so that its kernels are short, with circular padding, batch norm and bilinear upsampling."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.enter, self.low, self.leave = (
+            nn.Sequential(nn.Conv2d(a, b, 3, padding=1, padding_mode="circular"), nn.BatchNorm2d(b), nn.SiLU())
+            for a, b in ((3, 4), (4, 8), (12, 4))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        skip = self.enter(x)
+        low = self.low(F.max_pool2d(skip, 2))
+        return self.leave(torch.cat([skip, F.interpolate(low, skip.shape[2:], mode="bilinear")], 1))
+
+
 def transformer() -> nn.Module:
     options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
     return nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, **options) for _ in range(2)))
@@ -90,6 +106,7 @@ WORKLOADS = {
     "causal attention, 8,192 tokens": Workload(CausalBlock, (1, 8192, 96), 1),
     "FFT-based FNO, 512x512": Workload(fft_fno, (1, 3, 512, 512), 2),
     "solver, 2048x2048": Workload(Solver, (2048, 2048), 0),
+    "periodic UNet, 512x512": Workload(PeriodicUNet, (1, 3, 512, 512), 2),
     "UNet, 512x512": Workload(ours("UNet", 3, 3, 2, width=32), (1, 3, 512, 512), 2),
     "UNet, 96x64x64": Workload(ours("UNet", 3, 3, 3), (1, 3, 96, 64, 64), 2),
     "our DiT, 4,096 tokens": Workload(ours("DiT", 3, 3, 2, width=128), (1, 3, 256, 256), 2),

@@ -149,8 +149,17 @@ def root_of(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def flattened(mesh: DeviceMesh) -> DeviceMesh:
-    """The same ranks along one axis, with the same root. All ranks of the job must call this."""
-    return mesh._flatten()
+    """The same ranks along one axis, with the same root. All ranks of the job must call this.
+
+    The root does not list it. DTensor would gather over a listed one, and so misplace the rows of uneven nested shards.
+    """
+    root = root_of(mesh)
+    made = vars(root).setdefault("_domain_parallel_flattened", {})
+    if mesh.mesh_dim_names not in made:
+        listed = dict(root._flatten_mapping)
+        made[mesh.mesh_dim_names] = mesh._flatten()
+        root._flatten_mapping = listed
+    return made[mesh.mesh_dim_names]
 
 
 class _GrouplessMesh(DeviceMesh):
@@ -190,6 +199,11 @@ def default_store() -> torch.distributed.Store:
 def is_staging(frame: types.FrameType) -> bool:
     """Whether this is `async_save`, which takes a tensor without an address for a wrapper and copies its fields."""
     return frame.f_globals.get("__name__") == "torch.distributed.checkpoint._state_dict_stager"
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Autograd's efficient zeros have none."""
+    return not tensor._is_zerotensor()
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -243,6 +257,13 @@ def written_arguments(op: Op) -> tuple[str, ...]:
 
 
 @functools.cache
+def maybe_written_arguments(op: Op) -> tuple[str, ...]:
+    """Also those that the schema does not mark, such as a batch norm's running statistics."""
+    info = torch._C._SchemaInfo(op._schema)
+    return tuple(name for name in argument_names(op) if info.is_mutable(name))
+
+
+@functools.cache
 def out_arguments(op: Op) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
 
@@ -280,6 +301,34 @@ def run_on_meta(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def kernel_of(op: Op) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return op._op
+
+
+class _Dispatched(Exception):
+    """Carries the op and the arguments that a call has come to."""
+
+
+class _Probe(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = pytree.tree_leaves((args, sorted((kwargs or {}).items())))
+        raise _Dispatched(func, [id(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves])
+
+
+def quickest_call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Function:
+    """What runs `op` on arguments like these soonest: its Python binding if that comes to the very same call."""
+
+    def dispatched(function: Function) -> object:
+        try:
+            with below_autograd(), _Probe():
+                function(*args, **kwargs)
+        except _Dispatched as call:
+            return call.args
+        except (TypeError, RuntimeError):  # a binding takes other arguments
+            pass
+        return function
+
+    owners = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase) if op.namespace == "aten" else ()
+    bindings = filter(None, (getattr(owner, op.overloadpacket.__name__, None) for owner in owners))
+    return next((binding for binding in bindings if dispatched(binding) == dispatched(op._op)), op._op)
 
 
 def ops_named(pattern: Callable[[Any], bool]) -> Iterator[Op]:
@@ -441,6 +490,13 @@ def as_written() -> Iterator[None]:
         yield
 
 
+def in_traced_order() -> contextlib.AbstractContextManager[Any]:
+    """Keep Inductor from moving kernels to their first use, which would take them past the wait for a message."""
+    from torch._inductor import config
+
+    return config.patch(reorder_for_locality=False, reorder_for_peak_memory=False)
+
+
 # Kernels
 
 
@@ -503,6 +559,11 @@ def below_autograd() -> Iterator[None]:
     """The state that rules run in, for the code that reaches pieces from outside the dispatcher."""
     with no_torch_function(), torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
         yield
+
+
+def untracked_views() -> contextlib.AbstractContextManager[Any]:
+    """Views do not know their base in the block, and writes are not counted."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_Key.ADInplaceOrView))
 
 
 def all_gather(result: torch.Tensor, share: torch.Tensor, **options: Any) -> Any:

@@ -131,15 +131,20 @@ class Share(NamedTuple):
     reduction: str = "sum"
 
 
+def _are_alike(tensors: Tensors) -> bool:
+    return all(tensor.dtype == tensors[0].dtype for tensor in tensors) and tensors[0].is_floating_point()
+
+
 def _packed(tensors: Tensors, device: torch.device) -> Tensor:
-    """The bytes of tensors of any dtypes. With the widest elements first, each is aligned without any padding."""
-    parts = [as_bytes(tensor.contiguous()).to(device) for tensor in sorted(tensors, key=lambda t: -t.itemsize)]
+    """Tensors end to end, as bytes if their dtypes differ. With the widest elements first, none needs any padding."""
+    flat = torch.flatten if _are_alike(tensors) else as_bytes
+    parts = [flat(tensor.contiguous()).to(device) for tensor in sorted(tensors, key=lambda t: -t.itemsize)]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _unpacked(buffer: Tensor, like: Tensors) -> list[Tensor]:
     order = sorted(range(len(like)), key=lambda at: -like[at].itemsize)
-    parts = dict(zip(order, buffer.split([like[at].nbytes for at in order]), strict=True))
+    parts = dict(zip(order, buffer.split([like[at].nbytes // buffer.itemsize for at in order]), strict=True))
     return [parts[at].view(tensor.dtype).view(tensor.shape).to(tensor.device) for at, tensor in enumerate(like)]
 
 

@@ -212,7 +212,9 @@ def _attempt(action: Callable[..., Any], label: str, round: Round, *args: Any) -
     try:
         if not private.is_profiling():
             return action(round, *args)
-        with torch.profiler.record_function(f"domain_parallel::{label} {round.kind} ({(round.site or call_site()).op})"):
+        with torch.profiler.record_function(
+            f"domain_parallel::{label} {round.kind} ({(round.site or call_site()).op})"
+        ):
             return action(round, *args)
     except RuntimeError as error:
         text = str(error).lower()

@@ -20,6 +20,7 @@ from ..tensor.base import ShardTensorBase, wrap
 from ..tensor.spec import Spec, TensorMeta
 from ..tensor.storage import ShardStorage
 from ..tensor.view_plan import View
+from .codegen import generate
 from .python_state import IMMUTABLE, Executed, Snapshot, Unreplayable, as_key
 from .recorder import Recorder
 from .script import Script, memory_of
@@ -177,13 +178,14 @@ class _Recording:
                 return result, str(reason)
             self._lasting |= recorder.indices  # an argument that has served as an index must be the same again
             self._assumptions, self._inputs_like = recorder.assumptions, self._describe_inputs(inputs)
-            self._new_grads, self._run = list(grads), script.finish(pieces)
+            self._new_grads, self._run = list(grads), generate(script, pieces)
         return result, None
 
     def replay(self, given: Sequence[Tensor]) -> Any:
         present = [tensor for tensor in self._inputs(given) if tensor is not None]
         with torch.no_grad(), private.below_autograd():
-            pieces, roots = self._run(*map(_piece, present)), dict[int, ShardStorage]()
+            with private.untracked_views():
+                pieces, roots = self._run(*map(_piece, present)), dict[int, ShardStorage]()
             values = [made.build(pieces, roots) if type(made) is _Made else made for made in self._made]
         count, leaves, watched = self._tree.num_leaves, self._leaves(given), [*self.state.tensors, *present]
         for at, grad in zip(self._new_grads, values[count:], strict=True):

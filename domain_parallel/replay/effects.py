@@ -50,21 +50,29 @@ def register(action: Action) -> int:
 
 
 class Recorder(transport.Transport):
-    """Sends nothing. It writes each round into the graph, as an effect that waits for its messages."""
+    """Sends nothing. It writes each round into the graph, as an effect that starts it and one that waits for it."""
 
-    def start(self, round: transport.Round) -> None:
-        buffers = [buffer for _, buffer in round.receives]
-        forms, bare = describe(buffers), round._replace(sends=(), receives=())
+    def start(self, round: transport.Round) -> tuple[Action, str]:
+        forms, bare = describe([buffer for _, buffer in round.receives]), round._replace(sends=(), receives=())
         to, sources = ([peer for peer, _ in messages] for messages in (round.sends, round.receives))
+        under_way: list[tuple[transport.Work, list[Tensor]]] = []
 
-        def action(*tensors: Tensor) -> list[Tensor]:
-            sends, results = list(zip(to, map(Tensor.contiguous, tensors))), _buffers(forms)
-            transport.Work(bare._replace(sends=sends, receives=list(zip(sources, results)))).wait()
+        def start(*tensors: Tensor) -> list[Tensor]:
+            # Once this has returned, a compiler may use the memory of its operands for something else.
+            copies = {id(tensor): tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors}
+            sends, results = [(peer, copies[id(tensor)]) for peer, tensor in zip(to, tensors)], _buffers(forms)
+            under_way.append((transport.Work(bare._replace(sends=sends, receives=[*zip(sources, results)])), results))
+            return []
+
+        def wait() -> list[Tensor]:
+            work, results = under_way.pop()
+            work.wait()
             return results
 
-        _, *results = effect()(register(action), forms, None, [tensor for _, tensor in round.sends])
-        for buffer, result in zip(buffers, results, strict=True):
-            buffer.copy_(result)
+        effect()(register(start), describe([]), None, [tensor for _, tensor in round.sends])
+        return wait, forms
 
-    def wait(self, round: transport.Round, handle: None) -> None:
-        pass
+    def wait(self, round: transport.Round, handle: tuple[Action, str]) -> None:
+        _, *results = effect()(register(handle[0]), handle[1], None, [])
+        for (_, buffer), result in zip(round.receives, results, strict=True):
+            buffer.copy_(result)

@@ -38,7 +38,8 @@ class _Lazy:
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         with private.as_written():
             if self.function is None and self.backend:
-                self.function = self.backend(self.graph, tensors)
+                with private.in_traced_order():
+                    self.function = self.backend(self.graph, tensors)
             return list(self.function(*tensors))[:-1]  # type: ignore[misc]
 
 

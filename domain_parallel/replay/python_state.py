@@ -10,6 +10,7 @@ import contextlib
 import dis
 import enum
 import functools
+import gc
 import itertools
 import numbers
 import operator
@@ -86,12 +87,15 @@ class Executed:
                 if not (owner in _PURE_MODULES or owner.startswith("torch")) or function.__name__ in _UNSEEN:
                     refuse(f"it calls {function.__qualname__}, whose work cannot be recorded")
 
-        before = sys.getprofile()
+        before, collects = sys.getprofile(), gc.isenabled()
+        gc.disable()  # or its callbacks, and the finalizers of others' objects, would pass for a part of the call
         sys.setprofile(profile)
         try:
             yield
         finally:
             getattr(before, "enable", functools.partial(sys.setprofile, before))()  # cProfile's is no function
+            if collects:
+                gc.enable()
 
 
 def _serves_library(frame: types.FrameType | None) -> bool:

@@ -13,7 +13,7 @@ from ..callsite import call_site
 from ..comm import transport
 from ..tensor.base import ShardTensorBase
 from ..tensor.spec import TensorMeta
-from .script import Name, Script, memory_of
+from .script import Handle, Script, memory_of
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -86,7 +86,7 @@ class Recorder(private.RecordingMode, transport.CommHook):
         tensors = [leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         self._check(op, args, tensors)
         if op is aten.lift_fresh.default:  # `torch.tensor` has filled it unseen
-            script.add(script.call(Tensor.clone, args[0].clone()), args[0])
+            script.add_literal(args[0])
         is_meta = kwargs.get("device") == torch.device("meta") or any(tensor.is_meta for tensor in tensors)
         if (
             self.problem
@@ -102,7 +102,7 @@ class Recorder(private.RecordingMode, transport.CommHook):
         if self._grad_mode != torch.is_grad_enabled():  # some kernels keep more for a backward pass
             self._grad_mode = not self._grad_mode
             script.add(script.call(torch.set_grad_enabled, self._grad_mode))
-        line = script.call(private.kernel_of(op), *args, **kwargs)
+        line = script.call(op, *args, **kwargs)
         try:
             result = op(*args, **kwargs)
         except Exception:
@@ -110,7 +110,7 @@ class Recorder(private.RecordingMode, transport.CommHook):
             raise
         if forms != [TensorMeta.of(tensor) for tensor in tensors if tensor.layout == torch.strided]:
             self.refuse("it resizes a tensor")
-        script.add(line, result)
+        script.add_op(line, result)
         if draws:
             self._states.append((len(script.lines), _random_states()))
         return result
@@ -136,21 +136,22 @@ class Recorder(private.RecordingMode, transport.CommHook):
         if (at := next((at for at, states in self._states if all(map(torch.equal, now, states))), None)) is None:
             return self.refuse("it sets the state of a generator")
         script = self.script
-        script.add(script.call(_random_states), saved := script.new_name(), at)
+        script.add(script.call(_random_states), saved := Handle(), at)
         script.add(script.call(_set_random_states, saved))
         self._states = [(line + (line > at), states) for line, states in self._states] + [(len(script.lines), now)]
 
-    def start(self, round: transport.Round) -> tuple[Name, Any]:
-        work, sides = self.script.new_name(), (round.sends, round.receives)
+    def start(self, round: transport.Round) -> tuple[Handle, Any]:
+        work, sides = Handle(), (round.sends, round.receives)
         self.in_flight += 1
         with private.outside_tracing():
             if not self.problem:
                 messages = [[message[at] for message in side] for side in sides for at in (0, 1)]
                 blank = round._replace(sends=(), receives=(), site=call_site())
-                self.script.add(self.script.call(_start, blank, *messages), work)
+                self.script.add(line := self.script.call(_start, blank, *messages), work)
+                self.script.note_written(line.args[-1])
             return work, self.inner.start(round)
 
-    def wait(self, round: transport.Round, handle: tuple[Name, Any]) -> None:
+    def wait(self, round: transport.Round, handle: tuple[Handle, Any]) -> None:
         self.script.add(self.script.call(transport.Work.wait, handle[0]))
         self.in_flight -= 1
         with private.outside_tracing():

@@ -1,4 +1,4 @@
-"""A rank's plain kernels and rounds of messages, as one straight-line Python function.
+"""A rank's plain kernels and rounds of messages, as a list of calls.
 
 Tensors are known by their memory and their form, so a chain of views is one call at most, and a view of memory that
 outlives the step, such as a transposed weight, is none.
@@ -6,10 +6,9 @@ outlives the step, such as a transposed weight, is none.
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,25 +18,44 @@ from ..tensor.spec import TensorMeta
 
 Tensor = torch.Tensor
 
+# Memory of at most so many bytes may be made once for all replays: tables, and the buffers of small messages.
+MOST_HOISTED = 1 << 14
 
-class Name(str):
-    """A variable of the function, which is deleted after its last use."""
+
+class Handle:
+    """What a line gives and a later one takes, if it is no tensor."""
+
+
+@dataclass(eq=False)
+class Memory:
+    """A storage that the script is given or makes."""
+
+    watcher: object  # forgets it when it is freed, since another may then get its id
+    is_constant: bool = False  # its values follow from no tensor outside, and no line has written it so far
+    storage: torch.UntypedStorage | None = None  # of a small constant or buffer
+    is_buffer: bool = False  # it is made without values
+
+    @property
+    def may_last(self) -> bool:
+        return self.storage is not None and (self.is_buffer or self.is_constant)
+
+
+class Ref(NamedTuple):
+    """A tensor in such memory. Any other tensor in a line is an alias of memory that lasts."""
+
+    memory: Memory
+    form: TensorMeta | None  # None if it has no strides
 
 
 class Line(NamedTuple):
-    text: str
-    names: list[Name]  # those that it reads or sets
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+    is_pure: bool = False  # it does nothing but make its results
 
 
-@dataclass
-class _Memory:
-    """A storage that the function is given or makes, and the variables that hold views of it."""
-
-    watcher: object  # forgets it when it is freed, since another may then get its id
-    views: dict[TensorMeta | None, Name] = field(default_factory=dict)  # the first is the one that the others come from
-
-
-def memory_of(tensor: Tensor) -> object:
+def memory_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
@@ -45,114 +63,114 @@ def _form(tensor: Tensor) -> TensorMeta | None:
     return TensorMeta.of(tensor) if tensor.layout == torch.strided else None
 
 
-def _viewed(base: Tensor, form: TensorMeta) -> Tensor:
-    """Any view of the memory of `base`, also in another dtype."""
-    view = base.new_empty(0, dtype=form.dtype).set_(base.untyped_storage(), form.offset, form.shape, form.strides)
+def view_of(storage: torch.UntypedStorage, form: TensorMeta) -> Tensor:
+    view = torch.empty(0, dtype=form.dtype, device=form.device).set_(storage, form.offset, form.shape, form.strides)
     private.set_lazy_bits(view, form.conj, form.neg)
     return view
 
 
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to an argument or a result, or to each element of it. Lists become tuples."""
+    return tuple(mapped(function, item) for item in value) if type(value) in (list, tuple) else function(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def _ignores_values(op: private.Op) -> bool:
+    """Whether the op takes only the shape, the dtype and the device of its operand."""
+    name = op.overloadpacket.__name__
+    return name.startswith("new_") or name.endswith("_like")
+
+
 class Script:
-    """The lines so far. Memory that it was neither given nor has made is taken to last, and is bound as a constant."""
+    """The lines so far. Memory that it was neither given nor has made is taken to last."""
 
     def __init__(self) -> None:
         self.lines: list[Line] = []
-        self.constants: dict[str, Any] = {}
-        self._parameters: list[Name] = []
-        self._memories: dict[int, _Memory] = {}
-        self._lasting: dict[tuple[int, TensorMeta | None], str] = {}
-        self._numbers = itertools.count()
-
-    def new_name(self) -> Name:
-        return Name(f"v{next(self._numbers)}")
-
-    def constant(self, value: object) -> str:
-        self.constants[name := f"c{next(self._numbers)}"] = value
-        return name
+        self.parameters: list[Ref] = []
+        self._memories: dict[int, Memory] = {}
+        self._lasting: dict[tuple[int, TensorMeta | None], Tensor] = {}
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory is given or made anew in each call."""
         return id(memory_of(tensor)) in self._memories
 
-    def made(self, tensor: Tensor) -> Name:
-        """The variable for a tensor that a line is about to set."""
-        key, memories = id(memory := memory_of(tensor)), self._memories
-        if key not in memories:
-            memories[key] = _Memory(weakref.ref(memory, lambda _: memories.pop(key, None)))
-        memories[key].views.setdefault(_form(tensor), name := self.new_name())
-        return name
-
     def take(self, tensor: Tensor) -> None:
         """Add a parameter."""
-        self._parameters.append(self.made(tensor))
+        self.parameters.append(self._made(tensor))
 
-    def _tensor(self, tensor: Tensor) -> str:
-        key, form = id(memory_of(tensor)), _form(tensor)
-        if key not in self._memories:
-            if (key, form) not in self._lasting:  # the alias keeps the memory alive, and with it its id
-                with torch.inference_mode(False):
-                    self._lasting[key, form] = self.constant(tensor if form is None else _viewed(tensor, form))
-            return self._lasting[key, form]
-        views = self._memories[key].views
-        if form not in views:
-            (known, base), *_ = views.items()
-            assert known and form
-            views[form] = name = self.new_name()
-            if (form.dtype, form.conj, form.neg) == (known.dtype, known.conj, known.neg):
-                text = f"{base}.as_strided({form.shape}, {form.strides}, {form.offset})"
-            else:
-                text = f"{self.constant(_viewed)}({base}, {self.constant(form)})"
-            self.lines.append(Line(f"{name} = {text}", [name, base]))
-        return views[form]
+    def _made(self, tensor: Tensor) -> Ref:
+        key, memories = id(memory := memory_of(tensor)), self._memories
+        if key not in memories:
+            memories[key] = Memory(weakref.ref(memory, lambda _: memories.pop(key, None)))
+        return Ref(memories[key], _form(tensor))
 
-    def expression(self, value: Any, names: list[Name]) -> str:
-        """The code for an argument. The variables in it are added to `names`."""
-        if isinstance(value, Tensor):
-            value = self._tensor(value)
-            if not isinstance(value, Name):
-                return value
-        if isinstance(value, Name):
-            names.append(value)
+    def operand(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
             return value
-        if type(value) in (list, tuple):
-            return "(" + "".join(f"{self.expression(item, names)}, " for item in value) + ")"
-        return repr(value) if value is None or type(value) in (bool, int) else self.constant(value)
+        key, form = id(memory_of(value)), _form(value)
+        if key in self._memories:
+            return Ref(self._memories[key], form)
+        if (key, form) not in self._lasting:  # the alias keeps the memory alive, and with it its id
+            with torch.inference_mode(False):
+                self._lasting[key, form] = value if form is None else view_of(value.untyped_storage(), form)
+        return self._lasting[key, form]
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Line:
-        """A line that calls the function. Lines for the views among its arguments are added at once."""
-        names: list[Name] = []
-        given = [self.expression(arg, names) for arg in args]
-        given += [f"{key}={self.expression(arg, names)}" for key, arg in kwargs.items()]
-        return Line(f"{self.constant(function)}({', '.join(given)})", names)
+        """A line that calls the function, for `add` or `add_op`."""
+        return Line(function, mapped(self.operand, args), {k: mapped(self.operand, v) for k, v in kwargs.items()})
 
-    def add(self, line: Line, result: Any = None, at: int | None = None) -> None:
-        """Add a line whose `result` has this structure. Its names, and its tensors in new memory, become variables."""
-        names: list[Name] = []
+    def add(self, line: Line, result: Handle | None = None, at: int | None = None) -> None:
+        self.lines.insert(len(self.lines) if at is None else at, line._replace(result=result))
 
-        def target(value: Any) -> str:
-            if isinstance(value, list | tuple):
-                return "(" + "".join(f"{target(item)}, " for item in value) + ")"
-            if isinstance(value, Tensor) and (id(memory_of(value)), _form(value)) not in self._lasting:
-                memory = self._memories.get(id(memory_of(value)))
-                value = None if memory and _form(value) in memory.views else self.made(value)
-            if isinstance(value, Name):
-                names.append(value)
-            return value if isinstance(value, Name) else "_"
+    def note_written(self, operands: Any) -> None:
+        for operand in leaves(operands):
+            if isinstance(operand, Ref):
+                operand.memory.is_constant = False
 
-        targets = target(result)
-        text = f"{targets} = {line.text}" if names else line.text
-        self.lines.insert(len(self.lines) if at is None else at, Line(text, [*line.names, *names]))
+    def add_literal(self, tensor: Tensor) -> None:
+        """Add a tensor that has been filled from Python's numbers."""
+        line = self.call(Tensor.clone, tensor.clone())
+        self._add_kernel(line._replace(is_pure=True), tensor, is_constant=True)
 
-    def finish(self, results: Sequence[Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-        """The function from the parameters to these tensors."""
-        returned: list[Name] = []
-        ending = f"return {self.expression(list(results), returned)}"
-        last_use = {name: at for at, line in enumerate(self.lines) for name in line.names if name not in returned}
-        body = []
-        for at, line in enumerate(self.lines):
-            dead = [name for name in dict.fromkeys(line.names) if last_use.get(name) == at]
-            body += [line.text, f"del {', '.join(dead)}"] if dead else [line.text]
-        source = "\n    ".join([f"def replay({', '.join(self._parameters)}):", *body, ending])
-        scope = {"__name__": __name__, **self.constants}
-        exec(compile(source, "<captured step>", "exec"), scope)  # all in it is names and integers of our own making
-        return scope["replay"]
+    def add_op(self, line: Line, result: Any) -> None:
+        """Add a line whose function is an op, which has given this result."""
+        op: Any = line.function
+        named = {**dict(zip(private.argument_names(op), line.args, strict=False)), **line.kwargs}
+        is_aten = op.namespace == "aten"  # of another op, nothing is assumed
+        written = [named.get(name) for name in private.maybe_written_arguments(op)] if is_aten else [*named.values()]
+        self.note_written(written)
+        is_pure = is_aten and not written and result is not None and torch.Tag.nondeterministic_seeded not in op.tags
+        is_pure = is_pure and not named.get("pin_memory")  # a device may read it later
+        if is_pure and "empty" in op.overloadpacket.__name__.split("_") and (form := _form(result)):
+            options = {"dtype": form.dtype, "device": form.device}  # which let an operand be freed sooner
+            line = Line(torch.empty_strided, (form.shape, form.strides), options, is_pure=True)
+            return self._add_kernel(line, result, is_buffer=True)
+        operands = (x for x in leaves([*named.values()]) if isinstance(x, Ref | Tensor))
+        is_constant = _ignores_values(op) or all(isinstance(x, Ref) and x.memory.is_constant for x in operands)
+        self._add_kernel(line._replace(is_pure=is_pure), result, is_constant=is_pure and is_constant)
+
+    def _add_kernel(self, line: Line, result: Any, is_constant: bool = False, is_buffer: bool = False) -> None:
+        def target(value: Any) -> Ref | None:
+            if not isinstance(value, Tensor) or (id(memory_of(value)), _form(value)) in self._lasting:
+                return None
+            is_new, ref = not self.knows(value), self._made(value)
+            if is_new and ref.form and (is_constant or is_buffer) and private.has_memory(value):
+                ref.memory.is_constant, ref.memory.is_buffer = is_constant, is_buffer
+                ref.memory.storage = memory_of(value) if memory_of(value).nbytes() <= MOST_HOISTED else None
+            return ref if is_new else None
+
+        self.lines.append(line._replace(result=mapped(target, result)))
+
+
+def variables(values: Sequence[Any]) -> Iterator[Memory | Handle]:
+    """The memory and the handles that these operands or results refer to."""
+    for value in leaves(values):
+        if isinstance(value, Ref | Handle):
+            yield value.memory if isinstance(value, Ref) else value

@@ -161,12 +161,16 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
     def _charge(self, cost: fake_tensor.Cost | None) -> str:
         owner = self._owner()
         if cost is None:
-            self.timeline.on_host(self.hardware.plain_op)
+            self._unless_replayed(self.hardware.plain_op, owner)
         else:
             self.timeline.kernel(*cost)
             self.play.launches += 1
             self.play.accounts[owner].launches += 1
         return owner
+
+    def _unless_replayed(self, seconds: float, owner: str) -> None:
+        if not self.hardware.captured or owner == UPDATE:
+            self.timeline.on_host(seconds)
 
     def _where(self) -> CallSite:
         """In the backward pass, the line of the forward op."""
@@ -233,8 +237,8 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
 
     def _sharded(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> Any:
         run = functools.partial(ShardTensorBase._public.__torch_dispatch__, func, (), args, kwargs)
-        self.timeline.on_host(self.hardware.sharded_op)
-        self._owner()  # which notes what the forward pass has kept, before this op frees any of it
+        owner = self._owner()  # which notes what the forward pass has kept, before this op frees any of it
+        self._unless_replayed(self.hardware.sharded_op, owner)
         if self._op:
             return run()
         if private.graph_task() < 0:

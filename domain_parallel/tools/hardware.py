@@ -48,10 +48,11 @@ class Hardware:
     plain_op: float = 7e-6  # what an op that launches nothing, such as a view, costs the host
     sharded_op: float = 37e-6  # what an op on ShardTensors costs the host, beyond the ops on its pieces
     shortest_kernel: float = 2e-6  # on the device
+    captured: bool = False  # both passes are replayed by `capture`, so that in them the host pays only for launches
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is None and name == "ranks_per_node":
+            if name == "captured" or (value is None and name == "ranks_per_node"):
                 continue
             if not isinstance(value, numbers.Real) or not (float(value) > 0 or (name in _MAY_BE_ZERO and value == 0)):
                 raise ValueError(f"{name} must be a positive number, in bytes and seconds, but is {value!r}")

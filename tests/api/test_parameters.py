@@ -11,7 +11,7 @@ from harness import assert_same, cut_up, largest_allocation, mesh_of
 from pool import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
@@ -148,6 +148,13 @@ def test_sharded_parameters_on_any_mesh(domain, data):
     assert_same(
         nn.functional.linear(dp.shard(x, mesh, 1), parallel.late.weight), x @ ema.module.late.weight.full_tensor().T
     )
+
+
+@on_ranks
+def test_sharded_parameters_leave_the_dtensors_of_their_mesh_right():
+    mesh, x = mesh_of((2, 2)), torch.arange(126.0)
+    dp.parallelize(nn.Linear(8, 8), mesh, shard_parameters=True)
+    assert_same(distribute_tensor(x, mesh, [Shard(0), Shard(0)]).full_tensor(), x)
 
 
 @on_ranks

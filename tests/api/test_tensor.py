@@ -29,9 +29,9 @@ def on_ranks(function):
 
 @on_ranks
 def shard_keeps_the_stated_piece():
-    x, rank = torch.randn(2, 7, 3), dist.get_rank()
+    mesh, x, rank = mesh_of(4), torch.randn(2, 7, 3), dist.get_rank()
     with traffic() as sent:
-        pieces = dp.shard(x, mesh_of(4), -2, sizes=(3, 0, 4, 0))
+        pieces = dp.shard(x, mesh, -2, sizes=(3, 0, 4, 0))
     assert sent.messages == 0 and isinstance(pieces, torch.Tensor) and pieces.shape == x.shape
     assert pieces.placements == (Shard(1),) and pieces.offsets() == ([0, 3, 3, 7][rank],)
     assert pieces.sharding_shapes() == {0: ((2, 3, 3), (2, 0, 3), (2, 4, 3), (2, 0, 3))}

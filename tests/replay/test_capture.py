@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import io
 import random
+import time
 import types
 import warnings
 
@@ -292,3 +294,32 @@ def test_kernels_keep_their_grad_mode_and_outer_tensors_can_be_written_under_inf
             captured(x)
             grads.append(model.weight_hh_l0.grad)
     assert count and total == 4 and torch.equal(grads[0], grads[-1])
+
+
+def test_the_garbage_collector_is_no_part_of_the_function():
+    def function(x):
+        return x * len([[] for _ in range(5000)])
+
+    gc.callbacks.append(callback := lambda *_: time.time())
+    try:
+        with replays() as count:
+            captured = dp.capture(function)
+            assert [captured(torch.ones(1)).item() for _ in range(3)] == [5000] * 3 and count
+    finally:
+        gc.callbacks.remove(callback)
+
+
+def test_small_constants_are_made_once_unless_they_are_written_or_returned():
+    def function(x):
+        table, total, mean = torch.arange(3.0).sin(), torch.zeros(3), torch.zeros(3)
+        F.batch_norm(x, mean, torch.ones(3), training=True)  # its schema does not say that it writes
+        return total.add_(x.sum(0) * table), mean + 1, torch.ones(2), torch.empty(3).copy_(x[0])
+
+    captured, inputs = dp.capture(function), [torch.randn(4, 3) for _ in range(5)]
+    with replays() as count:
+        results = [captured(x) for x in inputs[:3]]
+        results[-1][2].zero_()
+        with torch.profiler.profile() as trace:
+            results = [captured(x) for x in inputs]
+    assert len(count) == 6 and not {"aten::sin", "aten::arange"} & {event.name for event in trace.events()}
+    torch.testing.assert_close(results, list(map(function, inputs)), rtol=0, atol=0)
