@@ -53,7 +53,7 @@ class Unreplayable(Exception):
 def _is_library(module: str | None) -> bool:
     """Whether its globals and classes can be taken not to change."""
     package = (module or "").partition(".")[0]
-    return package in ("torch", "einops", "opt_einsum", "contextlib", "builtins") or is_ours(module or "")
+    return package in ("torch", "einops", "opt_einsum", "contextlib", "inspect", "builtins") or is_ours(module or "")
 
 
 class Executed:

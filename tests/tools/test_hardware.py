@@ -85,6 +85,20 @@ def test_views_and_allocations_launch_nothing_but_take_the_hosts_time():
     assert viewed.host_seconds > two.host_seconds > one.host_seconds and viewed.device_seconds == one.device_seconds
 
 
+def test_a_captured_host_pays_for_launches_alone():
+    x, options = torch.empty(8, 8, device="meta"), {"optimizer": None, "loss": lambda y: torch.empty(()), "quiet": True}
+    eager, captured = (
+        dp.explain(lambda x: x.sin().t().cos(), x, domain=2, dim=0, hardware=dp.Hardware(captured=on), **options).ranks[
+            0
+        ]
+        for on in (False, True)
+    )
+    assert (
+        captured.host_seconds == pytest.approx(2 * dp.Hardware().launch) and eager.host_seconds > captured.host_seconds
+    )
+    assert captured.device_seconds == eager.device_seconds
+
+
 def test_the_choice_keeps_the_longest_borders_within_a_node():
     model, x = nn.Conv2d(64, 64, 3, padding=1, groups=64), torch.empty(1, 64, 4096, 4096, device="meta")
 
