@@ -201,6 +201,11 @@ def is_staging(frame: types.FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.distributed.checkpoint._state_dict_stager"
 
 
+def identity_of(generator: torch.Generator) -> int:
+    """The same for all Python objects of one generator."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """Autograd's efficient zeros have none."""
     return not tensor._is_zerotensor()
@@ -260,7 +265,7 @@ def written_arguments(op: Op) -> tuple[str, ...]:
 def maybe_written_arguments(op: Op) -> tuple[str, ...]:
     """Also those that the schema does not mark, such as a batch norm's running statistics."""
     info = torch._C._SchemaInfo(op._schema)
-    return tuple(name for name in argument_names(op) if info.is_mutable(name))
+    return tuple(name for name in argument_names(op) if info.is_mutable(name) or name.startswith("running_"))
 
 
 @functools.cache

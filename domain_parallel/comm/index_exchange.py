@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch.types import Number
 
+from .._torch import private
 from ..devices import block_size, is_cpu
 from ..layout.cut import Coordinate, Layout, along
 from .collectives import ByPeer, all_to_all, peers_along, start_all_to_all_v
@@ -39,6 +40,12 @@ class Link(NamedTuple):
         """The entries and their slots, in blocks that bound the size of a copy of their data."""
         count = max(block_size(data.device, STEP_ON_CPU) * data.shape[dim] // max(data.numel(), 1), 1)
         return zip(self.entries.split(count), self.slots.split(count))
+
+
+def _only_once() -> None:
+    """A replay must not repeat a round whose result is kept."""
+    if recorder := private.recording():
+        recorder.refuse("what it sends depends on an index that is new in each call")
 
 
 def _resized(tensor: Tensor, dim: int, length: int) -> tuple[int, ...]:
@@ -186,6 +193,7 @@ class IndexExchange:
     @functools.cached_property
     def counts(self) -> Tensor:
         """How many entries name each row. Asking first takes a round."""
+        _only_once()
         counts = self.own.new_zeros(self.length)
         self.reduce(counts, 0, torch.ones_like(self.own), "sum")
         return counts
@@ -211,6 +219,8 @@ class IndexExchange:
         Gives the own rows that own entries name, and the last entry for each. Then, by peer: the last entry for each
         row that is sent, and which of the rows that are received win.
         """
+
+        _only_once()
 
         def last(length: int, index: Tensor, values: Tensor) -> Tensor:
             return values.new_full((length,), -1).scatter_reduce_(0, index, values, "amax")

@@ -75,6 +75,8 @@ def _holds(kept: _Kept, split: Sequence[ShardStorage], mesh: MeshInfo) -> bool:
     if saved_specs.in_derivative():  # autograd has checked that it was not written
         return True
     if kept.pattern.flag:
+        if recorder := private.recording():
+            recorder.refuse("you hold the piece of an index, so the ranks compare its values. Use a clone of the index")
         same = torch.tensor(_same(kept.watched, [value.piece for value in split]), device=mesh.device)
         return bool(start_all_reduce(mesh, same, kept.pattern.entries.split_axes, "min")())
     if kept.stamps != _stamps(split):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
+import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -64,7 +66,16 @@ def _modes() -> Hashable:
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     grad_modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return *autocasts, attention, grad_modes, torch.get_default_dtype(), errors.is_strict(), saved_specs.state.ranks
+    stream = torch.cuda.is_initialized() and torch.cuda.current_stream().stream_id  # which orders the use of buffers
+    return (
+        *autocasts,
+        attention,
+        grad_modes,
+        stream,
+        torch.get_default_dtype(),
+        errors.is_strict(),
+        saved_specs.state.ranks,
+    )
 
 
 class _Made(NamedTuple):
@@ -155,7 +166,7 @@ class _Recording:
                 script.take(_piece(tensor))
             watched = [*self.state.tensors, *present]
             counts, memories = list(map(_write_counts, watched)), {id(memory_of(_piece(t))) for t in present}
-        recorder = Recorder(script, {*self._lasting, *memories})
+        recorder = Recorder(script, {*self._lasting, *memories}, self.state.generators)
         with recorder, transport.using(recorder), executed.watching(recorder.refuse), recorder.guarding_conversions():
             result = call()
         with private.no_torch_function():
@@ -171,20 +182,23 @@ class _Recording:
                     raise Unreplayable(f"it changes {changed}, which a replay would not do")
                 if self._describe([*self.state.tensors, *given]) != [*self._outer, *before]:
                     raise Unreplayable("it changes the cut, the shape or the memory of a tensor from outside")
-                if any(id(memory_of(_piece(watched[at]))) in recorder.indices for at in self._written):
+                if any(map(script.writes, recorder.indices.values())):
                     raise Unreplayable("what it sends depends on an index that it writes")
                 pieces, self._made = _results(script, memories, [*values, *grads.values()])
             except Unreplayable as reason:
                 return result, str(reason)
             self._lasting |= recorder.indices  # an argument that has served as an index must be the same again
             self._assumptions, self._inputs_like = recorder.assumptions, self._describe_inputs(inputs)
+            # Results that are aliases must count each other's writes, as views do.
+            has_aliases = len({id(memory_of(piece)) for piece in pieces}) < len(pieces)
+            self._tracking = contextlib.nullcontext if has_aliases else private.untracked_views
             self._new_grads, self._run = list(grads), generate(script, pieces)
         return result, None
 
     def replay(self, given: Sequence[Tensor]) -> Any:
         present = [tensor for tensor in self._inputs(given) if tensor is not None]
         with torch.no_grad(), private.below_autograd():
-            with private.untracked_views():
+            with self._tracking():
                 pieces, roots = self._run(*map(_piece, present)), dict[int, ShardStorage]()
             values = [made.build(pieces, roots) if type(made) is _Made else made for made in self._made]
         count, leaves, watched = self._tree.num_leaves, self._leaves(given), [*self.state.tensors, *present]
@@ -211,11 +225,18 @@ class Captured:
         self.recordings: list[_Recording] = []  # the last used first
         self.failures: dict[Hashable, int] = {}  # for each kind of call that has been seen
         self.unused, self.has_warned = 0, False  # recordings since the last replay
+        self._busy = threading.Lock()  # a recording's buffers serve one call at a time
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _may_replay() or not self._busy.acquire(blocking=False):
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            return self._call(args, kwargs)
+        finally:
+            self._busy.release()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = functools.partial(self.__wrapped__, *args, **kwargs)
-        if not _may_replay():
-            return call()
         leaves, tree = pytree.tree_flatten((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         try:

@@ -33,8 +33,8 @@ IMMUTABLE = (numbers.Number, np.generic, str, bytes, range, slice, types.NoneTyp
 IMMUTABLE += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)  # type: ignore[assignment]
 MOST_OBJECTS = 200_000
 
-# These have no state that a replay would miss. Random draws are replayed, and so move their generators.
-_INERT = (torch.Generator, np.ufunc, np.dtype, re.Pattern, pathlib.PurePath, types.CodeType, types.GenericAlias)
+# These have no state that a replay would miss.
+_INERT = (np.ufunc, np.dtype, re.Pattern, pathlib.PurePath, types.CodeType, types.GenericAlias)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType)
 _DESCRIPTORS += (type(vars(dis.Positions)["lineno"]),)  # type: ignore[assignment]  # that of a named tuple's field
 _PURE_MODULES = {"builtins", "math", "cmath", "_operator", "_functools", "itertools", "collections", "_collections"}
@@ -42,6 +42,7 @@ _PURE_MODULES |= {"_abc", "_bisect", "_heapq", "_weakref", "re", "_sre", "_threa
 _READS_VALUES = {"tolist", "numpy", "_to_dlpack", "_to_dlpack_versioned"}
 _UNSEEN = {"print", "open", "input", "data_ptr", "manual_seed", "seed", "set_state", "tensor_split"}
 _UNSEEN_MODULES = {"torch.serialization", "torch.nn.utils.rnn"}  # like `tensor_split`, these read memory directly
+_SETS_FLAG = re.compile("_set_.*(tf32|precision|deterministic|mkldnn_enabled|cudnn_enabled|cudnn_benchmark).*")
 _COMMON = {*sys.stdlib_module_names, "numpy", "namedtuple"} - {"__main__"}
 _MISSING = object()
 
@@ -82,6 +83,8 @@ class Executed:
                 self.scopes[frame.f_code] = frame.f_globals
             elif event == "c_call" and function.__name__ in _READS_VALUES and _owner(function).startswith("torch"):
                 refuse("it reads a value")
+            elif event == "c_call" and _SETS_FLAG.fullmatch(function.__name__) and not is_ours(module):
+                refuse("it sets a flag of a backend")
             elif event == "c_call" and (is_users or function.__name__ == "manual_seed"):
                 owner = _owner(function)
                 if not (owner in _PURE_MODULES or owner.startswith("torch")) or function.__name__ in _UNSEEN:
@@ -118,6 +121,7 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[object], executed: Executed) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.generators: list[torch.Generator] = []  # draws are replayed, and so move them
         self._containers: list[Any] = []
         self._sized: list[Sized] = []  # those of which only the length counts
         self._mappings: list[Any] = []  # those of the containers that have values too
@@ -159,6 +163,8 @@ class Snapshot:
             self.tensors.append(found)
             self._queue += private.gradient_hooks(found)
             self._watch(vars(found).get, [name for name in vars(found) if name in self._names and name[0] != "_"])
+        elif isinstance(found, torch.Generator):
+            self.generators.append(found)
         elif isinstance(found, types.FunctionType):
             cells = [cell for cell in found.__closure__ or () if _is_filled(cell)]
             for cell in () if _is_library(found.__module__) and not hasattr(found, "__wrapped__") else cells:

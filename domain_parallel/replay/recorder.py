@@ -44,10 +44,11 @@ def _set_random_states(states: Sequence[Tensor]) -> None:
 class Recorder(private.RecordingMode, transport.CommHook):
     """Lets ops on ShardTensors pass, and notes those on their pieces. A `problem` ends that, but not the call."""
 
-    def __init__(self, script: Script, outer: Collection[int]) -> None:
-        """`outer` has the ids of the memory of all tensors from outside that are watched."""
+    def __init__(self, script: Script, outer: Collection[int], generators: Sequence[torch.Generator]) -> None:
+        """`outer` has the ids of the memory of the tensors from outside that are watched, as the `generators` are."""
         super().__init__()
         self.script, self.outer = script, outer
+        self.generators = [*generators, torch.default_generator]
         self.problem: str | None = None
         self.in_flight = 0
         self.indices: dict[int, object] = {}  # the memory of those whose values are assumed, by its id
@@ -83,8 +84,12 @@ class Recorder(private.RecordingMode, transport.CommHook):
 
     def _record(self, op: private.Op, args: Any, kwargs: Any) -> Any:
         script = self.script
-        tensors = [leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        self._check(op, args, tensors)
+        leaves = private.pytree.tree_leaves((args, kwargs))
+        self._check(op, args, tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        for generator in (leaf for leaf in leaves if isinstance(leaf, torch.Generator)):
+            known = map(private.identity_of, (*self.generators, *torch.cuda.default_generators))
+            if private.identity_of(generator) not in known:
+                self.refuse("it draws from a generator that no variable or attribute leads to")
         if op is aten.lift_fresh.default:  # `torch.tensor` has filled it unseen
             script.add_literal(args[0])
         is_meta = kwargs.get("device") == torch.device("meta") or any(tensor.is_meta for tensor in tensors)

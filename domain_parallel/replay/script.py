@@ -34,6 +34,7 @@ class Memory:
     is_constant: bool = False  # its values follow from no tensor outside, and no line has written it so far
     storage: torch.UntypedStorage | None = None  # of a small constant or buffer
     is_buffer: bool = False  # it is made without values
+    is_written: bool = False
 
     @property
     def may_last(self) -> bool:
@@ -96,6 +97,7 @@ class Script:
         self.parameters: list[Ref] = []
         self._memories: dict[int, Memory] = {}
         self._lasting: dict[tuple[int, TensorMeta | None], Tensor] = {}
+        self._written: set[int] = set()  # of the memory that lasts
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory is given or made anew in each call."""
@@ -132,7 +134,13 @@ class Script:
     def note_written(self, operands: Any) -> None:
         for operand in leaves(operands):
             if isinstance(operand, Ref):
-                operand.memory.is_constant = False
+                operand.memory.is_constant, operand.memory.is_written = False, True
+            elif isinstance(operand, Tensor):
+                self._written.add(id(memory_of(operand)))
+
+    def writes(self, memory: object) -> bool:
+        """Whether a line writes it, which torch does not count under inference mode or through `.data`."""
+        return self._memories[id(memory)].is_written if id(memory) in self._memories else id(memory) in self._written
 
     def add_literal(self, tensor: Tensor) -> None:
         """Add a tensor that has been filled from Python's numbers."""
@@ -143,10 +151,9 @@ class Script:
         """Add a line whose function is an op, which has given this result."""
         op: Any = line.function
         named = {**dict(zip(private.argument_names(op), line.args, strict=False)), **line.kwargs}
-        is_aten = op.namespace == "aten"  # of another op, nothing is assumed
-        written = [named.get(name) for name in private.maybe_written_arguments(op)] if is_aten else [*named.values()]
-        self.note_written(written)
-        is_pure = is_aten and not written and result is not None and torch.Tag.nondeterministic_seeded not in op.tags
+        self.note_written(written := [named.get(name) for name in private.maybe_written_arguments(op)])
+        is_pure = op.namespace == "aten" and not written and result is not None  # another op may do anything besides
+        is_pure = is_pure and torch.Tag.nondeterministic_seeded not in op.tags
         is_pure = is_pure and not named.get("pin_memory")  # a device may read it later
         if is_pure and "empty" in op.overloadpacket.__name__.split("_") and (form := _form(result)):
             options = {"dtype": form.dtype, "device": form.device}  # which let an operand be freed sooner

@@ -15,20 +15,22 @@ from .tasks.base import AnyBatch, Task
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def captured(function: Function, config: Config, task: Task[AnyBatch], model: nn.Module) -> Function:
+def captured(
+    function: Function, config: Config, task: Task[AnyBatch], model: nn.Module, quiet: bool = False
+) -> Function:
     """Capture a function that calls `model`, unless the run is known not to gain by it."""
     is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
     if not config.train.capture or is_sharded or not task.repeats(model):
         return function
 
     def warn(reason: str) -> None:
-        if job.rank() == 0:
+        if job.rank() == 0 and not quiet:
             text = f"the model runs without capture, because {reason}. train.capture=false does not try it."
             print(f"warning: {text}", file=sys.stderr, flush=True)
 
     return cast(Function, Captured(function, warn))
 
 
-def for_inference(model: nn.Module, config: Config, task: Task[AnyBatch]) -> nn.Module:
+def for_inference(model: nn.Module, config: Config, task: Task[AnyBatch], quiet: bool = False) -> nn.Module:
     """Turn training off, and capture the model's calls: those of scoring, of rollouts and of the diffusion sampler."""
-    return captured(model.eval(), config, task, model)
+    return captured(model.eval(), config, task, model, quiet)

@@ -47,7 +47,7 @@ def hardware_of(config: Config, is_here: bool = False) -> Hardware:
         latency=usual.latency if mesh.latency_us is None else mesh.latency_us / 1e6,
         flops=mesh.tflops * 1e12 if mesh.tflops else usual.flops,
         ranks_per_node=mesh.ranks_per_node,
-        captured=config.train.capture and not config.train.shard_parameters,
+        captured=config.train.capture and not (config.train.shard_parameters or on_points(config)),
         node_bandwidth=mesh.node_link_gb_per_s * 1e9 if mesh.node_link_gb_per_s else usual.node_bandwidth,
         node_latency=usual.node_latency if mesh.node_latency_us is None else mesh.node_latency_us / 1e6,
     )

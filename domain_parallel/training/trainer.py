@@ -84,7 +84,7 @@ def train_and_score(config: Config, choice: str) -> None:
         folder.write_json(STATISTICS, statistics)
         state.adopt_averages()
         with torch.no_grad():
-            results = task.evaluate(for_inference(model, config, task))
+            results = task.evaluate(for_inference(model, config, task, quiet=True))
         folder.write_json(SUMMARY, {"parameters": parameters, **results.summary, "waiting_share": waiting})
         folder.plot(state.step, results.summary)
         folder.write(PICTURE, lambda file: file.write(page.png(results.sections[0])))

@@ -8,6 +8,7 @@ import random
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -157,11 +158,25 @@ def test_a_fixed_graph_is_replayed_until_it_changes(is_split):
 @on_ranks
 def test_an_index_that_stays_the_same_by_chance_is_not_assumed(words):
     kept = torch.zeros(3, dtype=torch.int64)
-    captured = dp.capture(lambda x, index: x[index + 0 if "computes" in words else kept.copy_(index)] * 1)
+    captured = dp.capture(lambda x, index: x[index + 0 if "computes" in words else kept.data.copy_(index)] * 1)
     x = torch.arange(9.0)
     with pytest.warns(UserWarning, match="depends on an index"):
         for index in map(torch.tensor, [[0, 4, 8]] * 4 + [[8, 1, 2]]):
             assert_same(captured(dp.shard(x, mesh_of(4), 0), index), x[index])
+
+
+@on_ranks
+def test_a_round_whose_result_is_kept_is_not_replayed():
+    def mean(x, index):
+        return torch.zeros_like(x).scatter_reduce(0, index, x, "mean")
+
+    captured, x = dp.capture(mean) if dist.get_rank() else mean, torch.arange(9.0)
+    pieces = dp.shard(x, mesh_of(4), 0)
+    for index in (torch.randint(9, (9,)) for _ in range(2)):
+        split = dp.shard(index, mesh_of(4), 0)
+        torch.zeros_like(pieces).scatter_add(0, split, pieces)  # which makes the pattern, but not its counts
+        for _ in range(4):
+            assert_same(captured(pieces, split), mean(x, index))
 
 
 SCALE = 2.0
@@ -218,6 +233,10 @@ def unreplayable():
         state.step += 1
         return x * state.step
 
+    def without_onednn(x):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return x * 2
+
     weight = torch.ones(3, requires_grad=True)
     weight.register_hook(lambda grad: setattr(state, "grad", grad))
 
@@ -236,6 +255,8 @@ def unreplayable():
         "numpy.random": lambda x: x * np.random.rand(),
         "ndarray": lambda x: x * torch.from_numpy(np.add(array, 1, out=array)),
         "manual_seed": lambda x: x * torch.manual_seed(0).initial_seed(),
+        "draws from a generator": lambda x: x + torch.randn(1, generator=torch.Generator()),
+        "flag of a backend": without_onednn,
         "needs a gradient": lambda x: x.clone().requires_grad_() * 2,
         "has not made": lambda x: x[1:],
     }
@@ -323,3 +344,36 @@ def test_small_constants_are_made_once_unless_they_are_written_or_returned():
             results = [captured(x) for x in inputs]
     assert len(count) == 6 and not {"aten::sin", "aten::arange"} & {event.name for event in trace.events()}
     torch.testing.assert_close(results, list(map(function, inputs)), rtol=0, atol=0)
+
+
+def test_own_generators_unmarked_writes_and_aliased_results_are_as_in_eager_mode():
+    def results(wrap):
+        generator, mean, variance = torch.Generator().manual_seed(0), torch.zeros(3), torch.ones(3)
+
+        @wrap
+        def function(x):
+            torch.batch_norm_update_stats(x, mean, variance, 0.1)
+            y = x + torch.randn(3, generator=generator)
+            return y, y[0]
+
+        *_, (y, row) = (function(torch.ones(2, 3)) for _ in range(5))
+        loss = (torch.ones(3, requires_grad=True) * y).sum()
+        row.zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        return y, mean
+
+    with replays() as count:
+        torch.testing.assert_close(results(dp.capture), results(lambda function: function), rtol=0, atol=0)
+    assert count
+
+
+def test_threads_do_not_share_a_buffer():
+    def function(x):
+        buffer = torch.empty(64, 32).copy_(x)
+        return buffer + (x @ x.T).sum() * 0
+
+    captured, inputs = dp.capture(function), [torch.full((64, 32), float(n)) for n in range(200)]
+    with replays() as count, ThreadPoolExecutor(4) as threads:
+        assert all(torch.equal(captured(x), x) for x in inputs[:3])
+        assert all(map(torch.equal, threads.map(captured, inputs), inputs)) and count

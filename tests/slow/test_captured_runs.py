@@ -49,7 +49,13 @@ class Scaled(torch.nn.Conv2d):
 
 
 def test_the_first_rank_names_the_line_that_keeps_a_model_eager(ranks, tmp_path):
-    keys = *TINY, "model._target_=test_captured_runs.Scaled", "train.steps=4", f"run.dir={tmp_path}"
+    keys = (
+        *TINY,
+        "model._target_=test_captured_runs.Scaled",
+        "train.steps=4",
+        "train.batch_size=1",
+        f"run.dir={tmp_path}",
+    )
     first, *others = ranks.run(train, *keys)
     assert first.count("without capture") == 1 and "x.abs().max().item()" in first and "test RMSE" in first, first
     assert others == [""] * 3
