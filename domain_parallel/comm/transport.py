@@ -99,8 +99,8 @@ class Transport:
 
     def start(self, round: Round) -> Any:
         """Returns a handle for `wait`."""
-        device = backends().carrier_for(round.device)
-        round = round if device == round.device else _staged(round, device)
+        device = backends().carrier_for(own := round.device)
+        round = round if device == own else _staged(round, device)
         if device.type == "cpu":
             return Started(round, [round.launch(round)] if round.launch else self.start_on_host(round))
         if not backends().orders_launches:  # then NCCL allows work on one communicator at a time

@@ -19,7 +19,7 @@ from ..callsite import call_site
 from ..comm import transport
 from ..dispatch import saved_specs
 from ..tensor.base import ShardTensorBase, wrap
-from ..tensor.spec import Spec, TensorMeta
+from ..tensor.spec import Spec
 from ..tensor.storage import ShardStorage
 from ..tensor.view_plan import View
 from .codegen import generate
@@ -53,7 +53,8 @@ def _signature(tensor: Tensor | None) -> Hashable:
     if not isinstance(tensor, ShardTensorBase):
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise Unreplayable("it uses a tensor subclass or a sparse tensor, as sharded parameters are")
-        return TensorMeta.of(tensor), tensor.requires_grad, tensor.is_inference()
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
+        return geometry, tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, tensor.is_inference()
     value, root = tensor._value, _root(tensor)
     if root.spec.layout.partial or not value.is_plain_piece:
         raise Unreplayable("it uses a pending sum, a tensor that is not computed yet, or a view that has moved data")

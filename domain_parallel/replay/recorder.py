@@ -28,8 +28,8 @@ def _reads_values(op: private.Op, args: Any) -> bool:
     return op is aten._linalg_check_errors.default or not _READS_VALUES.isdisjoint(op.tags)
 
 
-def _start(round: transport.Round, to: Sequence[int], sent: Any, sources: Sequence[int], buffers: Any) -> Any:
-    return transport.Work(round._replace(sends=list(zip(to, sent)), receives=list(zip(sources, buffers))))
+def _start(blank: transport.Round, sends: Any, receives: Any) -> transport.Work:
+    return transport.Work(transport.Round(blank.kind, sends, receives, *blank[3:]))
 
 
 def _random_states() -> list[Tensor]:
@@ -146,13 +146,12 @@ class Recorder(private.RecordingMode, transport.CommHook):
         self._states = [(line + (line > at), states) for line, states in self._states] + [(len(script.lines), now)]
 
     def start(self, round: transport.Round) -> tuple[Handle, Any]:
-        work, sides = Handle(), (round.sends, round.receives)
+        work = Handle()
         self.in_flight += 1
         with private.outside_tracing():
             if not self.problem:
-                messages = [[message[at] for message in side] for side in sides for at in (0, 1)]
                 blank = round._replace(sends=(), receives=(), site=call_site())
-                self.script.add(line := self.script.call(_start, blank, *messages), work)
+                self.script.add(line := self.script.call(_start, blank, [*round.sends], [*round.receives]), work)
                 self.script.note_written(line.args[-1])
             return work, self.inner.start(round)
 
