@@ -23,7 +23,7 @@ class _Blocking(transport.CommHook):
 
 class LinkedStep(Step):
     def __init__(self, work: str, link: str) -> None:
-        super().__init__("ours", work)
+        super().__init__("eager", work)
         self.link = link
 
     def __call__(self) -> None:

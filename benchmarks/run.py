@@ -160,6 +160,7 @@ def growth(works: list[str], rounds: int) -> str:
                     work,
                     None,
                     scale,
+                    library="eager",
                 )
             times, row = interleaved(teams, rounds), [work.split(",")[0]]
             row += [f"{ratio(times[name + '_large'], times[name]):.1f}" for name in ("whole", "ours")]

@@ -107,6 +107,11 @@ for mode in ("constant", "reflect", "replicate", "circular"):
     case(f"pad {mode}", lambda x, mode=mode: F.pad(x, (1, 11, 8, 2), mode), FIELD)
     case(f"pad {mode} 1d", lambda x, mode=mode: F.pad(x, (-3, 5), mode), LINE)
     case(f"pad {mode} 3d", lambda x, mode=mode: F.pad(x, (2, 0, 1, 1, 0, 3), mode).sum(), VOLUME)
+case(
+    "pad circular, second derivative",
+    lambda x: torch.autograd.grad(F.pad(x, (1, 2, 3, 1), "circular").sin().sum(), x, create_graph=True),
+    FIELD,
+)
 
 # Reductions
 case("sums", lambda x: (x.sum(), x.mean((0, 2)), x.mean(3, keepdim=True), (x.sum(2) * 2 - x.mean(2)).tanh()), FIELD)

@@ -1,4 +1,4 @@
-"""Padding. Circular padding needs no rule: it arrives as `new_empty`, slices and copies."""
+"""Padding with a constant, with the rows at the edge, or round the edge."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from .._torch import private
 from ..autograd.factories import constant
+from ..autograd.functions import redistributed
+from ..autograd.torch_function import override
 from ..dispatch import saved_specs
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
-from ..tensor.base import spec
+from ..tensor.base import ShardTensorBase, spec
 from ..tensor.spec import Spec, TensorMeta
 from .assemble import enclosing
 from .common import aten, labels, relaid
@@ -97,3 +101,37 @@ def edge_pad_backward(call: Call, grad: Spec, x: Spec, padding: Sequence[int]) -
 
     names = labels(x.ndim, widths)
     return einsum_rule(call, [names, names], [names], otherwise=steps)
+
+
+class _CircularPad(torch.autograd.Function):
+    """Torch pads by slices and copies, whose derivatives each pass over the whole field. This copies it once."""
+
+    @staticmethod
+    def forward(ctx: private.Context, x: torch.Tensor, padding: Sequence[int]) -> torch.Tensor:
+        out: Any = F.pad(x, padding, "circular")
+        ctx.padding, ctx.padded = padding, out._value.peek()
+        return out
+
+    @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor, _: None) -> torch.Tensor:  # type: ignore[override]
+        return F.pad(tangent, ctx.padding, "circular")
+
+    @staticmethod
+    def backward(ctx: private.Context, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        grad = redistributed(grad, ctx.padded.layout.complete, ctx.padded.mesh).clone()
+        for dim, (before, after) in _widths(ctx.padding, grad.ndim).items():
+            size = grad.shape[dim] - before - after
+            for target, source, width in ((size, 0, before), (before, before + size, after)):
+                grad.narrow(dim, target, width).add_(grad.narrow(dim, source, width))
+            grad = grad.narrow(dim, before, size)
+        return grad, None
+
+
+@override(F.pad)
+def pad(input: torch.Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> torch.Tensor:
+    is_tracked = input.requires_grad and torch.is_grad_enabled() and not private.inside_functorch()
+    if mode == "circular" and is_tracked and not value and isinstance(input, ShardTensorBase):
+        widths = tuple(map(int, pad))
+        if input._value.peek().layout.splits and min(widths, default=-1) >= 0:
+            return _CircularPad.apply(input, widths)
+    return F.pad(input, pad, mode, value)
