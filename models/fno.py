@@ -72,7 +72,7 @@ class SpectralConv(nn.Module):
         parts = z.permute(1, 0, 3, 2).flatten(1, 2).contiguous()
         mixed = torch.bmm(parts, self.weight.flatten(2)).unflatten(1, (-1, 2)).unflatten(-1, (-1, 2))
         of_real, of_imaginary = torch.view_as_complex(mixed).unbind(2)
-        return torch.view_as_real(torch.add(of_real, of_imaginary, alpha=1j)).transpose(0, 1)
+        return torch.view_as_real(of_real + 1j * of_imaginary).transpose(0, 1)
 
     def forward(self, x: Tensor, dft: TruncatedDFT) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # there is no complex bfloat16
