@@ -206,6 +206,17 @@ def identity_of(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The strided tensors that hold a tensor's data: a sparse one's indices and values, and otherwise itself."""
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """Autograd's efficient zeros have none."""
     return not tensor._is_zerotensor()
@@ -285,6 +296,11 @@ def _overloads_like(op: Op) -> Iterator[Op]:
 
 def functional_form(op: Op) -> Op | None:
     return next((other for other in _overloads_like(op) if not written_arguments(other)), None)
+
+
+def copying_form(view: Op) -> Op:
+    """The op that gives a copy of what this one gives a view of."""
+    return getattr(getattr(torch.ops.aten, f"{view.overloadpacket.__name__}_copy"), view._overloadname)
 
 
 def out_form(op: Op) -> Op | None:
@@ -557,6 +573,16 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_cudnn_enabled(enabled)
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ def _flip_negatives(bits: Tensor) -> Tensor:
     return bits ^ (bits >> (8 * bits.itemsize - 1)).bitwise_and_(torch.iinfo(bits.dtype).max)
 
 
-def _as_ordered_integers(floats: Tensor, reduction: str) -> Tensor:
+def ordered_integers(floats: Tensor, reduction: str) -> Tensor:
     """Backends disagree on a NaN in a maximum. As the outermost integer, it wins on all."""
     bits = floats.view(torch.int32 if floats.itemsize == 4 else torch.int64)
     limits = torch.iinfo(bits.dtype)
@@ -96,7 +96,7 @@ def start_all_reduce(
     is_ordered = dtype.is_floating_point and reduction in ("max", "min")
     total = tensor.to(_reducible(dtype), memory_format=torch.contiguous_format, copy=not (may_overwrite or is_ordered))
     total = total.contiguous()
-    wire = _as_ordered_integers(total, reduction) if is_ordered else total
+    wire = ordered_integers(total, reduction) if is_ordered else total
     wire = torch.view_as_real(wire) if dtype.is_complex else wire
     first, *others = mesh.groups(axes)
     work = collectives.start(first, "all_reduce", wire, wire, in_background, op=OPS[reduction])

@@ -10,7 +10,9 @@ from torch.types import Number
 from .._torch import private
 from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import Call, OpPlan, rule
-from .common import aten, is_split
+from ..tensor.base import mesh_of_op
+from ..tensor.spec import TensorMeta
+from .common import accumulating, aten, is_split, positions, sharded
 
 Tensor = torch.Tensor
 
@@ -29,7 +31,69 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     return v * (g / norm), norm
 
 
+def _copy_of(view: private.Op) -> Callable[..., object]:
+    return lambda *args, **kwargs: private.pytree.tree_map(torch.clone, view(*args, **kwargs))
+
+
+def _scatter_into(view: private.Op) -> Callable[..., Tensor]:
+    def scatter(x: Tensor, source: Tensor, *where: object) -> Tensor:
+        result = sharded(x, mesh_of_op([x, source])).clone()
+        view(result, *where).copy_(source)
+        return result
+
+    return scatter
+
+
+def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    size = x.shape[-1] + abs(offset)
+    columns = aten.constant_pad_nd(x, (offset, 0) if offset > 0 else (0, -offset)).unsqueeze(-2)
+    return columns.expand(*x.shape[:-1], size, size).triu(offset).tril(offset).movedim((-2, -1), (dim1, dim2))
+
+
+def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
+    others = [d for d in range(x.ndim) if d != dim % x.ndim]
+    norm = torch.linalg.vector_norm(x, p, others, keepdim=True, dtype=accumulating(x.dtype))
+    return x * torch.where(norm > most, most / (norm + 1e-7), 1)
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    """The flat index is selected once, since each selection exchanges its counts."""
+    mask, strides = x != 0, TensorMeta.contiguous(x.shape, x.dtype, x.device).strides
+    flat = sum((positions(mask, dim) * stride for dim, stride in enumerate(strides)), torch.zeros_like(mask).long())
+    found = aten.index(flat, [mask])
+    return torch.stack([found // stride % max(size, 1) for size, stride in zip(x.shape, strides, strict=True)], 1)
+
+
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    x, mask = torch.broadcast_tensors(torch.atleast_1d(x), mask)
+    return aten.index(x, [mask])
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(sharded(x, mesh_of_op([x, mask, source])), mask)
+    if (count := int(mask.sum())) > source.numel():
+        raise RuntimeError("Number of elements of source < number of ones in mask")
+    return aten.index_put(x, [mask], source.reshape(-1)[:count])
+
+
+_COPIED = (aten.alias.default, aten.diagonal.default, aten.expand.default, aten.permute.default, aten.t.default)
+_COPIED += (aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+_COPIED += (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.transpose.int, aten.unfold.default)
+_COPIED += (aten.unsqueeze.default,)
+
 FORMULAS: dict[private.Op, Callable[..., object]] = {
+    **{private.copying_form(view): _copy_of(view) for view in _COPIED},
+    aten.view_copy.default: lambda x, shape: x.reshape(shape).clone(),
+    aten.narrow_copy.default: _copy_of(aten.narrow.default),
+    aten.slice_scatter.default: _scatter_into(aten.slice.Tensor),
+    aten.select_scatter.default: _scatter_into(aten.select.int),
+    aten.diagonal_scatter.default: _scatter_into(aten.diagonal.default),
+    aten.diag_embed.default: _diag_embed,
+    aten.renorm.default: _renorm,
+    aten.rsub.Tensor: lambda x, other, alpha=1: torch.sub(other, x, alpha=alpha),
+    aten.masked_scatter.default: _masked_scatter,
     aten.dist.default: lambda a, b, p=2: torch.linalg.vector_norm(a - b, p),
     aten.trace.default: lambda x: x.tril().triu().sum(),
     aten.addr.default: lambda bias, a, b, **scales: _added(bias, a[:, None] * b, **scales),
@@ -47,6 +111,8 @@ FORMULAS: dict[private.Op, Callable[..., object]] = {
     ),
 }
 WITHOUT_FORM: dict[private.Op, Callable[..., object]] = {
+    aten.nonzero.default: _nonzero,
+    aten.masked_select.default: _masked_select,
     aten.allclose.default: lambda a, b, *tolerances: bool(torch.isclose(a, b, *tolerances).all()),
     aten.addmm_.default: lambda x, *args, **scales: x.copy_(torch.addmm(x, *args, **scales)),
     aten.baddbmm_.default: lambda x, *args, **scales: x.copy_(torch.baddbmm(x, *args, **scales)),
@@ -56,6 +122,8 @@ WITHOUT_FORM: dict[private.Op, Callable[..., object]] = {
 
 @rule(*FORMULAS, *WITHOUT_FORM)
 def derived(call: Call, *args: object, **kwargs: object) -> OpPlan | None:
+    if call.op in (aten.nonzero.default, aten.masked_scatter.default) and not call.specs[0].ndim:
+        return None
     if not is_split(call) and (torch.Tag.nondeterministic_seeded not in call.op.tags or call.specs[0].loose):
         return None
     return decomposed(call, FORMULAS[call.op]) if call.op in FORMULAS else direct(WITHOUT_FORM[call.op])

@@ -28,17 +28,17 @@ STEPS = torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cel
 
 
 def _with_split_state(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a layer or a cell without cuDNN, and with its first state on the mesh.
+    """Call a layer or a cell without cuDNN and oneDNN, and with its first state on the mesh.
 
     Torch adds the input's terms in place to the state's, so a plain first state would make it gather.
-    cuDNN's ops hand an opaque buffer from one pass to the other. Without it, a layer is a loop over cells.
+    Those libraries' ops hand an opaque buffer from one pass to the other. Without them, a layer is a loop over cells.
     """
     has_state_second = len(args) > 3 and (function in STEPS or isinstance(args[3], bool))  # not so if it is packed
     if has_state_second and isinstance(args[0], ShardTensorBase):
         (x, state, *others), mesh = args, args[0]._value.spec.mesh
         state = on_mesh(state, mesh) if isinstance(state, Tensor) else [on_mesh(part, mesh) for part in state]
         args = x, state, *others
-    with private.without_cudnn():
+    with private.without_cudnn(), private.without_onednn():
         return function(*args, **kwargs)
 
 

@@ -90,7 +90,7 @@ def cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.cumsum(input, *args, **kwargs)
 
 
-@rule(aten.sort.default, aten.sort.stable, aten.cummax.default, aten.cummin.default, aten.kthvalue.default)
+@rule(aten.cummax.default, aten.cummin.default, aten.kthvalue.default)
 @rule(aten.median.dim, aten.nanmedian.dim, aten.mode.default)
 def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan:
     """Plan an op that needs all of one dim, whose cut therefore moves to another."""
