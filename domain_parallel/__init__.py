@@ -7,11 +7,12 @@ from . import ops as ops  # registers the rules
 from .api import optim as _optim  # noqa: F401  (patches torch's optimizers)
 from .api.attention import neighborhood_attention
 from .api.matmul import matmul
-from .api.parallel import parallelize, sync_module_over_mesh
+from .api.parallel import deferred, parallelize, sync_module_over_mesh
 from .api.pytree import reduce_together, shard_alike
 from .api.rules import register_rule
 from .api.shard_tensor import ShardTensor
 from .api.sharding import init_mesh, scatter_tensor, shard
+from .api.state_dict import full_state_dict
 from .errors import DivergenceError, GatherWarning, LayoutError, strict
 from .layout.balance import balanced_sizes
 from .points import Partition, knn, partition, radius_search
@@ -36,7 +37,9 @@ __all__ = [
     "check",
     "choose_mesh",
     "debug",
+    "deferred",
     "explain",
+    "full_state_dict",
     "init_mesh",
     "knn",
     "matmul",

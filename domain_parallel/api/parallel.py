@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import fnmatch
 import functools
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,10 +18,11 @@ from torch.distributed.tensor import DTensor
 
 from .._torch import private
 from ..autograd import functions
-from ..autograd.factories import Factories
+from ..autograd.factories import Factories, tensors_in
 from ..autograd.grad_reducer import Replicas, reduction_of, reductions
 from ..comm import collectives
 from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.packing import unexpanded
 from ..comm.redistribute import redistribute
 from ..devices import is_cpu
 from ..errors import LayoutError
@@ -87,9 +89,7 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     if private.inside_ddp():  # also those that only a recomputation will use
         for parameter in module.parameters():
             reduction_of(parameter).bucketed = False
-    specs = (
-        leaf._value.spec for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, ShardTensorBase)
-    )
+    specs = (leaf._value.spec for leaf in tensors_in((args, kwargs)) if isinstance(leaf, ShardTensorBase))
     mesh = next((spec.mesh for spec in specs if not spec.loose), None)
     if mesh is not None and torch.is_grad_enabled():
         _note_replicas(module, mesh)
@@ -104,6 +104,17 @@ def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
         mode.__exit__(None, None, None)
         if mode.used:
             mode.mark(output)
+
+
+@contextlib.contextmanager
+def deferred(mesh: DeviceMesh) -> Iterator[None]:
+    """Compute tensors that the block makes from a shape only for each rank's own piece, as in a parallelized model.
+
+    It is for the code around a model: a loss that makes one-hot labels, a solver that fills an array, a sampler.
+    """
+    info = mesh_info(mesh)
+    with Factories(info) if len(info.ranks) > 1 and not info.outside else contextlib.nullcontext():
+        yield
 
 
 def _save_replicas_as_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
@@ -123,7 +134,13 @@ def _is_same_on_all(mesh: MeshInfo, note: object) -> bool:
 
 
 def _check_same_model(mesh: MeshInfo, state: dict[str, torch.Tensor]) -> None:
-    mine = [f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in state.items()]
+    def described(tensor: torch.Tensor) -> str:
+        stored = [list(unexpanded(part).shape) for part in private.dense_parts(tensor.detach())]
+        return f"{tensor.dtype}{list(tensor.shape)}" + (
+            "" if stored == [list(tensor.shape)] else f" stored as {stored}"
+        )
+
+    mine = [f"{name}: {described(tensor)}" for name, tensor in state.items()]
     if mesh.outside or _is_same_on_all(mesh, mine):
         return
     (first, expected), *others = collectives.all_gather_object(mesh, mine).items()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -47,8 +49,31 @@ def constant(form: TensorMeta, fill: Number, layout: Layout, mesh: MeshInfo, loo
     return piece if loose else wrap(ShardStorage(spec_of(form, layout, mesh), piece))
 
 
+def _with_numbers(sizes: Sequence[Any]) -> Any:
+    """Sizes may be held in plain tensors, which torch would read too."""
+
+    def number(size: torch.Tensor) -> object:
+        is_size = type(size) is torch.Tensor and not size.ndim and not size.is_floating_point()
+        return int(size) if is_size else size
+
+    return private.pytree.tree_map_only(torch.Tensor, number, sizes)
+
+
 def _plain_if_loose(tensor: ShardTensorBase) -> torch.Tensor:
     return to_plain(tensor).detach() if tensor._value.peek().loose else tensor
+
+
+def tensors_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
+    """The tensors in containers, and in the attributes of a batch: a dataclass, or an object such as PyG's `Data`."""
+    for leaf in private.pytree.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif depth and not isinstance(leaf, type | ModuleType | torch.nn.Module):
+            slots = dataclasses.fields(leaf) if dataclasses.is_dataclass(leaf) else ()
+            attributes = [getattr(leaf, field.name, None) for field in slots] or [
+                *getattr(leaf, "__dict__", {}).values()
+            ]
+            yield from tensors_in(attributes, depth - 1)
 
 
 class Factories(TorchFunctionMode):
@@ -76,9 +101,8 @@ class Factories(TorchFunctionMode):
     def mark(self, outputs: object) -> None:
         """Let the backward pass find this mode from `outputs`, also if the whole forward pass was checkpointed."""
         with private.no_torch_function():
-            for output in private.pytree.tree_leaves(outputs):
-                node = private.node_of(output) if isinstance(output, torch.Tensor) else None
-                if node is not None and private.node_number(node) in self.numbers:
+            for output in tensors_in(outputs):
+                if (node := private.node_of(output)) is not None and private.node_number(node) in self.numbers:
                     node.metadata[saved_specs.FORWARD] = self
 
     def _applies(self) -> bool:
@@ -114,6 +138,8 @@ class Factories(TorchFunctionMode):
         by_torch = caller.startswith("torch.") or is_ours(caller)
         special = any(kwargs.get(name) is not None for name in ("out", "layout", "names")) or kwargs.get("pin_memory")
         device = torch.empty(0, device=kwargs.get("device")).device
+        if func in self.CONSTANTS and not by_torch and not special:
+            args = (*_with_numbers(args[:1]), *args[1:]) if func is torch.full else _with_numbers(args)
         of_tensors = any(isinstance(arg, torch.Tensor) for arg in private.pytree.tree_leaves((args, kwargs)))
         if by_torch or special or of_tensors or kwargs.get("requires_grad") or device not in (self.mesh.device, CPU):
             return func(*args, **kwargs)

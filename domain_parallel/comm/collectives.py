@@ -19,6 +19,7 @@ from .._torch import private
 from ..devices import table_on
 from ..layout.cut import Axes, Coordinate, along
 from .mesh import Group, MeshInfo, world_size
+from .packing import unexpanded
 from .transport import ALL, Exchange, Round, Work, as_bytes
 
 # Up to these sizes a direct exchange beats a collective.
@@ -160,10 +161,11 @@ def broadcast(mesh: MeshInfo, tensors: Sequence[torch.Tensor], source: Coordinat
     for tensor in tensors:
         if tensor.numel() == 0 or len(mesh.ranks) == 1 or mesh.outside:
             continue
-        buffer = tensor.detach().to(mesh.device).contiguous()
-        broadcast_along(mesh, buffer, tuple(range(len(mesh.shape))), source or (0,) * len(mesh.shape))
-        if buffer.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(buffer)
+        for part in map(unexpanded, private.dense_parts(tensor.detach())):
+            buffer = part.to(mesh.device).contiguous()
+            broadcast_along(mesh, buffer, tuple(range(len(mesh.shape))), source or (0,) * len(mesh.shape))
+            if buffer.data_ptr() != part.data_ptr():
+                part.copy_(buffer)
 
 
 def all_gather_object(mesh: MeshInfo, note: object) -> dict[Coordinate, Any]:

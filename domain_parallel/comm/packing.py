@@ -54,6 +54,14 @@ def subscript(box: Box, device: torch.device) -> tuple[Any, ...]:
     return tuple(indices(runs, device).view(-1, *[1] * (len(box) - dim - 1)) for dim, runs in enumerate(box))
 
 
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with size one in the dims that only repeat, or the tensor itself if it has none."""
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
+        if size > 1 and not stride:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
 class Packing:
     """Boxes of a tensor, end to end in a flat buffer, each with the `outer` dims outermost.
 

@@ -11,6 +11,7 @@ from ..comm.redistribute import redistribute
 from ..errors import LayoutError, report_gather
 from ..layout.cut import Layout, Shape
 from ..tensor.base import ShardTensorBase, wrap_piece
+from ..tensor.partial import reduce_partials
 from ..tensor.spec import Spec, TensorMeta, copy_form
 from ..tensor.storage import ShardStorage
 from .mixed_devices import result_device
@@ -64,14 +65,16 @@ def _nothing(call: Call, sources: list[Layout]) -> Any:
 
 def _collective(call: Call) -> OpPlan:
     """torch.distributed writes its buffers without saying so, and perhaps later."""
+    completes = call.op.overloadpacket.__name__ == "allreduce_"  # as loggers call it on a loss. All ranks take part.
     for spec in call.specs:
-        if spec.layout != spec.layout.whole:
+        if spec.layout.splits or (spec.layout.partial and not completes):
             raise LayoutError(
                 f"{call.op} cannot take a ShardTensor ({spec.layout}). It stands for the whole tensor already, so a "
                 "loss needs no all_reduce. To send this rank's piece, pass .to_local()."
             )
 
     def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
+        reduce_partials(values)
         args, kwargs = substitute(args, kwargs, (value.expose() for value in values))
         return call.op(*args, **kwargs)
 

@@ -11,6 +11,7 @@ import torch
 from .._torch import private
 from ..autograd.torch_function import override
 from ..comm.mesh import MeshInfo
+from ..comm.packing import unexpanded as unexpanded
 from ..comm.redistribute import indices
 from ..comm.reductions import accumulating
 from ..devices import is_cpu
@@ -55,14 +56,6 @@ def summing(tensor: torch.Tensor) -> torch.dtype:
 def cast(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Spares the call, which on a hot path costs as much as a small kernel."""
     return piece if piece.dtype is dtype else piece.to(dtype)
-
-
-def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """A view with size one in the dims that only repeat, or the tensor itself if it has none."""
-    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())):
-        if size > 1 and not stride:
-            tensor = tensor.narrow(dim, 0, 1)
-    return tensor
 
 
 def piece_of(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> torch.Tensor:

@@ -70,7 +70,9 @@ def factory_tensors_serve_where_plain_memory_is_needed():
     x = cut_up(torch.ones(9), (0,), "thin")
     assert_same(dp.parallelize(Forward(forward), x.device_mesh)(x), torch.tensor([9.0, 16, 8, 4, 6]))
     with pytest.raises(dp.LayoutError, match="needs no all_reduce"):
-        dist.all_reduce(x.sum())
+        dist.all_reduce(x)
+    dist.all_reduce(logged := x.detach().sum())  # as Lightning's `sync_dist` does, which then divides by the ranks
+    assert_same(logged, 4 * x.full_tensor().sum())
 
 
 @on_ranks
