@@ -63,17 +63,19 @@ def _plain_if_loose(tensor: ShardTensorBase) -> torch.Tensor:
     return to_plain(tensor).detach() if tensor._value.peek().loose else tensor
 
 
+def _attributes(batch: Any) -> list[object]:
+    if dataclasses.is_dataclass(batch):  # it may have slots
+        return [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
+    return [*getattr(batch, "__dict__", {}).values()]
+
+
 def tensors_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
-    """The tensors in containers, and in the attributes of a batch: a dataclass, or an object such as PyG's `Data`."""
-    for leaf in private.pytree.tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif depth and not isinstance(leaf, type | ModuleType | torch.nn.Module):
-            slots = dataclasses.fields(leaf) if dataclasses.is_dataclass(leaf) else ()
-            attributes = [getattr(leaf, field.name, None) for field in slots] or [
-                *getattr(leaf, "__dict__", {}).values()
-            ]
-            yield from tensors_in(attributes, depth - 1)
+    """The tensors in containers, and then those in a batch that is a dataclass, or an object such as PyG's `Data`."""
+    leaves = private.pytree.tree_leaves(value)
+    yield from (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+    objects = (leaf for leaf in leaves if not isinstance(leaf, torch.Tensor | type | ModuleType | torch.nn.Module))
+    if depth and (inner := [attribute for batch in objects for attribute in _attributes(batch)]):
+        yield from tensors_in(inner, depth - 1)
 
 
 class Factories(TorchFunctionMode):
