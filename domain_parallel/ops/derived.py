@@ -78,10 +78,12 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return aten.index_put(x, [mask], source.reshape(-1)[:count])
 
 
-_COPIED = (aten.alias.default, aten.diagonal.default, aten.expand.default, aten.permute.default, aten.t.default)
-_COPIED += (aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
-_COPIED += (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.transpose.int, aten.unfold.default)
-_COPIED += (aten.unsqueeze.default,)
+_COPIED = (
+    *(aten.alias.default, aten.diagonal.default, aten.expand.default, aten.permute.default, aten.t.default),
+    *(aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
+    *(aten.transpose.int, aten.unfold.default),
+)
 
 FORMULAS: dict[private.Op, Callable[..., object]] = {
     **{private.copying_form(view): _copy_of(view) for view in _COPIED},
