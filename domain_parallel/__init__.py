@@ -14,6 +14,7 @@ from .api.shard_tensor import ShardTensor
 from .api.sharding import init_mesh, scatter_tensor, shard
 from .api.state_dict import full_state_dict
 from .errors import DivergenceError, GatherWarning, LayoutError, strict
+from .interop import watch as _watch_for_other_packages
 from .layout.balance import balanced_sizes
 from .points import Partition, knn, partition, radius_search
 from .replay import dynamo as _dynamo  # noqa: F401  (patches torch.compile)
@@ -57,6 +58,7 @@ __all__ = [
 ]
 
 _follow_environment()
+_watch_for_other_packages()
 
 
 def __getattr__(name: str) -> object:

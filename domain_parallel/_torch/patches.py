@@ -6,8 +6,9 @@ a patch needs gets one warning, which names what will not work.
 
 from __future__ import annotations
 
+import copy
 import functools
-import importlib.machinery
+import importlib
 import operator
 import sys
 import types
@@ -178,8 +179,12 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
     class Finder:
         @staticmethod
         def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
-            spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
-            if spec is not None:
+            if wanted != name:
+                return None
+            later = sys.meta_path[sys.meta_path.index(Finder) + 1 :]  # an editable install has a finder of its own
+            spec: Any = next(filter(None, (finder.find_spec(wanted, path, target) for finder in later)), None)
+            if spec is not None and spec.loader is not None:
+                spec.loader = copy.copy(spec.loader)  # that of a zip file serves all its modules
                 execute = spec.loader.exec_module
 
                 def execute_and_call_back(module: types.ModuleType) -> None:
@@ -190,7 +195,7 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
                 spec.loader.exec_module = execute_and_call_back
             return spec
 
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         callback()
     else:
         sys.meta_path.insert(0, Finder)
