@@ -47,7 +47,6 @@ def _of_search(call: Call) -> Signature:
 
 SIGNATURES: dict[private.Op, Signature | Callable[[Call], Signature]] = {
     aten.linalg_cholesky_ex.default: Signature((2,), (2, 0)),
-    aten.cholesky.default: Signature((2,), (2,), True),
     aten.cholesky_inverse.default: Signature((2,), (2,), True),
     aten.cholesky_solve.default: Signature((2, 2), (2,)),
     aten.linalg_inv_ex.default: Signature((2,), (2, 0)),
@@ -76,6 +75,8 @@ SIGNATURES: dict[private.Op, Signature | Callable[[Call], Signature]] = {
     aten.isin.Tensor_Tensor: lambda call: Signature((0, call.specs[1].ndim), (0,)),
     aten.isin.Tensor_Scalar: Signature((0,), (0,)),
 }
+if hasattr(aten, "cholesky"):  # torch 2.14 has removed it
+    SIGNATURES[aten.cholesky.default] = Signature((2,), (2,), True)
 
 
 def _with_full_batch(op: private.Op, signature: Signature, batch_dims: int) -> private.Function:
