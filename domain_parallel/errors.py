@@ -17,6 +17,14 @@ class LayoutError(ValueError):
     """Tensors, cuts or meshes that do not fit together, or an op that cannot keep its operands split."""
 
 
+def needs_memory(user: object, layout: object) -> LayoutError:
+    """For code that takes a raw pointer, which it would pair with the shape of the whole."""
+    return LayoutError(
+        f"{user} needs plain memory, not a ShardTensor ({layout}). Give the kernel x.to_local() and join its results "
+        "with ShardTensor.from_local, or make it a torch.library op and call register_rule, or pass x.full_tensor()."
+    )
+
+
 class DivergenceError(RuntimeError):
     """The ranks do not run the same ops on the same replicated values, or one waited for another in vain."""
 

@@ -75,6 +75,17 @@ def guard_data_setter(kind: type) -> None:
     _library.impl(op, kernel, "PythonTLSSnapshot")
 
 
+def export_by_protocol(kind: type[torch.Tensor]) -> None:
+    """Make `to_dlpack` ask a tensor of `kind` for its `__dlpack__`. Torch's C function would go past it."""
+    usual = torch.utils.dlpack.to_dlpack
+
+    @functools.wraps(usual)
+    def to_dlpack(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensor.__dlpack__() if isinstance(tensor, kind) else usual(tensor, *args, **kwargs)
+
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = to_dlpack  # type: ignore[assignment]
+
+
 @_needs("torch", "utils._device.DeviceContext", "random._seed_custom_device", for_="models on the meta device")
 def record_on_meta(begin: Callable[[], Any], is_wanted: Callable[[], bool], seeded_outside: Callable[[], None]) -> None:
     """Tell a recording, from `begin()`, of the calls, the seeds and the end of each `with torch.device("meta")` block.

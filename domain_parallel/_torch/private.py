@@ -73,6 +73,21 @@ def outside_tracing() -> contextlib.AbstractContextManager[Any]:
 make_wrapper: Callable[..., torch.Tensor] = torch.Tensor._make_wrapper_subclass
 
 
+# Makes C++ code that asks a wrapper for its address raise. It would otherwise be given a null pointer.
+forbid_pointer: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr  # type: ignore[attr-defined]
+
+
+def is_pointer_error(error: BaseException | None) -> bool:
+    """Whether C++ code has asked for the address of a tensor without memory."""
+    words = "Cannot access data pointer of Tensor", "its data is not allocated yet", "on an invalid python storage"
+    return isinstance(error, RuntimeError) and any(some in str(error) for some in words)
+
+
+def is_torchs_key(frame: types.FrameType) -> bool:
+    """Whether this code of torch's takes an address only to tell tensors apart, or to see that there is one."""
+    return frame.f_globals.get("__name__") in ("torch.autograd.graph", "torch.nn.modules.rnn", "torch._dynamo.utils")
+
+
 def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """Unlike the method of this name, it gives the result Python dispatch."""
     return torch.Tensor._make_subclass(cls, tensor)

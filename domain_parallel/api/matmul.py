@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import Placement
 
 from .._torch import private
 from ..autograd import functions
@@ -94,8 +94,7 @@ class _Product(torch.autograd.Function):
 
 def _operand(x: Tensor, dim: int, mesh: MeshInfo) -> Tensor:
     """A matrix, or a batch of them, with an ordinary cut of the contracted dim."""
-    if isinstance(x, DTensor):
-        x = functions.from_dtensor(x)
+    x = functions.adopted(x)
     if not isinstance(x, ShardTensorBase) or spec(x).loose:
         x = functions.on_mesh(functions.to_plain(x).to(mesh.device), mesh)
     if torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype != torch.float64:

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import fnmatch
 import functools
+import sys
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,8 +26,9 @@ from ..comm.mesh import MeshInfo, mesh_info
 from ..comm.packing import unexpanded
 from ..comm.redistribute import redistribute
 from ..devices import is_cpu
-from ..errors import LayoutError
+from ..errors import LayoutError, needs_memory
 from ..layout.cut import Layout
+from ..tensor import foreign
 from ..tensor.base import ShardTensorBase
 from . import fsdp, meta_init
 from .sharding import domain_cut
@@ -83,9 +85,11 @@ def note_replicas_of(tensors: Sequence[torch.Tensor], mesh: MeshInfo) -> None:
             _note_replicas(module, mesh)
 
 
-def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        return
+        return None
+    if foreign.KINDS and any(map(foreign.kind_of, private.pytree.tree_leaves((args, kwargs)))):
+        args, kwargs = private.pytree.tree_map_only(tuple(foreign.KINDS), functions.adopted, (args, kwargs))
     if private.inside_ddp():  # also those that only a recomputation will use
         for parameter in module.parameters():
             reduction_of(parameter).bucketed = False
@@ -97,11 +101,14 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
             vars(module)[MARK].is_new_copy = False
             _keep_equal(module, mesh)
     _modes.append(Factories(mesh).__enter__() if mesh and len(mesh.ranks) > 1 and not mesh.outside else None)
+    return args, kwargs
 
 
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_dynamo_compiling() and _modes and (mode := _modes.pop()):
         mode.__exit__(None, None, None)
+        if output is None and (error := sys.exception()) and private.is_pointer_error(error):
+            error.add_note(str(needs_memory("A compiled extension", f"on {mode.mesh}")))
         if mode.used:
             mode.mark(output)
 

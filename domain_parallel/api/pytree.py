@@ -67,7 +67,7 @@ def _laid_out(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> torch.Ten
 def _alike(x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if private.inside_functorch():
         return _Alike.apply(x, y)
-    x, y = (ShardTensor.from_dtensor(leaf) if isinstance(leaf, DTensor) else leaf for leaf in (x, y))
+    x, y = functions.adopted(x), functions.adopted(y)
     if not (specs := tuple(leaf._value.peek() for leaf in (x, y) if isinstance(leaf, ShardTensor))):
         return x, y
     leader = _leader(specs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ from ..comm.mesh import mesh_info
 from ..dispatch import saved_specs
 from ..dispatch.fallback import is_gather, report
 from ..dispatch.torch_dispatch import dispatch
-from ..errors import LayoutError, note_gather
+from ..errors import LayoutError, needs_memory, note_gather
 from ..layout.cut import Coordinate, Layout, along
-from ..tensor import serialization
+from ..tensor import foreign, serialization
 from ..tensor.base import ShardTensorBase, wrap
 from ..tensor.from_local import layout_of_pieces
 from ..tensor.placements import ParsedPlacements, is_shard, placements_of, requested
+from . import handlers
+from .rules import register_rule
+from .tensor_spec import ShardTensorSpec, TensorMeta
 
 
 class ShardTensor(ShardTensorBase):
@@ -59,7 +62,8 @@ class ShardTensor(ShardTensorBase):
         """
         if isinstance(local_tensor, ShardTensorBase) and local_tensor._value.spec.loose:
             local_tensor = functions.to_plain(local_tensor)
-        if not isinstance(local_tensor, torch.Tensor) or isinstance(local_tensor, ShardTensorBase | DTensor):
+        is_split = isinstance(local_tensor, ShardTensorBase | DTensor) or foreign.kind_of(local_tensor)
+        if is_split or not isinstance(local_tensor, torch.Tensor):
             raise TypeError(f"from_local takes this rank's piece as a plain tensor, not {type(local_tensor).__name__}")
         mesh = mesh_info(device_mesh)
         placements = [Replicate()] * len(mesh.shape) if placements is None else placements
@@ -73,8 +77,18 @@ class ShardTensor(ShardTensorBase):
 
     @staticmethod
     def from_dtensor(dtensor: DTensor) -> ShardTensor:
-        """The same pieces, with the shapes that `torch.chunk` gives them. Differentiable; sends nothing."""
-        return functions.from_dtensor(dtensor)
+        """The same pieces, of a DTensor or of PhysicsNeMo's ShardTensor. Differentiable; sends nothing."""
+        if not isinstance(result := functions.adopted(dtensor), ShardTensor):
+            raise TypeError(f"from_dtensor takes a DTensor, not {type(dtensor).__name__}. Use shard() or from_local().")
+        return result
+
+    register_function_handler = staticmethod(handlers.register_function_handler)
+    register_named_function_handler = staticmethod(handlers.register_named_function_handler)
+
+    @staticmethod
+    def register_dispatch_handler(op: Any, handler: Callable[..., Any]) -> None:
+        """Call `handler` with the arguments of `op`, in its place and below autograd. See `register_rule`."""
+        register_rule(op, handler)
 
     def to_dtensor(self) -> DTensor:
         """A DTensor, recut like `torch.chunk` along the same dims. Differentiable."""
@@ -145,6 +159,13 @@ class ShardTensor(ShardTensorBase):
             return tuple(torch.Size(layout.local_shape(c)) for c in along(layout.mesh, (axis,), self._coordinate))
 
         return {axis: shapes(axis) for axis in layout.split_axes} if mesh_dim is None else shapes(mesh_dim)
+
+    @property
+    def _spec(self) -> ShardTensorSpec:
+        """Code written for DTensor and PhysicsNeMo reads this."""
+        meta, local = TensorMeta(self.shape, self.stride(), self.dtype), torch.Size(self._value.peek().local_shape)
+        shapes = tuple(self.sharding_shapes().items())
+        return ShardTensorSpec(self.device_mesh, self.placements, meta, local, shapes, self.offsets())
 
     @property
     def _local_tensor(self) -> torch.Tensor:
@@ -223,11 +244,20 @@ class ShardTensor(ShardTensorBase):
         return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
     def data_ptr(self) -> int:
-        """The address of this rank's piece."""
-        if private.is_staging(sys._getframe(1)):
+        """The address of the values, if each rank holds them all as the shape and the strides say."""
+        if private.is_staging(caller := sys._getframe(1)):
             return 0
+        if not private.is_torchs_key(caller) and self._layout != self._layout.whole:
+            raise needs_memory("data_ptr()", self._layout)
         with torch.no_grad():
-            return self.to_local().data_ptr()
+            piece = self.to_local()
+        is_alike = all(a == b for a, b, size in zip(piece.stride(), self.stride(), self.shape) if size > 1)
+        if not (is_alike or private.is_torchs_key(caller)):
+            raise needs_memory("data_ptr()", self._layout)
+        return piece.data_ptr()
+
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
         return self._plain_for("DLPack").__dlpack__(**options)
@@ -249,7 +279,7 @@ class ShardTensor(ShardTensorBase):
 
     def _plain_for(self, purpose: str) -> torch.Tensor:
         if not self._value.peek().loose:
-            raise LayoutError(f"{purpose} needs plain memory, not a ShardTensor ({self._layout}). Use .to_local().")
+            raise needs_memory(purpose, self._layout)
         return functions.to_plain(self)
 
     # torch.tensor([loss, ...]) calls these with Python dispatch switched off.
@@ -339,3 +369,4 @@ class ShardTensor(ShardTensorBase):
 ShardTensorBase._public = ShardTensor
 patches.wrap_engine(engine.run_backward)
 patches.guard_data_setter(ShardTensor)
+patches.export_by_protocol(ShardTensor)

@@ -20,6 +20,7 @@ from ..comm.redistribute import redistribute
 from ..errors import LayoutError
 from ..layout.cut import Axes, Layout, Split, bounds_of, chunk_sizes
 from ..runtime.rendezvous import default_device_type, join
+from ..tensor import foreign
 from ..tensor.placements import ParsedPlacements
 from .shard_tensor import ShardTensor
 
@@ -100,7 +101,7 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
             raise LayoutError(f"shard: dim 0 is the batch, which the data axis of {info} splits. Add a batch dim.")
         batch = Split((info.data_axis,), 0, bounds_of(chunk_sizes(len(tensor), info.shape[info.data_axis])))
         layout = layout.with_splits((*layout.splits, batch))
-    if not isinstance(tensor, ShardTensor | DTensor):
+    if not isinstance(tensor, ShardTensor | DTensor) and not foreign.kind_of(tensor):
         transport.current.handed(info, layout.whole, tensor)
     info.note_cuts(layout)
     result = functions.redistributed(tensor, layout, info)

@@ -21,10 +21,11 @@ from ..callsite import is_ours
 from ..comm.mesh import MeshInfo, any_meshes
 from ..devices import is_cpu
 from ..dispatch import saved_specs
+from ..tensor import foreign
 from ..tensor.base import ShardTensorBase
 from ..tensor.partial import reduce_partials
 from .factories import BackwardZeros, Factories
-from .functions import conformed, from_dtensor, plain_gradient, to_dtensor
+from .functions import adopted, conformed, plain_gradient, to_dtensor
 from .grad_reducer import GradReducer, reduce_hook
 from .siblings import REDUCES, complete_together
 
@@ -35,10 +36,11 @@ Ends = Sequence[torch.Tensor | GradientEdge]
 # Keys in a node's metadata.
 EXPOSED = "domain_parallel.exposed"  # user code has seen it, and may have hooked it
 TAKES_DTENSORS = "domain_parallel.takes_dtensors"
+TAKES_FOREIGN = "domain_parallel.takes_foreign"  # what converts a gradient to another package's kind
 
 
 def _adopted(grads: Gradients) -> Gradients:
-    return tuple(from_dtensor(grad) if isinstance(grad, DTensor) else grad for grad in grads)
+    return tuple(map(adopted, grads))
 
 
 def _is_our_node(node: Node) -> bool:
@@ -53,8 +55,12 @@ def _for_edge(grad: Any, node: Node | None) -> torch.Tensor | None:
         return conformed(grad, leaf)
     if isinstance(grad, ShardTensorBase) and TAKES_DTENSORS in node.metadata:
         return to_dtensor(grad, *node.metadata[TAKES_DTENSORS])
+    if TAKES_FOREIGN in node.metadata:
+        return node.metadata[TAKES_FOREIGN](grad) if isinstance(grad, ShardTensorBase) else grad
     if private.is_dtensors(node):
         return grad.to_dtensor() if isinstance(grad, ShardTensorBase) else grad  # type: ignore[attr-defined]
+    if foreign.is_theirs(private.module_of(node)) and not isinstance(grad, ShardTensorBase):
+        return grad
     if private.module_of(node) or _is_our_node(node) or saved_specs.operands_of(node) or private.writes_view(node):
         return _adopted((grad,))[0]
     return plain_gradient(grad) if isinstance(grad, ShardTensorBase) else grad
@@ -89,11 +95,13 @@ def _guard(nodes: list[Node], mesh: MeshInfo, stack: contextlib.ExitStack) -> No
             stack.enter_context(node.register_prehook(functools.partial(_conform_leaf, leaf)))
             continue
         module, exposed = private.module_of(node), node.metadata.get(EXPOSED)
+        if module and foreign.is_theirs(module):
+            continue
         if exposed:
             stack.enter_context(node.register_prehook(_adopted))
         is_users = module and not is_ours(module) and not private.is_dtensors(node)
         if exposed or is_users:  # one rank alone may have seen a node, so that must not move a ShardTensor
-            kinds = (ShardTensorBase, DTensor) if is_users else (DTensor,)
+            kinds: tuple[type, ...] = (ShardTensorBase, DTensor, *foreign.KINDS) if is_users else (DTensor,)
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions, kinds)))
         if (operands := saved_specs.operands_of(node)) and private.starts_from_zeros(node):
             BackwardZeros(operands[0].mesh, loose=False).attach(node, stack)

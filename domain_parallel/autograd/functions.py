@@ -13,6 +13,7 @@ from ..comm.redistribute import start_cross_mesh
 from ..comm.reductions import identity
 from ..dispatch import saved_specs
 from ..layout.cut import Layout
+from ..tensor import foreign
 from ..tensor.base import ShardTensorBase, other_mesh, spec, value_of, value_of_dtensor, wrap, wrap_piece
 from ..tensor.placements import chunk_layout
 from ..tensor.spec import TensorMeta, copy_form
@@ -201,14 +202,20 @@ def from_dtensor(dtensor: DTensor) -> Any:
     return _FromDTensor.apply(dtensor)
 
 
+def adopted(tensor: Any) -> Any:
+    """A DTensor, or another package's split tensor, as a ShardTensor. Anything else stays as it is."""
+    if isinstance(tensor, DTensor):
+        return from_dtensor(tensor)
+    return kind.adopt(tensor) if (kind := foreign.kind_of(tensor)) else tensor
+
+
 def gradient_placements(dtensor: DTensor) -> tuple[Placement, ...]:
     return tuple(Replicate() if placement.is_partial() else placement for placement in dtensor.placements)
 
 
 def on_mesh(tensor: torch.Tensor, mesh: MeshInfo) -> ShardTensorBase:
     """Any kind of tensor as a ShardTensor on this mesh."""
-    if isinstance(tensor, DTensor):
-        tensor = from_dtensor(tensor)
+    tensor = adopted(tensor)
     if isinstance(tensor, ShardTensorBase):
         present = tensor._value.peek()
         if present.mesh is mesh:
@@ -223,8 +230,7 @@ def on_mesh(tensor: torch.Tensor, mesh: MeshInfo) -> ShardTensorBase:
 
 def redistributed(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> Any:
     """The same values under `layout`, from any mesh; the tensor itself if it has that already."""
-    if isinstance(tensor, DTensor):
-        tensor = from_dtensor(tensor)
+    tensor = adopted(tensor)
     if isinstance(tensor, ShardTensorBase) and tensor._value.spec.mesh is not mesh and not tensor._value.peek().loose:
         tensor = _CrossMesh.apply(tensor, layout.complete, mesh)
     tensor = on_mesh(tensor, mesh)
@@ -234,8 +240,7 @@ def redistributed(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> Any:
 
 def to_plain(tensor: torch.Tensor, grad_layout: Layout | None = None) -> torch.Tensor:
     """The whole tensor, in memory of its own unless it was plain or loose."""
-    if isinstance(tensor, DTensor):
-        tensor = from_dtensor(tensor)
+    tensor = adopted(tensor)
     if not isinstance(tensor, ShardTensorBase):
         return tensor
     if tensor._value.peek().loose:
@@ -282,4 +287,6 @@ def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
             if isinstance(grad, ShardTensorBase)
             else grad
         )
+    if kind := foreign.kind_of(tensor):
+        return kind.for_gradient_of(tensor)(grad) if isinstance(grad, ShardTensorBase) else grad
     return plain_gradient(grad)

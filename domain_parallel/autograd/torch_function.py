@@ -15,17 +15,28 @@ from ..comm.mesh import mesh_info, several_meshes
 from ..dispatch import saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..dispatch.registry import Args, Kwargs
-from ..errors import LayoutError
+from ..errors import LayoutError, needs_memory
+from ..tensor import foreign
 from ..tensor.base import ShardTensorBase, mesh_of_op
 from ..tensor.placements import lifted
-from .engine import EXPOSED, TAKES_DTENSORS
-from .functions import conformed, from_dtensor, gradient_placements, on_mesh, redistributed, to_dtensor, to_plain
+from .engine import EXPOSED, TAKES_DTENSORS, TAKES_FOREIGN
+from .functions import (
+    adopted,
+    conformed,
+    from_dtensor,
+    gradient_placements,
+    on_mesh,
+    redistributed,
+    to_dtensor,
+    to_plain,
+)
 from .grad_reducer import plain_operand
 
 Handler = private.Function
 
 # Functions that must be caught before torch decomposes them. Their operands are prepared already.
 OVERRIDES: dict[private.Function, Handler] = {}
+NAMED_OVERRIDES: dict[str, Handler] = {}  # by the name of an op that may not exist yet; these take the op first
 
 _tensor: Any = torch.Tensor
 _AS_THEY_ARE = {torch.autograd.backward, torch.autograd.grad, _tensor.backward, _tensor.grad.__set__}
@@ -132,6 +143,26 @@ def _call_on_lists(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     return tuple(results)
 
 
+def _call_adopting(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
+    """Run a function with ours in the places of another package's split tensors. They share their memory."""
+    tensors, twins = list(_tensors((*args, *kwargs.values()))), {}
+    written = list(filter(foreign.kind_of, _tensors([args[0] if _writes_first(func) else kwargs.get("out")])))
+    is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    for tensor in tensors:
+        if (kind := foreign.kind_of(tensor)) and id(tensor) not in twins:
+            twins[id(tensor)] = kind.adopt(tensor)
+            if not torch.is_grad_enabled() and (node := private.node_of(tensor)):  # as for a DTensor in `_prepared`
+                node.metadata[TAKES_FOREIGN] = kind.for_gradient_of(tensor)
+    for tensor in written:
+        if (layout := twins[id(tensor)]._layout).partial or is_tracked:
+            raise LayoutError(
+                f"{func.__name__} cannot write into a {type(tensor).__module__}.{type(tensor).__name__} ({layout}) "
+                "that is pending or needs a gradient. Use the form that returns a new tensor, such as `x = x + y`."
+            )
+    result = call(func, *_map(lambda tensor: twins.get(id(tensor), tensor), args, kwargs))
+    return next((tensor for tensor in written if twins[id(tensor)] is result), result)
+
+
 def _on_one_mesh(func: private.Function, args: Args, kwargs: Kwargs, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs]:
     """Bring to the op's mesh the operands that no rank would have to gather for it, such as a loss."""
     tensors = list(_tensors((*args, *kwargs.values())))
@@ -161,6 +192,8 @@ def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
         given = args, kwargs
         if (_has_others(args) or (kwargs and _has_others(kwargs.values()))) and func not in _AS_THEY_ARE:
             first = args[0] if args else None
+            if foreign.KINDS and any(map(foreign.kind_of, _tensors((*args, *kwargs.values())))):
+                return _call_adopting(func, args, kwargs)
             if is_list_op(func):
                 return _call_on_lists(func, args, kwargs)
             if isinstance(first, torch.Tensor) and not isinstance(first, ShardTensorBase) and _writes_first(func):
@@ -173,11 +206,16 @@ def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
         if several_meshes() and (len(args) > 1 or kwargs or (args and type(args[0]) in (list, tuple))):
             args, kwargs = _on_one_mesh(func, args, kwargs, given)
         try:
+            if NAMED_OVERRIDES and (named := NAMED_OVERRIDES.get(str(func))):
+                return named(func, *args, **kwargs)
             return OVERRIDES.get(func, func)(*args, **kwargs)
         except RuntimeError as error:
-            if not private.is_replay_on_detached_base(error):
+            is_pointer = private.is_pointer_error(error)
+            if not (is_pointer or private.is_replay_on_detached_base(error)):
                 raise
             layouts = "; ".join(str(t._value.peek().layout) for t in _tensors(args) if isinstance(t, ShardTensorBase))
+            if is_pointer:
+                raise needs_memory(func if private.op_of(func) else func.__name__, layouts) from error
             raise LayoutError(
                 f"{func.__name__} cannot follow the gradient of a view ({layouts}) whose base has been detached in "
                 "place and then written. Use `x = x.detach()` instead of `x.detach_()`, or detach the view too."
@@ -197,8 +235,7 @@ def _grad_fn(tensor: ShardTensorBase) -> private.Node | None:
 def _register_hook(tensor: ShardTensorBase, hook: Callable[[torch.Tensor], Any]) -> Any:
     @functools.wraps(hook)
     def adopting(grad: torch.Tensor) -> Any:
-        result = hook(grad)
-        return from_dtensor(result) if isinstance(result, DTensor) else result
+        return adopted(hook(grad))
 
     return tensor.register_hook(adopting)
 

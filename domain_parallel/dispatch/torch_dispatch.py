@@ -15,6 +15,7 @@ from .._torch import private
 from ..comm.mesh import MeshInfo
 from ..errors import LayoutError
 from ..layout.hints import NO_HINTS, Hints
+from ..tensor import foreign
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap
 from ..tensor.spec import Spec, with_hints
 from ..tensor.storage import ShardStorage
@@ -97,6 +98,10 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
             key.append(value.spec)
             tracked = tracked or tensor.requires_grad
         if len(values) < len(tensors):
+            if foreign.KINDS and any(kinds := [foreign.kind_of(tensor) for tensor in tensors]):
+                with torch.no_grad():
+                    twins = [kind.adopt(t) if kind else t for kind, t in zip(kinds, tensors, strict=True)]
+                return dispatch(op, *substitute(args, kwargs, iter(twins)))
             values, mesh = _values(op, tensors)
             key[3:] = isinstance(tensors[0], ShardTensorBase), *(value.spec for value in values)
             tracked = any(tensor.requires_grad for tensor in tensors)

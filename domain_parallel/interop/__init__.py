@@ -13,7 +13,9 @@ from .._torch import patches
 
 # The other package's module that defines what we adapt, and our module, which is imported right after it.
 MODULES: dict[str, str] = {
-    # such as "package.kernels": ".package"
+    "physicsnemo.domain_parallel.shard_tensor": ".physicsnemo_tensors",
+    "physicsnemo.nn.functional": ".physicsnemo_kernels",
+    "torch_scatter": ".torch_scatter",
 }
 
 

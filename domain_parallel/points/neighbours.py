@@ -11,13 +11,10 @@ import numpy as np
 import torch
 
 from .._torch import private
-from ..comm.collectives import all_gather
-from ..layout.cut import Layout, Split, along, bounds_of
+from ..layout.cut import Layout
 from ..layout.hints import Hints
-from ..layout.indexing import covering
-from ..layout.recut import to_intervals
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap_piece
-from .clouds import cloud
+from .clouds import as_pairs, cloud, search_layouts
 from .search import Search
 from .tree import NOBODY, Array
 
@@ -126,13 +123,7 @@ class _Clouds:
         with private.below_autograd():
             values = [value_of(tensor, self.mesh) for tensor in (self.points, self.queries)]
             hints = Hints.merged(value.spec.hints for value in values)
-            held, asking = (to_intervals(value.spec.layout.complete, [0, 1]) for value in values)
-            asking = asking.with_splits(split for split in asking.splits if split.dim != 2)
-            if held.shape[0] > 1:
-                asking = asking.refined_by(held.splits_on(0))
-            self.asking = covering(asking, held.split_axes, [1], hints)
-            self.held = held.whole.with_splits(self.asking.splits_on(0)).refined_by(held.splits_on(1))
-            self.held = covering(self.held, held.split_axes, [1], hints, sole=False)
+            self.held, self.asking = search_layouts(values[0].spec.layout, values[1].spec.layout, hints)
             self._pieces = [values[0].read(self.held).detach(), values[1].read(self.asking).detach()]
 
     def unbatched(self, tensor: Tensor) -> Tensor:
@@ -189,18 +180,5 @@ class _Clouds:
         pairs, far = found[1] if len(found) == 2 else (torch.cat(parts, -1) for parts in zip(*found))
         if self.mesh is None:
             return pairs.to(self.device), far.to(self.device)
-        self.mesh.require_member("radius_search without max_points")
-        splits = sorted(self.asking.splits, key=lambda split: split.dim or 0)
-        axes = tuple(axis for split in splits for axis in split.axes)
-        table = all_gather(self.mesh, counts.to(self.device), axes)
-        bounds = bounds_of(table.sum(1).tolist())
-        layouts = [self.mesh.whole(shape) for shape in ((len(pairs), bounds[-1]), (bounds[-1],))]
-        layouts = [to.with_splits([Split(axes, len(to.shape) - 1, bounds)] if axes else []) for to in layouts]
-        results = self._result(pairs, layouts[0]), self._result(far, layouts[1])
-        if len(counts) == 1 or not axes or not bounds[-1]:
-            return results
-        # The ranks' pairs follow each other rank by rank, and are wanted sample by sample.
-        ends = table.T.flatten().cumsum(0).view(len(counts), -1)
-        ends = ends[:, list(along(self.mesh.shape, axes, self.me)).index(self.me)].cpu()
-        places = self._result((ends - counts.cumsum(0)).repeat_interleave(counts) + torch.arange(len(far)), layouts[1])
-        return results[0].index_copy(1, places, results[0]), results[1].index_copy(0, places, results[1])
+        pairs, far = as_pairs(self.mesh, self.asking, counts, [(pairs, 1), (far, 0)])
+        return pairs, far

@@ -32,6 +32,7 @@ def wrap(value: ShardStorage) -> ShardTensorBase:
     tensor: Any = private.make_wrapper(
         ShardTensorBase._public, shape, strides, offset, None, dtype, torch.strided, device
     )
+    private.forbid_pointer(tensor)
     if conj or neg:
         private.set_lazy_bits(tensor, conj, neg)
     tensor._value = value

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from .._torch import private
 from ..api.sharding import mesh_axes, shard
@@ -98,7 +97,7 @@ class Inputs:
         sizes: Any,
     ) -> None:
         leaves, self._tree = private.pytree.tree_flatten((list(args), dict(kwargs or {})))
-        leaves = [functions.from_dtensor(leaf) if isinstance(leaf, DTensor) else leaf for leaf in leaves]
+        leaves = [functions.adopted(leaf) for leaf in leaves]
         self.tensors: list[Tensor] = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if not any(tensor.ndim for tensor in self.tensors):

@@ -82,10 +82,9 @@ def test_a_factorys_tensor_stays_deferred_on_its_way_to_the_device():
 @on_ranks
 def test_no_pointer_comes_with_the_shape_of_the_whole():
     x = cut_up(torch.randn(13, 4), (0,), "uneven")
-    for export in (lambda: x.__cuda_array_interface__, x.__dlpack__, lambda: torch.from_dlpack(x)):
+    for export in (lambda: x.__cuda_array_interface__, x.__dlpack__, lambda: torch.from_dlpack(x), x.data_ptr):
         with pytest.raises(dp.LayoutError, match="to_local"):
             export()
-    assert x.data_ptr() == x.to_local().data_ptr()
 
 
 @on_ranks

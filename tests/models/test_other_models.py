@@ -1,69 +1,13 @@
 """Other people's models, unmodified. They need the `physicsnemo` and `test-models` extras."""
 
-import importlib
+import dataclasses
 import importlib.util
 
 import pytest
 import torch
-from harness import Input, check
+from harness import check
 from jobs import losses, train
-
-IMAGE = Input((2, 3, 32, 24), (2, 3))
-SMALL = {"in_channels": 3, "out_channels": 2}
-
-# name: the class or factory, its arguments, and the inputs
-MODELS = {
-    "physicsnemo FNO": (
-        "physicsnemo.models.fno.FNO",
-        {**SMALL, "latent_channels": 6, "num_fno_layers": 2, "num_fno_modes": 4, "padding": 3},
-        [IMAGE],
-    ),
-    "physicsnemo FNO 3-D": (
-        "physicsnemo.models.fno.FNO",
-        {**SMALL, "dimension": 3, "latent_channels": 4, "num_fno_layers": 1, "num_fno_modes": 3, "padding": 2},
-        [Input((1, 3, 13, 10, 8), (2, 4))],
-    ),
-    "physicsnemo AFNO": (
-        "physicsnemo.models.afno.AFNO",
-        {**SMALL, "inp_shape": [32, 24], "patch_size": [2, 2], "embed_dim": 8, "depth": 2, "num_blocks": 2},
-        [IMAGE],
-    ),
-    "physicsnemo DiT": (
-        "physicsnemo.models.dit.DiT",
-        {**SMALL, "input_size": (32, 24), "patch_size": (4, 4), "hidden_size": 16, "depth": 2, "num_heads": 2},
-        [IMAGE, Input((2,))],
-    ),
-    "physicsnemo UNet": (
-        "physicsnemo.models.unet.UNet",
-        {**SMALL, "model_depth": 2, "feature_map_channels": [4, 4, 8, 8]},
-        [Input((1, 3, 20, 12, 8), (2, 3))],
-    ),
-    "physicsnemo SongUNet": (
-        "physicsnemo.models.diffusion_unets.SongUNet",
-        {**SMALL, "img_resolution": 32, "model_channels": 16, "channel_mult": [1, 2], "num_blocks": 1, "dropout": 0},
-        [Input((2, 3, 32, 32), (2, 3)), Input((2,))],
-    ),
-    "physicsnemo Transolver": (
-        "physicsnemo.models.transolver.Transolver",
-        {"functional_dim": 2, "out_dim": 1, "embedding_dim": 3, "n_layers": 2, "n_hidden": 16, "use_te": False},
-        [Input((2, 51, 2), (1, 0)), Input((2, 51, 3), (1, 0))],
-    ),
-    "neuraloperator FNO": (
-        "neuralop.models.FNO",
-        {**SMALL, "n_modes": (6, 6), "hidden_channels": 6, "n_layers": 2, "domain_padding": 0.1},
-        [IMAGE],
-    ),
-    "timm ResNet": (
-        "timm.create_model",
-        {"model_name": "resnet10t", "num_classes": 5},
-        [Input((2, 3, 96, 80), (2, 3))],
-    ),
-    "timm ViT": (
-        "timm.models.VisionTransformer",
-        {"img_size": (32, 24), "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2, "num_classes": 5},
-        [IMAGE],
-    ),
-}
+from tested_models import MODELS
 
 
 def require(package):
@@ -72,14 +16,12 @@ def require(package):
 
 
 def run_model(name, cut):
-    target, options, inputs = MODELS[name]
-    module, _, attribute = target.rpartition(".")
-    model = getattr(importlib.import_module(module), attribute)(**options)
+    model, inputs = MODELS[name].build(1)
     with torch.no_grad():  # layers that start at zero would hide the gradients behind them
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
-    if "FNO" in name or "Song" in name or "DiT" in name:  # these make float32 tensors whatever their weights are
-        check(model, [Input(spec.shape, spec.dims, dtype=torch.float32) for spec in inputs], cut, relative=2e-3)
+    if MODELS[name].float32:
+        check(model, [dataclasses.replace(spec, dtype=torch.float32) for spec in inputs], cut, relative=2e-3)
     else:
         check(model, inputs, cut)
 
@@ -87,7 +29,8 @@ def run_model(name, cut):
 @pytest.mark.parametrize("cut", ["thin", "grid"])
 @pytest.mark.parametrize("name", MODELS)
 def test_runs_split(ranks, name, cut):
-    require(MODELS[name][0].partition(".")[0])
+    for package in MODELS[name].packages:
+        require(package)
     ranks.run(run_model, name, cut)
 
 
