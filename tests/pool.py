@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from domain_parallel import errors
+from domain_parallel.autograd import agreement
 from domain_parallel.comm import transport
 from domain_parallel.comm.mesh import known_meshes
 from domain_parallel.dispatch import saved_specs
@@ -26,6 +27,7 @@ def _reset():
     """Forget what earlier jobs have left in the process, so that tests pass in any order."""
     torch.manual_seed(0)
     errors._warned.clear()
+    agreement.forget()
     saved_specs.state.ranks = frozenset()
     for mesh in known_meshes():
         mesh.latest_cuts.clear()

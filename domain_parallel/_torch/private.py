@@ -55,6 +55,10 @@ class RecordingMode(TorchDispatchMode):
         """Hear that what is running is right only while `holds` finds the indices unchanged, and has this `effect`."""
         raise NotImplementedError
 
+    def repeat(self, effect: Callable[[], None]) -> None:
+        """Hear of a function that each replay must call at this place."""
+        raise NotImplementedError
+
 
 def recording() -> RecordingMode | None:
     modes = _get_current_dispatch_mode_stack() if has_dispatch_mode() else ()
@@ -235,6 +239,13 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 def has_memory(tensor: torch.Tensor) -> bool:
     """Autograd's efficient zeros have none."""
     return not tensor._is_zerotensor()
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether a strided tensor has elements in memory. FSDP2 frees the storage of weights that live on."""
+    if not tensor.numel() or tensor.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    return has_memory(tensor) and torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -491,6 +502,15 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 
 
 # Compiling
+
+
+def inside_compiled() -> bool:
+    """Whether a compiled function is running, also where a break in its graph has left this code to Python."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def is_capturing_graph() -> bool:
+    return torch.version.cuda is not None and torch.cuda.is_current_stream_capturing()
 
 
 def stands_for_float(placeholder: torch.fx.Node) -> bool:

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._torch import private
-from ..autograd import functions
+from ..autograd import agreement, functions
 from ..autograd.factories import Factories, tensors_in
 from ..autograd.grad_reducer import Replicas, reduction_of, reductions
 from ..comm import collectives
@@ -100,6 +100,8 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
         if vars(module)[MARK].is_new_copy:
             vars(module)[MARK].is_new_copy = False
             _keep_equal(module, mesh)
+    if mesh is not None and not any(_modes):
+        agreement.before_forward(mesh, tensors_in((args, kwargs)))
     _modes.append(Factories(mesh).__enter__() if mesh and len(mesh.ranks) > 1 and not mesh.outside else None)
     return args, kwargs
 
@@ -231,6 +233,7 @@ def _split(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
     new = functions.redistributed(tensor.detach(), layout, mesh)
     new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
     new.grad = tensor.grad
+    (new._value.root or new._value).is_weight = True
     vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
     reductions.pop(tensor, None)
     torch.utils.swap_tensors(tensor, new)
@@ -305,4 +308,5 @@ def parallelize(
     pieces = _initialise(empty, info, layouts, sharding.layouts(module) if sharding else {}) if empty else {}
     private.hide_from_ddp(module, [name for name, t in _state(module).items() if isinstance(t, ShardTensorBase)])
     _prepare(info, sharding, module, pieces)
+    agreement.restart(module, info)
     return module

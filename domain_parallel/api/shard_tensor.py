@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .._torch import patches, private
-from ..autograd import engine, functions, torch_function
+from ..autograd import agreement, engine, functions, torch_function
 from ..comm import transport
 from ..comm.mesh import mesh_info
 from ..dispatch import saved_specs
@@ -45,6 +45,8 @@ class ShardTensor(ShardTensorBase):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if agreement.state.watches_ops:
+            return agreement.watched(dispatch, func, args, kwargs or {})
         return dispatch(func, args, kwargs or {})
 
     @staticmethod

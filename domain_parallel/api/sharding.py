@@ -12,7 +12,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Placement
 
-from ..autograd import functions
+from ..autograd import agreement, functions
 from ..comm import collectives, transport
 from ..comm.backends import backends, connecting_on_demand
 from ..comm.mesh import DATA_AXIS, MeshInfo, mesh_info, world_size
@@ -105,7 +105,10 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
         transport.current.handed(info, layout.whole, tensor)
     info.note_cuts(layout)
     result = functions.redistributed(tensor, layout, info)
-    return result if result.device == info.device else result.to(info.device)
+    result = result if result.device == info.device else result.to(info.device)
+    if not isinstance(tensor, ShardTensor | DTensor):
+        agreement.note_sharded(tensor, result)
+    return result
 
 
 def scatter_tensor(

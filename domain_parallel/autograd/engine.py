@@ -24,6 +24,7 @@ from ..dispatch import saved_specs
 from ..tensor import foreign
 from ..tensor.base import ShardTensorBase
 from ..tensor.partial import reduce_partials
+from . import agreement
 from .factories import BackwardZeros, Factories
 from .functions import adopted, conformed, plain_gradient, to_dtensor
 from .grad_reducer import GradReducer, reduce_hook
@@ -175,6 +176,8 @@ def run_backward(
     reducer = GradReducer(mesh, is_collective, may_wait=not (create_graph or inputs))
     crossings = [node.ranks for node in nodes if hasattr(node, "ranks") and _is_our_node(node)]
     saved_specs.state.ranks = frozenset().union(*crossings, saved_specs.state.ranks if reducer.outer else ())
+    if is_collective or any(isinstance(root, ShardTensorBase) and not root._value.spec.loose for root in roots):
+        agreement.before_backward(mesh, nodes)
     _share_losses(roots, nodes, mesh)
     if accumulates := kwargs.get("accumulate_grad"):
         reducer.expect(leaf for leaf in map(private.leaf_of, nodes) if leaf is not None)

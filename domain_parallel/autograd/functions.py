@@ -61,6 +61,11 @@ class _FromLocal(torch.autograd.Function):
         return None if ctx.mesh.outside else piece.reshape(ctx.shape), None, None, None
 
 
+def joins_pieces(node: private.Node) -> bool:
+    """Whether the node made a ShardTensor of tensors that are each rank's own."""
+    return isinstance(node, _FromLocal._backward_cls) and not node.plain  # type: ignore[attr-defined]
+
+
 def _shared_piece(tensor: ShardTensorBase) -> torch.Tensor:
     with private.below_autograd():
         piece = tensor._value.expose()

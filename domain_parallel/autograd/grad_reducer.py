@@ -39,6 +39,7 @@ class Reduction:
     fsdp_mesh: MeshInfo | None = None  # FSDP2 will average it over this mesh
     equal_over: MeshInfo | None = None  # it lies on GPUs, whose ranks must keep equal copies of it
     replicas: Replicas | None = None  # as the latest forward pass found them
+    synchronised: tuple[str, frozenset[int]] | None = None  # its name, and the ranks that were given the same values
 
 
 reductions = WeakIdKeyDictionary()  # by parameter

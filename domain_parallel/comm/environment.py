@@ -10,6 +10,7 @@ from datetime import timedelta
 
 TIMEOUT_VARIABLE = "DOMAIN_PARALLEL_TIMEOUT"
 DEVICE_VARIABLE = "DOMAIN_PARALLEL_DEVICE"
+COMPARE_VARIABLE = "DOMAIN_PARALLEL_COMPARE"
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and an interactive shell from here on
 FIRST_PORT, PORTS = 20000, 10000  # below the range from which Linux takes ports for outgoing connections
@@ -31,6 +32,11 @@ def asked_device_type() -> str | None:
     if (text := os.environ.get(DEVICE_VARIABLE) or None) not in (None, "cpu", "cuda"):
         raise ValueError(f"{DEVICE_VARIABLE} must be cpu or cuda, but is {text!r}.")
     return text
+
+
+def compares_ranks() -> bool:
+    """Whether the first steps compare what the ranks should hold alike."""
+    return os.environ.get(COMPARE_VARIABLE, "").strip().lower() not in ("0", "false", "no", "off")
 
 
 def is_launched() -> bool:

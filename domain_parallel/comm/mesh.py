@@ -85,6 +85,20 @@ class MeshInfo:
         return places
 
     @functools.cached_property
+    def replica(self) -> int:
+        """Which data-parallel replica a slice such as `mesh["domain"]` is. Other meshes have the number 0.
+
+        Replicas lie along the axis named "data" or, around axes named "domain...", along all others, such as "ddp".
+        """
+        root, own = private.root_of(self.device_mesh), self.device_mesh.mesh_dim_names or ()
+        number, is_domain = 0, all(name.startswith("domain") for name in own)
+        for name, size, index in zip(root.mesh_dim_names or (), root.shape, root.get_coordinate() or ()):
+            is_replicas = name == DATA_AXIS or (is_domain and not name.startswith("domain"))
+            if is_replicas and name not in own and len(self.ranks) < root.size():
+                number = number * size + index
+        return number
+
+    @functools.cached_property
     def reach(self) -> frozenset[int]:
         return frozenset(self.places)
 

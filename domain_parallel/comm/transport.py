@@ -188,6 +188,14 @@ def using(transport: Transport) -> Iterator[None]:
         current = before
 
 
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    """Send past all hooks, for messages that are no part of a step: they are neither counted nor recorded."""
+    carrier = current
+    while isinstance(carrier, CommHook):
+        carrier = carrier.inner
+    return using(carrier)
+
+
 @dataclass(eq=False)
 class Traffic(CommHook):
     bytes: int = 0

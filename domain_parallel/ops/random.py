@@ -14,10 +14,10 @@ from ..devices import block_size
 from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Runs
-from ..tensor.base import spec, wrap_piece
+from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
 from .common import aten
-from .random_bits import as_unit, draw_key, random_bits, with_chance
+from .random_bits import as_unit, draw_key, for_replica, random_bits, with_chance
 
 BLOCK_ON_CPU = 1 << 16  # elements hashed at once, to stay in cache
 
@@ -43,10 +43,25 @@ def _counters(of: Spec) -> tuple[torch.Tensor, torch.Tensor]:
     return rows[:, None] * width, indices(last, of.form.device)
 
 
+def _is_weight(tensor: torch.Tensor) -> bool:
+    """Data-parallel replicas draw alike for a split weight, or their copies of it would part."""
+    assert isinstance(tensor, ShardTensorBase)
+    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor._value.root or tensor._value, "is_weight", False)
+
+
+def _empty_like(x: torch.Tensor, **options: object) -> torch.Tensor:
+    result = aten.empty_like(x, **options)
+    if _is_weight(x):
+        result._value.is_weight = True
+    return result
+
+
 def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Generator, shaper: Shaper) -> torch.Tensor:
     """A tensor that is cut as `like` is, whose values `shaper` makes of random bits."""
     of = spec(like)
     key, device = draw_key(of.form.device, generator), of.form.device
+    if of.mesh.replica and not _is_weight(like):
+        key = for_replica(key, of.mesh.replica)
     if of.idle:
         return wrap_piece(torch.empty(of.local_shape, dtype=dtype, device=device), of.layout.complete, of.mesh)
     rows, columns = _counters(of)
@@ -127,7 +142,7 @@ def like(call: Call, x: Spec, **options: object) -> OpPlan | None:
         return None
 
     def run(x: torch.Tensor, generator: Generator = None, **options: object) -> torch.Tensor:
-        result = aten.empty_like(x, **options)
+        result = _empty_like(x, **options)
         parts = torch.view_as_real(result) if result.is_complex() else result
         if call.op.overloadpacket is aten.randn_like:
             _normal(parts, std=math.sqrt(0.5) if result.is_complex() else 1, generator=generator)

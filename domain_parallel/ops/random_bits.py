@@ -75,6 +75,11 @@ def _mixed(word: int) -> int:
     return word ^ word >> 31
 
 
+def for_replica(key: Key, replica: int) -> Key:
+    """The key of a data-parallel replica's own draws. The first replica draws what one process would."""
+    return key ^ (_mixed(replica) >> 2) if replica else key
+
+
 @functools.cache
 def _traced_draw() -> private.Op:
     """An op that draws a key when a compiled graph runs."""

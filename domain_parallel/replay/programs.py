@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._torch import private
 from ..api import parallel
+from ..autograd import agreement
 from ..autograd.factories import Factories
 from ..autograd.first_order import without_derivative
 from ..autograd.functions import plain_gradient, redistributed
@@ -126,6 +127,7 @@ class Captured:
     def __call__(self, *args: Any) -> Any:
         with private.no_subclass_torch_function():
             args = tuple(np.float64(arg.item()) if is_float else arg for arg, is_float in zip(args, self.floats))
+            agreement.note_read(args)
             found = [settled(arg) for arg in args if isinstance(arg, Tensor)]
             tensors, slots = [tensor for tensor, _ in found], [slot for _, slot in found]
             meshes = list(dict.fromkeys(slot.spec.mesh for slot in slots if slot.spec))

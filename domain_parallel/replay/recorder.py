@@ -67,6 +67,9 @@ class Recorder(private.RecordingMode, transport.CommHook):
             self.refuse("what it sends depends on an index that it computes. Compute the index outside")
         self.indices |= {id(memory): memory for memory in memories}
         self.assumptions.append(holds)
+        self.repeat(effect)
+
+    def repeat(self, effect: Callable[[], None]) -> None:
         self.script.add(self.script.call(effect))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,6 +12,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -46,9 +47,12 @@ class ShardStorage:
         *("spec", "piece", "version", "root", "shared", "last_scattered"),
         *("lazy", "memo", "keeps_layout", "borrowed", "escaped", "count_when_used", "reshaped", "patterns"),  # of roots
         *("parent", "view", "mirror", "stamp"),  # of views
+        *("origin", "is_weight"),  # of some roots
     )
 
     patterns: object  # of a root that has served as an index: see `dispatch.index_cache`
+    origin: tuple[int, Any]  # of what `shard` has made: its version then, and a fingerprint. See `autograd.agreement`.
+    is_weight: bool  # of what `parallelize` has split, which data-parallel replicas share
     parent: ShardStorage
     view: View
     mirror: torch.Tensor | None  # the copy of the parent that the piece is an alias of, if a copy was needed

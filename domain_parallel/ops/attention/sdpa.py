@@ -21,7 +21,7 @@ from ...layout.ring_schedule import HEADS, TOKENS, WIDTH
 from ...tensor.base import ShardTensorBase, mesh_of_op, value_of
 from ...tensor.spec import Spec, TensorMeta, copy_form
 from ..common import accumulating, aten, unexpanded
-from ..random_bits import draw_key
+from ..random_bits import draw_key, for_replica
 from .kernels import (
     ALIGNMENT,
     CUDNN,
@@ -178,13 +178,18 @@ def scaled_dot_product_attention(
         return unfused()
     has_wider_mask = mask is not None and mask.dtype not in (torch.bool, q.dtype) and mask.itemsize > q.itemsize
     if dropout_p or learns_mask or (not is_cpu(q.device) and (has_wider_mask or not has_fused_kernels(q))):
-        kernel = Scores(dropout_p, draw_key(q.device) if dropout_p else 0, learns_mask)
+        key = for_replica(draw_key(q.device), _replica_of(q, k, v, mask)) if dropout_p else 0
+        kernel = Scores(dropout_p, key, learns_mask)
     out = _attend(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
     out = out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
     if saves_copies:  # like torch's result, neither this nor the detached one is a view for autograd
         return out.clone(memory_format=torch.contiguous_format)
     return out if tracked or not private.is_view(out) else out.detach()
+
+
+def _replica_of(*operands: Tensor | None) -> int:
+    return max((t._value.spec.mesh.replica for t in operands if isinstance(t, ShardTensorBase)), default=0)
 
 
 def _in_place(call: Call, operands: list[Spec], causal: bool, scale: float | None) -> SplitAttention:

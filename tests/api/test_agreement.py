@@ -1,0 +1,244 @@
+"""Ranks that differ by mistake get an error that names the cause, correct programs none; replicas draw apart."""
+
+import contextlib
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import cut_up, mesh_of, whole
+from pool import on_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+
+import domain_parallel as dp
+from domain_parallel.autograd import agreement
+from domain_parallel.comm import traffic
+
+SIZES = (4, 0, 1, 4)
+
+
+class Conditioned(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.conv, self.embed, self.dropout = nn.Conv2d(2, 2, 3, padding=1), nn.Linear(1, 7), dropout
+
+    def forward(self, x, t):
+        return F.dropout(self.conv(x), 0.2) * F.dropout(self.embed(t), self.dropout)
+
+
+def own(*shape):
+    """Values that only the last rank has otherwise, and by little."""
+    generator = torch.Generator("cpu").manual_seed(int(dist.get_rank() == 3))
+    return (280 + torch.randn(shape, generator=generator, device="cpu")).to(mesh_of(4).device_type)
+
+
+def field():
+    return torch.linspace(-1, 1, 252).view(2, 2, 9, 7)
+
+
+def cut(tensor):
+    return dp.shard(tensor, mesh_of(4), 2, SIZES)
+
+
+def train(model, x=lambda: cut(field()), y=lambda: cut(field()), t=lambda: torch.ones(1), steps=2, wrap=lambda f: f):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    passes = wrap(lambda x, y, t: F.l1_loss(model(x, t), y).backward())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        passes(x(), y(), t())
+        optimizer.step()
+
+
+MISTAKES = {
+    "input": ({"x": lambda: cut(own(2, 2, 9, 7))}, "given to shard.*rank 3: checksum.*different samples"),
+    "prepared input": ({"x": lambda: (cut(own(2, 3, 9, 7))[:, 1:].clone() - 280) / 2}, "different samples"),
+    "input scaled in place": ({"x": lambda: cut(own(2, 2, 9, 7)).sub_(280)}, "different samples"),
+    "target": ({"y": lambda: cut(own(2, 2, 9, 7))}, "given to shard.*different samples"),
+    "shape": ({"x": lambda: cut(torch.ones(1 + dist.get_rank() % 2, 2, 9, 7))}, r"ranks 1, 3: \(2, 2, 9, 7\)"),
+    "plain input": ({"t": lambda: own(1) - 280}, "plain operand.*self.embed.*different samples"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+@on_ranks
+def test_different_samples_are_found_in_the_first_step(name):
+    options, message = MISTAKES[name]
+    with pytest.raises(dp.DivergenceError, match=f"(?s){message}"):
+        train(dp.parallelize(Conditioned(), mesh_of(4)), steps=1, **options)
+
+
+@pytest.mark.parametrize("way", ["not parallelized", "compiled", "checkpointed", "captured", "sharded"])
+@on_ranks
+def test_different_samples_are_found_however_the_model_runs(way):
+    model, options = Conditioned().to(mesh_of(4).device_type), {}
+    if way != "not parallelized":
+        dp.parallelize(model, mesh_of(4), shard_parameters=way == "sharded")
+    if way == "compiled":
+        model = torch.compile(model, backend="eager")
+    if way in ("checkpointed", "captured"):
+        options["wrap"] = dp.capture if way == "captured" else lambda f: f
+        model.forward = lambda *args, run=model.forward: checkpoint(run, *args, use_reentrant=False)
+    with pytest.raises(dp.DivergenceError, match="different samples"):
+        train(model, x=lambda: cut(own(2, 2, 9, 7)), steps=1, **options)
+
+
+@on_ranks
+def test_different_seeds_are_found_where_a_plain_draw_meets_the_domain():
+    model = dp.parallelize(Conditioned(dropout=0.5), mesh_of(4))
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(dp.DivergenceError, match="(?s)plain operand.*likely cause is different seeds"), torch.no_grad():
+        for _ in range(2):
+            model(cut(field()), torch.ones(1))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("replaying", [(), (0, 3), (0, 1, 2, 3)])
+@on_ranks
+def test_weights_that_drift_later_are_found_whichever_ranks_replay(replaying):
+    model, steps = dp.parallelize(Conditioned(), mesh_of(4)), []
+
+    def x():
+        steps.append(None)
+        if len(steps) == 6 and dist.get_rank() == 3:
+            model.embed.bias.data[2] += 0.01
+        return cut(field())
+
+    with pytest.raises(dp.DivergenceError, match="(?s)the weight embed.bias.*drifted"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "capture runs")
+        train(model, x, steps=9, wrap=dp.capture if dist.get_rank() in replaying else lambda f: f)
+    assert len(steps) == 8
+
+
+def with_lone_work(model):
+    if dist.get_rank() == 0:
+        next(iter(torch.utils.data.DataLoader([1, 2])))
+        cut(own(2, 2, 9, 7) * 2).to_local()
+        torch.autograd.grad(model(field(), torch.ones(1)).sum(), model.conv.weight)
+    return cut(field())
+
+
+def with_gaps():
+    values = field().masked_fill(field() > 0.5, torch.nan).masked_fill(field() < -0.5, -torch.inf)
+    return cut(values).nan_to_num(0, 0, 0)
+
+
+CORRECT = {
+    "rounding": lambda model: cut(field() * (1 + 1e-6 * dist.get_rank()) + 1e-7 * own(2, 2, 9, 7).frac()),
+    "gaps": lambda model: with_gaps(),
+    "lone work": with_lone_work,
+    "never read": lambda model: torch.randn_like(cut(own(2, 2, 9, 7))) + cut(own(2, 2, 9, 7)).copy_(field()),
+    "own pieces": lambda model: dp.ShardTensor.from_local(own(2, 2, SIZES[dist.get_rank()], 7), mesh_of(4), [Shard(2)]),
+}
+
+
+@pytest.mark.parametrize("name", CORRECT)
+@on_ranks
+def test_correct_programs_train_on(name):
+    model = dp.parallelize(Conditioned(), mesh_of(4))
+    train(model, lambda: CORRECT[name](model), steps=4)
+    dist.all_gather_object(weights := [None] * 4, model.conv.weight.detach().cpu())
+    assert all(torch.equal(weight, weights[0]) for weight in weights)
+
+
+@on_ranks
+def test_a_weight_may_be_each_ranks_own_piece():
+    class Local(nn.Linear):
+        def forward(self, x):
+            return x * dp.ShardTensor.from_local(self.bias.tanh(), mesh_of(4), [Shard(0)])
+
+    model = dp.parallelize(Local(1, 2), mesh_of(4))
+    model.bias.data.fill_(dist.get_rank())
+    model(dp.shard(torch.ones(8), mesh_of(4), 0)).sum().backward()
+    torch.testing.assert_close(model.bias.grad, 1 - model.bias.tanh().square())
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_one_rank_may_break_a_compiled_graph():
+    class Talks(Conditioned):
+        def forward(self, x, t):
+            if self.talks:
+                torch._dynamo.graph_break()
+            return self.conv(x)
+
+    model = dp.parallelize(Talks(), mesh_of(4))
+    model.talks = dist.get_rank() == 0
+    train(torch.compile(model, backend="eager"))
+    assert [watch.passes for watch in agreement._watches.values()] == [{"backward": 2}]
+
+
+@on_ranks
+def test_the_check_can_be_turned_off():
+    with mock.patch.dict(os.environ, DOMAIN_PARALLEL_COMPARE="0"):
+        train(model := dp.parallelize(Conditioned(), mesh_of(4)), x=lambda: cut(own(2, 2, 9, 7)))
+    assert model.conv.weight.grad.isfinite().all()
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_the_check_dies_out_and_is_no_part_of_a_steps_traffic():
+    model, sent, compared = dp.parallelize(Conditioned(), mesh_of(4)), [], []
+    for step in range(1, 12):
+        with traffic() as meter, mock.patch.object(agreement, "compare", wraps=agreement.compare) as compare:
+            train(model, steps=1)
+        sent.append((meter.messages, meter.bytes))
+        compared += [step] * compare.call_count
+    assert compared == [1, 1, 2, 2, 4, 4, 8, 8] and len(set(sent)) == 1 and not agreement.state.watches_ops
+
+
+@on_ranks
+def test_replicas_may_have_their_own_samples_and_numbers_of_calls():
+    mesh = mesh_of(2, 2)
+    model, replica = dp.parallelize(Conditioned(), mesh), mesh.get_local_rank("data")
+
+    def x():
+        return dp.shard(field()[: 1 + replica] + replica, mesh["domain"], 2, (2, 7))
+
+    with torch.no_grad():
+        for _ in range(3 * replica):
+            model(x(), torch.ones(1))
+    train(model, x, x, lambda: torch.ones(1) + replica, steps=4)
+    with pytest.raises(dp.DivergenceError) if replica else contextlib.nullcontext():
+        dp.parallelize(model, mesh)(dp.shard(own(2, 2, 9, 7), mesh["domain"], 2), torch.ones(1))
+
+
+DRAWS = {
+    "noise": torch.randn_like,
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "fill": lambda x: x.clone().uniform_(),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+@on_ranks
+def test_replicas_draw_their_own_noise_for_any_cut(name):
+    def drawn(x, draw=DRAWS[name]):
+        torch.manual_seed(1)
+        return whole(draw(x))
+
+    domain = mesh_of(2, 2)["domain"]
+    mine = drawn(dp.shard(field(), domain, 2))
+    torch.testing.assert_close(drawn(dp.shard(field(), domain, 2, (0, 9))), mine)
+    captured, x = dp.capture(DRAWS[name]), dp.shard(field(), domain, 2)
+    for _ in range(3):
+        torch.testing.assert_close(drawn(x, captured), mine)
+    for first in (drawn(cut_up(field(), (2,), "thin")), drawn(dp.shard(field(), mesh_of(2, 2), 2))):
+        assert torch.allclose(first, mine, atol=1e-5) == (dist.get_rank() < 2)
+
+
+@on_ranks
+def test_replicas_draw_alike_for_a_split_weight_and_apart_on_any_axis():
+    domain = init_device_mesh(mesh_of(4).device_type, (2, 2), mesh_dim_names=("ddp", "domain"))["domain"]
+    model = dp.parallelize(nn.Linear(5, 7), domain, split={"weight": 0})
+    nn.init.normal_(model.weight)
+    model.weight.data.add_(torch.randn_like(model.weight.data))
+    mine = whole(model.weight).detach().cpu(), whole(torch.rand_like(dp.shard(field(), domain, 2))).cpu()
+    dist.all_gather_object(found := [None] * 4, mine)
+    assert torch.equal(found[0][0], found[2][0]) and not torch.equal(found[0][1], found[2][1])
