@@ -4,8 +4,10 @@ import importlib
 import sys
 
 from . import ops as ops  # registers the rules
+from .api import ddp as _ddp  # noqa: F401  (patches DistributedDataParallel)
 from .api import optim as _optim  # noqa: F401  (patches torch's optimizers)
 from .api.attention import neighborhood_attention
+from .api.loader import data_loader
 from .api.matmul import matmul
 from .api.parallel import deferred, parallelize, sync_module_over_mesh
 from .api.pytree import reduce_together, shard_alike
@@ -37,6 +39,7 @@ __all__ = [
     "capture",
     "check",
     "choose_mesh",
+    "data_loader",
     "debug",
     "deferred",
     "explain",

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import LayoutError
-from .private import Op, no_torch_function
+from .private import Op, hide_from_ddp, no_torch_function
 
 Parameters = ParamSpec("Parameters")
 
@@ -179,6 +179,67 @@ def replace_total_norm(function: Callable[..., Any]) -> None:
 def before_optimizer_steps(hook: Callable[..., None]) -> None:
     """Hook all optimizers, since a parameter does not know its own."""
     register_optimizer_step_pre_hook(hook)
+
+
+# Data parallelism and checkpoints
+
+
+@_needs(
+    "torch.nn.parallel",
+    *(f"DistributedDataParallel.{name}" for name in ("_assign_modules_buffers", "_sync_module_buffers")),
+    for_="DDP around split buffers",
+)
+def hide_in_ddp(at_first: Callable[[Any], list[str]], later: Callable[[Any], list[str]]) -> None:
+    """DDP leaves alone the tensors that `at_first(module)` names, and before each step the buffers that `later` does.
+
+    It reads such a list only once, and only from the outermost module, which may be Lightning's and not ours.
+    """
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    initialise, list_buffers, send_buffers = ddp.__init__, ddp._assign_modules_buffers, ddp._sync_module_buffers
+
+    @functools.wraps(initialise)
+    def __init__(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        hide_from_ddp(module, at_first(module))
+        initialise(self, module, *args, **kwargs)
+
+    @functools.wraps(list_buffers)
+    def listing_buffers(self: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and (names := later(self.module)):
+            self.parameters_to_ignore = {*self.parameters_to_ignore, *names}
+        list_buffers(self)
+
+    @functools.wraps(send_buffers)
+    def sending_buffers(self: Any, *args: Any, **kwargs: Any) -> None:
+        if self.modules_buffers:  # none may be left
+            send_buffers(self, *args, **kwargs)
+
+    ddp.__init__, ddp._assign_modules_buffers, ddp._sync_module_buffers = __init__, listing_buffers, sending_buffers
+
+
+@_needs("torch.distributed.checkpoint.state_dict", "_maybe_full_or_cpu_state_dict", for_="full_state_dict=True")
+def join_in_full_state_dicts(join: Callable[[Any, bool], Any]) -> None:
+    """With `full_state_dict=True`, state goes through `join(state, on_all_ranks)`. Torch joins only its own classes."""
+    module: Any = sys.modules["torch.distributed.checkpoint.state_dict"]
+    finish = module._maybe_full_or_cpu_state_dict
+
+    def finishing(state: Any, info: Any, *args: Any, **kwargs: Any) -> Any:
+        return finish(join(state, not info.cpu_offload) if info.full_state_dict else state, info, *args, **kwargs)
+
+    module._maybe_full_or_cpu_state_dict = finishing
+
+
+@_needs("torch.distributed._state_dict_utils", "_broadcast_tensors", for_="broadcast_from_rank0=True")
+def cut_in_broadcast_state_dicts(kind: type, cut: Callable[[Any, Any], Any]) -> None:
+    """What arrives for a tensor of `kind` becomes `cut(whole, tensor)` at once. Torch would keep all of them whole."""
+    module: Any = sys.modules["torch.distributed._state_dict_utils"]
+    broadcast = module._broadcast_tensors
+
+    def broadcasting(full: Any, local: dict[str, Any], keys: list[str], *args: Any, **kwargs: Any) -> None:
+        split = {key: local[key] for key in keys if isinstance(local.get(key), kind)}
+        broadcast(full, local, keys, *args, **kwargs)
+        local.update((key, cut(local[key], like)) for key, like in split.items() if local[key].shape == like.shape)
+
+    module._broadcast_tensors = broadcasting
 
 
 # Compiling

@@ -231,9 +231,9 @@ def _split(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
     """Turn a parameter or a buffer into a ShardTensor, in place, so that optimizers and ties follow."""
     mesh.note_cuts(layout)
     new = functions.redistributed(tensor.detach(), layout, mesh)
+    (new._value.root or new._value).is_weight = True
     new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
     new.grad = tensor.grad
-    (new._value.root or new._value).is_weight = True
     vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
     reductions.pop(tensor, None)
     torch.utils.swap_tensors(tensor, new)

@@ -85,18 +85,28 @@ class MeshInfo:
         return places
 
     @functools.cached_property
-    def replica(self) -> int:
-        """Which data-parallel replica a slice such as `mesh["domain"]` is. Other meshes have the number 0.
+    def _replica_axes(self) -> list[tuple[int, int]]:
+        """This rank's index on, and the size of, the axes along which a slice such as `mesh["domain"]` is repeated.
 
-        Replicas lie along the axis named "data" or, around axes named "domain...", along all others, such as "ddp".
+        That is the axis named "data" or, around axes named "domain...", any other, such as PhysicsNeMo's "ddp".
         """
         root, own = private.root_of(self.device_mesh), self.device_mesh.mesh_dim_names or ()
-        number, is_domain = 0, all(name.startswith("domain") for name in own)
-        for name, size, index in zip(root.mesh_dim_names or (), root.shape, root.get_coordinate() or ()):
-            is_replicas = name == DATA_AXIS or (is_domain and not name.startswith("domain"))
-            if is_replicas and name not in own and len(self.ranks) < root.size():
-                number = number * size + index
-        return number
+        is_domain = all(name.startswith("domain") for name in own)
+        return [
+            (index, size)
+            for name, size, index in zip(root.mesh_dim_names or (), root.shape, root.get_coordinate() or ())
+            if name == DATA_AXIS or (is_domain and not name.startswith("domain"))
+            if name not in own and len(self.ranks) < math.prod(root.shape)
+        ]
+
+    @functools.cached_property
+    def replica(self) -> int:
+        """Which of the data-parallel `replicas` this slice is. Any other mesh is the first of one."""
+        return functools.reduce(lambda number, axis: number * axis[1] + axis[0], self._replica_axes, 0)
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(size for _, size in self._replica_axes)
 
     @functools.cached_property
     def reach(self) -> frozenset[int]:

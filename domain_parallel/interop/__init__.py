@@ -16,6 +16,10 @@ MODULES: dict[str, str] = {
     "physicsnemo.domain_parallel.shard_tensor": ".physicsnemo_tensors",
     "physicsnemo.nn.functional": ".physicsnemo_kernels",
     "torch_scatter": ".torch_scatter",
+    "lightning.fabric": ".lightning",
+    "lightning_fabric": ".lightning",
+    "safetensors.torch": ".safetensors",
+    "torchmetrics.metric": ".torchmetrics",
 }
 
 

@@ -46,7 +46,7 @@ def _counters(of: Spec) -> tuple[torch.Tensor, torch.Tensor]:
 def _is_weight(tensor: torch.Tensor) -> bool:
     """Data-parallel replicas draw alike for a split weight, or their copies of it would part."""
     assert isinstance(tensor, ShardTensorBase)
-    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor._value.root or tensor._value, "is_weight", False)
+    return isinstance(tensor, torch.nn.Parameter) or tensor._value.holds_weight
 
 
 def _empty_like(x: torch.Tensor, **options: object) -> torch.Tensor:

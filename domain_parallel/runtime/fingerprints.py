@@ -120,8 +120,8 @@ def compare(mesh: MeshInfo, shapes: Sequence[tuple[int, ...]], lists: Sequence[S
     any of it have the same entries. These messages belong to no op, and pass by the tools that count those.
     """
     with private.no_torch_function(), private.outside_tracing(), torch.no_grad(), transport.unwatched():
-        header = [(_checksum([(p.kind, p.shape) for p in prints]), len(prints)) for prints in lists]
-        header = [(_checksum(shapes), _random_state()), *(row if row[1] else (np.nan, np.nan) for row in header)]
+        rows = [(_checksum([(p.kind, p.shape) for p in prints]), len(prints)) for prints in lists]
+        header = [(_checksum(shapes), _random_state()), *(row if row[1] else (np.nan, np.nan) for row in rows)]
         least, greatest = _extremes(mesh, np.array(header, dtype=np.float64))
         if least[0, 0] != greatest[0, 0]:
             found = _by_rank(mesh, " and ".join(map(str, shapes)))

@@ -81,6 +81,10 @@ class ShardStorage:
             tensor = tensor.clone()
         return ShardStorage(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, mesh), tensor)
 
+    @property
+    def holds_weight(self) -> bool:
+        return getattr(self.root or self, "is_weight", False)
+
     # Views
 
     def viewed(self, view: View) -> ShardStorage:

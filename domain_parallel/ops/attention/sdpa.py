@@ -178,8 +178,8 @@ def scaled_dot_product_attention(
         return unfused()
     has_wider_mask = mask is not None and mask.dtype not in (torch.bool, q.dtype) and mask.itemsize > q.itemsize
     if dropout_p or learns_mask or (not is_cpu(q.device) and (has_wider_mask or not has_fused_kernels(q))):
-        key = for_replica(draw_key(q.device), _replica_of(q, k, v, mask)) if dropout_p else 0
-        kernel = Scores(dropout_p, key, learns_mask)
+        seed = for_replica(draw_key(q.device), _replica_of(q, k, v, mask)) if dropout_p else 0
+        kernel = Scores(dropout_p, seed, learns_mask)
     out = _attend(q, k, v, mask, is_causal, factor, kernel)
     out = out if width == common else out[..., :width]
     out = out if len(batch) == 2 else out.reshape(*batch, *out.shape[-2:])
