@@ -36,8 +36,9 @@ class _Draws:
 
     def _swap(self) -> None:
         states, self._states = self._states, (torch.get_rng_state(), np.random.get_state(), random.getstate())
-        for set_state, state in zip((torch.set_rng_state, np.random.set_state, random.setstate), states, strict=True):
-            set_state(state)
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ def _on_all_ranks(tensor: Any) -> torch.Tensor | None:
     return to_ranks(tensor, frozenset(range(world_size())))
 
 
-def _mapped(convert: Callable[[torch.Tensor], object], state: Any, kind: type) -> Any:
+def _mapped(convert: Callable[[Any], object], state: Any, kind: type) -> Any:
     """Nested containers with each tensor of `kind` converted. Those that hold none stay the objects that they are."""
     if isinstance(state, kind):
         return convert(state)

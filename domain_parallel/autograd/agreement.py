@@ -128,6 +128,15 @@ def note_read(tensors: Iterable[Tensor]) -> None:
                 watch.samples[id(found)] = found
 
 
+def note_draw(mesh: MeshInfo, key: int | Tensor) -> None:
+    """Several ranks are about to draw the same elements of a ShardTensor, each with its own `key`."""
+    watch = _watches.get(mesh) if private.graph_task() < 0 and not (private.is_profiling() or private.is_tracing()) else None
+    if watch and watch.has_model and watch.ops_left and watch.is_looking and len(watch.operands) < MOST_PRINTS:
+        with private.outside_tracing():
+            drawn = torch.as_tensor(key, device="cpu")
+        watch.operands += filter(None, [take(drawn, Kind.OPERAND, "a random draw", call_site())])
+
+
 @functools.cache
 def _unread(op: private.Op) -> tuple[str, ...] | None:
     """The arguments whose values may be anything, as those of `torch.empty` are. None if the op is to be left out."""
@@ -146,15 +155,18 @@ def watched(dispatch: Callable[..., Any], op: private.Op, args: Any, kwargs: dic
         return dispatch(op, args, kwargs)
     state.in_op = True
     try:
-        if private.graph_task() < 0 and not private.is_tracing() and (unread := _unread(op)) is not None:
+        if private.graph_task() < 0 and not private.is_tracing():
             with private.no_torch_function():
-                _note_op(op, private.bind(op, args, kwargs), unread)
+                _note_op(op, args, kwargs)
         return dispatch(op, args, kwargs)
     finally:
         state.in_op = False
 
 
-def _note_op(op: private.Op, named: dict[str, Any], unread: Sequence[str]) -> None:
+def _note_op(op: private.Op, args: Any, kwargs: dict[str, Any]) -> None:
+    if (unread := _unread(op)) is None:
+        return
+    named = private.bind(op, args, kwargs)
     leaves = [(name, leaf) for name, arg in named.items() for leaf in (arg if type(arg) in (list, tuple) else (arg,))]
     specs = (leaf._value.peek() for _, leaf in leaves if isinstance(leaf, ShardTensorBase))
     meshes = {spec.mesh for spec in specs if spec.layout != spec.layout.whole}
@@ -236,3 +248,7 @@ def _count(mesh: MeshInfo, kind: str, shapes: Sequence[Shape], weights: Callable
         samples, met, operands = seen
         trained = list(filter(None, (take(weight, Kind.WEIGHT, _name_of(weight)) for weight in weights())))
         compare(mesh, shapes, [samples, met, trained, operands])
+
+
+# What these run differs from step to step, and is no part of the program that `capture` records.
+ENTRIES = frozenset(entry.__code__ for entry in (note_sharded, note_draw, _note_op, before_forward, before_backward))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from .._torch import private
+from ..autograd import agreement
 from ..comm.redistribute import indices
 from ..devices import block_size
 from ..dispatch.plans import decomposed, direct
@@ -60,6 +61,8 @@ def _draw_bits(like: torch.Tensor, dtype: torch.dtype, generator: Generator, sha
     """A tensor that is cut as `like` is, whose values `shaper` makes of random bits."""
     of = spec(like)
     key, device = draw_key(of.form.device, generator), of.form.device
+    if agreement.state.watches_ops and of.layout.complete.has_free_axis:
+        agreement.note_draw(of.mesh, key)
     if of.mesh.replica and not _is_weight(like):
         key = for_replica(key, of.mesh.replica)
     if of.idle:

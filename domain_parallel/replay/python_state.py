@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 from .._torch import private
+from ..autograd import agreement
 from ..callsite import is_ours
 
 IMMUTABLE = (numbers.Number, np.generic, str, bytes, range, slice, types.NoneType, types.EllipsisType, enum.Enum)
@@ -67,13 +68,14 @@ class Executed:
     def watching(self, refuse: Callable[[str], None]) -> Iterator[None]:
         """Note the code that runs in the block, and `refuse` compiled functions whose work no recording would see."""
 
-        imports = 0
+        aside = 0  # the depth in imports, and in the comparison of the ranks
 
         def profile(frame: types.FrameType, event: str, function: Any) -> None:
-            nonlocal imports
-            if frame.f_code.co_name == "_find_and_load" and event in ("call", "return"):
-                imports += 1 if event == "call" else -1
-            if imports or event not in ("call", "c_call") or not private.has_dispatch_mode():  # a plan or a kernel
+            nonlocal aside
+            code = frame.f_code
+            if event in ("call", "return") and (code.co_name == "_find_and_load" or code in agreement.ENTRIES):
+                aside += 1 if event == "call" else -1
+            if aside or event not in ("call", "c_call") or not private.has_dispatch_mode():  # a plan or a kernel
                 return
             module = frame.f_globals.get("__name__") or ""
             is_users = not _is_library(module) and not _serves_library(frame)

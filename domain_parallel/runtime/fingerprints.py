@@ -172,13 +172,14 @@ _WEIGHTS = (
 def _complaint(found: Fingerprint, seeds_differ: bool) -> tuple[str, str]:
     """What differs, and the likely cause with the way out."""
     where = f", at {_line(found.site)}" if found.site else ":"
-    what = f"{found.name}, of shape {found.shape}, differs between the ranks{where}"
+    shape = f", of shape {found.shape}," if found.shape else ""
+    what = f"{found.name}{shape} differs between the ranks{where}"
     if found.kind is Kind.WEIGHT:
         seeds = "\n" + _SEEDS.format("the cause may be") if seeds_differ else ""
         return what, f"The ranks' weights have drifted apart. {_WEIGHTS}{seeds}"
     if found.kind is Kind.SAMPLE:
         return what, _SAMPLES + ("\n" + _SEEDS.format("the cause may also be") if seeds_differ else "")
-    rule = "A plain tensor that meets a split one must be the same on all ranks."
+    rule = "What is not split must be the same on all ranks."
     if seeds_differ:
         return what, f"{rule} {_SEEDS.format('the likely cause is')}"
     return what, f"{rule} The likely cause is different samples, or different seeds of Python or NumPy."

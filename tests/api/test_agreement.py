@@ -97,6 +97,14 @@ def test_different_seeds_are_found_where_a_plain_draw_meets_the_domain():
             model(cut(field()), torch.ones(1))
 
 
+@on_ranks
+def test_different_seeds_are_found_where_all_ranks_draw_for_a_pooled_feature():
+    model = dp.parallelize(nn.Sequential(nn.Dropout(), nn.Linear(2, 1)), mesh_of(4))
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(dp.DivergenceError, match="(?s)random draw.*likely cause is different seeds"):
+        model(cut(field()).mean((2, 3))).sum().backward()
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("replaying", [(), (0, 3), (0, 1, 2, 3)])
 @on_ranks
@@ -211,6 +219,9 @@ def test_replicas_may_have_their_own_samples_and_numbers_of_calls():
 DRAWS = {
     "noise": torch.randn_like,
     "dropout": lambda x: F.dropout(x, 0.5),
+    "whole samples": lambda x: x * x.new_empty(2, 2, 1, 7).bernoulli_(0.5),
+    "channels": lambda x: F.dropout1d(x.transpose(2, 3).flatten(0, 1)),
+    "normal": lambda x: torch.normal(x, 1.0),
     "fill": lambda x: x.clone().uniform_(),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
 }

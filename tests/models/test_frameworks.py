@@ -175,7 +175,7 @@ def save_and_load(folder):
         fabric.load(folder / "fabric.ckpt", {"model": fabric.setup(loaded := split(other))})
     assert_same(loaded.position, net.position)
     for save in (functools.partial(save_file, loaded.state_dict()), functools.partial(save_model, loaded)):
-        with pytest.raises(dp.LayoutError, match="position.*full_state_dict"):
+        with pytest.raises(ValueError, match="position.*full_state_dict"):
             save(folder / "piece.safetensors")
     if state := dp.full_state_dict(loaded):
         save_file(state, folder / "whole.safetensors")
