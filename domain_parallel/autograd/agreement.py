@@ -130,7 +130,11 @@ def note_read(tensors: Iterable[Tensor]) -> None:
 
 def note_draw(mesh: MeshInfo, key: int | Tensor) -> None:
     """Several ranks are about to draw the same elements of a ShardTensor, each with its own `key`."""
-    watch = _watches.get(mesh) if private.graph_task() < 0 and not (private.is_profiling() or private.is_tracing()) else None
+    watch = (
+        _watches.get(mesh)
+        if private.graph_task() < 0 and not (private.is_profiling() or private.is_tracing())
+        else None
+    )
     if watch and watch.has_model and watch.ops_left and watch.is_looking and len(watch.operands) < MOST_PRINTS:
         with private.outside_tracing():
             drawn = torch.as_tensor(key, device="cpu")

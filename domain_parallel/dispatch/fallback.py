@@ -16,6 +16,7 @@ from ..tensor.spec import Spec, TensorMeta, copy_form
 from ..tensor.storage import ShardStorage
 from .mixed_devices import result_device
 from .registry import Args, Call, Kwargs, OpPlan, substitute
+from .replica_draws import replica_draws
 
 NO_RULE = "has no rule for this cut"
 INTO_PLAIN = "writes split data into a plain tensor"
@@ -117,7 +118,8 @@ def fallback(call: Call) -> OpPlan:
         }
         wholes.update((key, wholes[key].clone()) for key in targets)
         args, kwargs = substitute(args, kwargs, (wholes[id(tensor)] for tensor in tensors))
-        results = op(*args, **kwargs)
+        with replica_draws(op, mesh, values):
+            results = op(*args, **kwargs)
         for key, target in targets.items():
             layout = target._value.fresh().spec.layout
             if wholes[key].shape != layout.shape:

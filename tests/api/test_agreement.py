@@ -221,7 +221,6 @@ DRAWS = {
     "dropout": lambda x: F.dropout(x, 0.5),
     "whole samples": lambda x: x * x.new_empty(2, 2, 1, 7).bernoulli_(0.5),
     "channels": lambda x: F.dropout1d(x.transpose(2, 3).flatten(0, 1)),
-    "normal": lambda x: torch.normal(x, 1.0),
     "fill": lambda x: x.clone().uniform_(),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
 }
@@ -250,6 +249,9 @@ def test_replicas_draw_alike_for_a_split_weight_and_apart_on_any_axis():
     model = dp.parallelize(nn.Linear(5, 7), domain, split={"weight": 0})
     nn.init.normal_(model.weight)
     model.weight.data.add_(torch.randn_like(model.weight.data))
-    mine = whole(model.weight).detach().cpu(), whole(torch.rand_like(dp.shard(field(), domain, 2))).cpu()
-    dist.all_gather_object(found := [None] * 4, mine)
-    assert torch.equal(found[0][0], found[2][0]) and not torch.equal(found[0][1], found[2][1])
+    x = dp.shard(field(), domain, 2)
+    with pytest.warns(dp.GatherWarning):
+        mine = model.weight, torch.rand_like(x), torch.poisson(x + 9), torch.normal(x, 1.0), torch.rand(3)
+    dist.all_gather_object(found := [None] * 4, [whole(tensor).detach().cpu() for tensor in mine])
+    assert list(map(torch.equal, found[0], found[2])) == [True, False, False, False, True]
+    assert all(map(torch.equal, found[2], found[3]))
