@@ -59,6 +59,11 @@ case("slices", lambda x: (x[:, :, 1::4, 3:-2], x[:, 1, -1], x[..., 5, 7], x[:, :
 case("slices of tokens", lambda x: (x.flatten(2)[..., 1:], x.flatten(2)[..., ::7], x.flatten(2)[..., 12:36]), FIELD)
 case("pieces", lambda x: (*x.split([2, 9, 4], 2), *x.unbind(3)[:2], x.chunk(2, 1)[0]), FIELD)
 case("expand", lambda x: x[:, :, 4:5].expand(3, -1, -1, 15, -1) * x, FIELD)
+case(
+    "as_strided that only slices",
+    lambda x: [(y := x * 2).as_strided((), (), 7), y.as_strided((8, 3, 2, 5), (180, 0, 1, 36), 14)],
+    FIELD,
+)
 case("diagonal", lambda x: x.diagonal(1, 2, 3), Input((9, 8, 7, 6), (2, 3)))
 case("reinterpret", lambda z: torch.view_as_complex(torch.view_as_real(z).mT.contiguous().mT.contiguous() * 2), COMPLEX)
 case("in-place views", lambda x: x.clone().unsqueeze_(0).transpose_(1, 3).squeeze_(0) + 1, FIELD)

@@ -97,10 +97,11 @@ def _run(program, inputs, scales=None):
     return found
 
 
-def check(program, inputs, cut, gathers=False, relative=None, **tolerance):
+def check(program, inputs, cut, gathers=False, relative=None, options=None, **tolerance):
     """Compare values and gradients on this rank. Unless `gathers`, the program must not gather.
 
-    With `relative`, errors count against a tensor's largest value, or a hundredth of the largest of all.
+    With `relative`, errors count against a tensor's largest value, or a hundredth of the largest of all. `options` go
+    to `parallelize`.
     """
     values = [spec.make() for spec in inputs]
     sharded = [cut_up(v, s.dims, cut, s.reverse) if s.dims else v.clone() for s, v in zip(inputs, values)]
@@ -111,7 +112,7 @@ def check(program, inputs, cut, gathers=False, relative=None, **tolerance):
         if inputs[0].dtype == torch.float64:
             program.double()
         mesh = next(tensor.device_mesh for tensor in sharded if isinstance(tensor, dp.ShardTensor))
-        parallel = dp.parallelize(copy.deepcopy(program), mesh)
+        parallel = dp.parallelize(copy.deepcopy(program), mesh, **options or {})
     scales = [] if relative else None
     expected = _run(program, values, scales)
     with contextlib.nullcontext() if gathers else dp.strict():

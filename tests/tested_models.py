@@ -1,4 +1,4 @@
-"""Other people's models, unmodified: what tests/models/test_other_models.py checks and benchmarks/models.py measures.
+"""Other people's models, unmodified, which models/test_other_models.py checks and benchmarks/model_memory.py measures.
 
 Each entry makes a module and the shapes of its inputs from a scale, by which the domain grows in every direction.
 """
@@ -27,14 +27,15 @@ class Model:
     packages: tuple[str, ...]  # as they are imported; the first is the model's own
     scale: int  # at which activations take most of the memory
     float32: bool = False  # it makes such tensors whatever its weights are
+    options: dict = dataclasses.field(default_factory=dict)  # for `parallelize`
 
 
 MODELS: dict[str, Model] = {}
 
 
-def model(name, *packages, scale, float32=False):
+def model(name, *packages, scale, float32=False, **options):
     def register(build):
-        MODELS[f"{packages[0]} {name}"] = Model(build, packages, scale, float32)
+        MODELS[f"{packages[0]} {name}"] = Model(build, packages, scale, float32, options)
         return build
 
     return register
@@ -223,7 +224,7 @@ def _(scale):
     return made("neuralop.models.FNO", **SMALL, **options), [image(scale)]
 
 
-@model("GINO", "neuralop", scale=4, float32=True)
+@model("GINO", "neuralop", scale=8, float32=True)
 def _(scale):
     graph = {"gno_coord_dim": 2, "in_gno_radius": 0.5 / scale, "out_gno_radius": 0.5 / scale, "gno_embed_channels": 2}
     graph |= {"in_gno_channel_mlp_hidden_layers": [32], "out_gno_channel_mlp_hidden_layers": [32]}

@@ -13,6 +13,7 @@ from .._torch import patches
 
 # The other package's module that defines what we adapt, and our module, which is imported right after it.
 MODULES: dict[str, str] = {
+    "neuralop.layers.integral_transform": ".neuralop",
     "physicsnemo.domain_parallel.shard_tensor": ".physicsnemo_tensors",
     "physicsnemo.nn.functional": ".physicsnemo_kernels",
     "torch_scatter": ".torch_scatter",

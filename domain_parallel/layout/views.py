@@ -169,3 +169,17 @@ class Opaque(NamedTuple):
 
 
 Geometry = Reshape | Lattice | Opaque
+
+
+def as_lattice(numel: int, shape: Shape, strides: Shape, offset: int) -> tuple[Shape, Lattice] | None:
+    """A shape for a storage of `numel` elements and the lattice in it that has these strides, if there is one."""
+    dims = sorted((dim for dim in range(len(shape)) if shape[dim] > 1 and strides[dim]), key=lambda dim: -strides[dim])
+    units = [numel, *(strides[dim] for dim in dims), 1]
+    if 0 in shape or not 0 <= offset < numel or any(outer % inner for outer, inner in zip(units, units[1:])):
+        return None
+    extents = tuple(outer // inner for outer, inner in zip(units, units[1:]))
+    starts = tuple(offset // unit % extent for unit, extent in zip(units[1:], extents))
+    if any(start + shape[dim] > extent for dim, start, extent in zip(dims, starts, extents)):
+        return None
+    sources = tuple(dims.index(dim) if dim in dims else None for dim in range(len(shape)))
+    return extents, Lattice(shape, sources, starts, (1,) * len(extents))

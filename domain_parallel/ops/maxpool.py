@@ -127,9 +127,10 @@ class _Pool:
         if halo.box:
             local = _renumbered(where, self.whole, halo.target_frame)
             for dim, held in self.straddled.items():
-                row = where // math.prod(self.x.shape[dim + 1 :]) % self.x.shape[dim]
-                outside = (row < held.start) | (row >= held.stop)
-                local, grad = local.masked_fill(outside, 0), grad.masked_fill(outside, 0)
+                stride = math.prod(self.x.shape[dim + 1 :])
+                place = where if dim == self.spatial[0] else where % (stride * self.x.shape[dim])
+                outside = (place < held.start * stride) | (place >= held.stop * stride)
+                local, grad = local.masked_fill_(outside, 0), grad.masked_fill(outside, 0)
             out.flatten(self.spatial[0]).scatter_add_(-1, local.flatten(self.spatial[0]), grad.flatten(self.spatial[0]))
         return wrap_piece(out, self.x, self.mesh)
 

@@ -65,6 +65,7 @@ def _linear_in(call: Call) -> list[tuple[int, ...]]:
     return [(0,)] if packet in (aten.clone, aten.neg, aten._conj_physical) else []
 
 
+@rule(aten.silu_backward.default, aten.mish_backward.default)  # their composite forms make six temporaries
 @family(_is_pointwise)
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> OpPlan:
     shape = call.result.shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from ..dispatch.registry import Args, Call, Kwargs, OpPlan, rule
 from ..dispatch.torch_dispatch import dispatch
 from ..errors import LayoutError
 from ..layout.cut import Shape, Split, bounds_of
-from ..layout.views import Lattice, Opaque, Reshape
+from ..layout.views import Lattice, Opaque, Reshape, as_lattice
 from ..tensor.spec import Spec, TensorMeta
 from ..tensor.storage import ShardStorage
-from ..tensor.view_plan import View
+from ..tensor.view_plan import View, ViewPlan, viewed
 from .common import aten, labels, relaid, wrapped
 
 
@@ -167,9 +167,15 @@ def unfold(call: Call, x: Spec, dim: int, size: int, step: int) -> OpPlan:
     return _opaque(call, [*labels(x.ndim, wrapped(dim, x.ndim)), None])
 
 
+def _plans(steps: Sequence[View], spec: Spec) -> Iterator[ViewPlan]:
+    for view in steps:
+        plan, spec = viewed(view, spec)
+        yield plan
+
+
 @rule(aten.as_strided)
 def as_strided(call: Call, x: Spec, size: Any, stride: Any, offset: int | None = None) -> OpPlan:
-    """Strides address the whole storage, so any other elements than the tensor's own need all of it."""
+    """Strides address the whole storage, so all of it is needed, unless they only slice some reshape of it."""
     offset = x.form.offset if offset is None else offset
     form = x.form._replace(shape=tuple(size), strides=tuple(stride), offset=offset)
     steps = zip(x.shape, x.form.strides, form.strides, strict=False)
@@ -187,9 +193,14 @@ def as_strided(call: Call, x: Spec, size: Any, stride: Any, offset: int | None =
         stored = TensorMeta.of(root.spec.form.meta().permute(order), form.device)
         if stored.dtype != form.dtype or stored.offset or not stored.meta().is_contiguous():
             raise LayoutError(f"{call.op} cannot address the storage of this tensor ({x.layout}). Clone it first.")
+        in_order = root.viewed(View(_lattice(root.spec, stored.shape, order), root.spec.form, stored))
+        if found := as_lattice(root.spec.layout.numel, form.shape, form.strides, offset):
+            nested = TensorMeta.of(stored.meta().view(found[0]), form.device)
+            steps = View(Reshape(nested.shape), stored, nested), View(found[1], nested, form)
+            if not any(step.before.is_spread and not step.after.is_spread for step in _plans(steps, in_order.spec)):
+                return alias(args[0], in_order.viewed(steps[0]).viewed(steps[1]))
         if is_gather(root.spec):
             report(call.op, root.spec)
-        in_order = root.viewed(View(_lattice(root.spec, stored.shape, order), root.spec.form, stored))
         return alias(args[0], in_order.viewed(View(Opaque(form.shape, (None,) * len(size)), stored, form, kernel)))
 
     return run

@@ -21,9 +21,8 @@ def run_model(name, cut):
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
     if MODELS[name].float32:
-        check(model, [dataclasses.replace(spec, dtype=torch.float32) for spec in inputs], cut, relative=2e-3)
-    else:
-        check(model, inputs, cut)
+        inputs = [dataclasses.replace(spec, dtype=torch.float32) for spec in inputs]
+    check(model, inputs, cut, relative=2e-3 if MODELS[name].float32 else None, options=MODELS[name].options)
 
 
 @pytest.mark.parametrize("cut", ["thin", "grid"])
