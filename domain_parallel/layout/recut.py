@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from .cut import Axes, Layout, Split, along, bounds_of, even_sizes
+
+MOST_IMBALANCE = 1.25  # the largest piece over the mean, of a cut that counts as even
 
 
 def even_split(mesh: tuple[int, ...], axes: Axes, dim: int, extent: int) -> Split:
@@ -65,11 +67,16 @@ def _periods(layout: Layout, dim: int) -> int:
     return math.prod(split.period for split in layout.splits_on(dim))
 
 
-def vacate(layout: Layout, dims: Collection[int]) -> Layout:
-    """Move the cuts of `dims` to other dims. One that fits nowhere is dropped: its axes replicate."""
+def vacate(layout: Layout, dims: Collection[int], preferred: Sequence[int] = ()) -> Layout:
+    """Move the cuts of `dims` to other dims. One that fits nowhere is dropped: its axes replicate.
+
+    A cut goes to the first of the `preferred` dims that it divides about evenly, or else to the one with most rows.
+    """
     leaving = [split for split in layout.splits if split.dim in dims and not split.sole]
     others = [dim for dim in range(len(layout.shape)) if dim not in dims]
     layout = layout.with_splits(s.on(None) if s.dim in dims else s for s in layout.splits if s not in leaving)
     for split in leaving:
-        layout = place(layout, split.axes, others) or layout
+        trials = filter(None, (place(layout, split.axes, [dim]) for dim in preferred))
+        even = (trial for trial in trials if trial.largest_numel * split.parts <= MOST_IMBALANCE * layout.largest_numel)
+        layout = next(even, None) or place(layout, split.axes, others) or layout
     return layout

@@ -25,12 +25,12 @@ Tensor = torch.Tensor
 UNSCALED, BY_ROOT, BY_LENGTH = 0, 1, 2  # torch's codes for the normalisation
 
 
-def _pencils(x: Tensor, dim: int) -> Tensor:
+def _pencils(x: Tensor, dim: int, preferred: Sequence[int] = ()) -> Tensor:
     """`x` with `dim` whole on every rank."""
     of = spec(x)
     if not of.layout.spreads(dim):
         return x
-    return relaid(x, of.hints.snapped(vacate(of.layout.complete, [dim])))
+    return relaid(x, of.hints.snapped(vacate(of.layout.complete, [dim], preferred)))
 
 
 def _as_spectrum(x: Any, before: Layout, dim: int) -> Tensor:
@@ -179,7 +179,8 @@ def complex_to_real(call: Call, x: Spec, dims: Sequence[int], scaling: int, leng
     def steps(x: Tensor, *_: Any) -> Tensor:
         x = _complex(x, others, scaling, False)
         if not (spec(x).layout.spreads(last) and _is_lone_signal(x, last)):
-            return aten._fft_c2r(_pencils(x, last), [last], scaling, length)
+            rows = [last - 1] if last else []  # the result is a field, and convolutions want no cut of its channels
+            return aten._fft_c2r(_pencils(x, last, rows), [last], scaling, length)
         mirror = x.narrow(last, 1, (length - 1) // 2).flip(last).conj_physical()
         full = _evenly(torch.cat([x.narrow(last, 0, length // 2 + 1), mirror], last), last, _axes(x, last))
         return _complex(full, [last], scaling, False).real.clone()

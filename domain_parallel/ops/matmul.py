@@ -1,9 +1,10 @@
-"""Matrix products. Splitting the contracted dim leaves a pending sum, unless that would be as large as the domain."""
+"""Matrix products. Splitting the contracted dim leaves a pending sum, unless that would be nearly the domain's size."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,14 @@ import torch
 from .._torch import private
 from ..devices import has_wide_products
 from ..dispatch import saved_specs
-from ..dispatch.einsum_rule import einsum_rule
+from ..dispatch.einsum_rule import SMALL, einsum_rule
 from ..dispatch.plans import decomposed
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Shape
 from ..layout.propagation import Labels, Propagator, is_pending_at_full_size
 from ..layout.recut import to_intervals, vacate
 from ..tensor.base import spec
-from ..tensor.spec import Spec
+from ..tensor.spec import Spec, TensorMeta
 from .common import aten, broadcast, labels, relaid
 
 PRODUCTS = {
@@ -30,6 +31,10 @@ PRODUCTS = {
     aten.vdot: "k,k->",
 }
 WITH_BIAS = {aten.addmm: aten.mm, aten.baddbmm: aten.bmm, aten.addmv: aten.mv}
+
+# A change of basis that keeps at least this share of a field is split. With fewer coefficients, every rank gets them.
+# Where each entry of the batch has a matrix of its own, the cut also divides those, so that pays sooner.
+KEPT, KEPT_WITH_TABLES = 1 / 4, 1 / 16
 
 
 def _labels(packet: Any) -> list[Labels]:
@@ -69,6 +74,37 @@ def _is_wanted_whole(shape: Shape) -> bool:
     return not fitting or not all(x.layout.is_spread for x in fitting)
 
 
+def _for_change_of_basis(field: Spec, basis: Spec, contracted: int, result: TensorMeta) -> Layout | None:
+    """Another cut for a field whose cut dim a matrix contracts, as a Legendre, cosine or POD basis does.
+
+    The coefficients would otherwise be pending, and then whole on every rank. None if they are few.
+    """
+    layout, count = field.layout.complete, math.prod(result.shape)
+    has_tables = basis.ndim == 3 and basis.shape[0] > 1 and bool(basis.form.strides[0])
+    if field.layout.partial or not layout.spreads(contracted) or any(s.dim != 0 for s in basis.layout.splits):
+        return None
+    leaving = [split for split in layout.splits if split.dim == contracted]
+    if basis.layout.splits:
+        rest = layout.with_splits(split for split in layout.splits if split not in leaving)
+        recut = rest.refined_by(basis.layout.splits if has_tables else ())
+    elif count >= max(SMALL, layout.numel * (KEPT_WITH_TABLES if has_tables else KEPT)):
+        recut = vacate(layout, [contracted], preferred=[0] if has_tables else [])
+    else:
+        return None
+    return recut if recut.split_axes == layout.split_axes else None
+
+
+def _changing_basis(call: Call, a: Spec, b: Spec, pending: OpPlan) -> OpPlan | None:
+    if left := _for_change_of_basis(a, b, a.ndim - 1, call.result):
+        moved = decomposed(call, lambda a, *others: call.op(relaid(a, left), *others))
+    elif right := _for_change_of_basis(b, a, max(b.ndim - 2, 0), call.result):
+        moved = decomposed(call, lambda a, b, *others: call.op(a, relaid(b, right), *others))
+    else:
+        return None
+    shape = call.result.shape
+    return lambda args, kwargs, values: (pending if _is_wanted_whole(shape) else moved)(args, kwargs, values)
+
+
 @rule(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype, aten.mv, aten.dot, aten.vdot)
 def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> OpPlan:
     *inputs, output = _labels(call.op.overloadpacket)
@@ -79,7 +115,7 @@ def product(call: Call, a: Spec, b: Spec, *dtype: torch.dtype) -> OpPlan:
         wide = functools.partial(call.op.overloadpacket.dtype, out_dtype=torch.float32)
     plan = einsum_rule(call, inputs, [output], linear=[(0,), (1,)], wide_kernel=wide, otherwise=otherwise)
     if not (in_blocks and a.layout.spreads(a.ndim - 1) and b.layout.spreads(b.ndim - 2)):
-        return plan
+        return _changing_basis(call, a, b, plan) or plan
     # Both are cut along the dim that is contracted. Where the shares would be too large, `a` takes another cut.
     operands, recut = [a.layout.complete, b.layout.complete], _uncontracted(a.layout.complete)
     (out,) = Propagator(operands, inputs, [call.result.shape], [output], "sum").solve(call.hints, True).outputs
