@@ -8,7 +8,6 @@ import fnmatch
 import functools
 import sys
 import weakref
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,8 +18,8 @@ from torch.distributed.tensor import DTensor
 
 from .._torch import private
 from ..autograd import agreement, functions
-from ..autograd.factories import Factories, tensors_in
-from ..autograd.grad_reducer import Replicas, reduction_of, reductions
+from ..autograd.factories import Factories, largest_input, tensors_in
+from ..autograd.grad_reducer import Replicas, reduction_of
 from ..comm import collectives
 from ..comm.mesh import MeshInfo, mesh_info
 from ..comm.packing import unexpanded
@@ -30,8 +29,8 @@ from ..errors import LayoutError, needs_memory
 from ..layout.cut import Layout
 from ..tensor import foreign
 from ..tensor.base import ShardTensorBase
-from . import fsdp, meta_init
-from .sharding import domain_cut
+from . import auto_split, fsdp, meta_init, module_state
+from .sharding import domain_cut, split_in_place
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -102,13 +101,17 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
             _keep_equal(module, mesh)
     if mesh is not None and not any(_modes):
         agreement.before_forward(mesh, tensors_in((args, kwargs)))
-    _modes.append(Factories(mesh).__enter__() if mesh and len(mesh.ranks) > 1 and not mesh.outside else None)
+    is_split = mesh is not None and len(mesh.ranks) > 1 and not mesh.outside
+    _modes.append(Factories(mesh, largest_input((args, kwargs))).__enter__() if mesh and is_split else None)
     return args, kwargs
 
 
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_dynamo_compiling() and _modes and (mode := _modes.pop()):
-        mode.__exit__(None, None, None)
+        try:
+            mode.cut_lost(output)
+        finally:
+            mode.__exit__(None, None, None)
         if output is None and (error := sys.exception()) and private.is_pointer_error(error):
             error.add_note(str(needs_memory("A compiled extension", f"on {mode.mesh}")))
         if mode.used:
@@ -138,10 +141,6 @@ def _save_replicas_as_plain(module: nn.Module, state: dict[str, Any], prefix: st
 HOOKS = _before_forward, _after_forward
 
 
-def _is_same_on_all(mesh: MeshInfo, note: object) -> bool:
-    return len(set(collectives.all_gather_object(mesh, zlib.crc32(repr(note).encode())).values())) == 1
-
-
 def _check_same_model(mesh: MeshInfo, state: dict[str, torch.Tensor]) -> None:
     def described(tensor: torch.Tensor) -> str:
         stored = [list(unexpanded(part).shape) for part in private.dense_parts(tensor.detach())]
@@ -150,7 +149,7 @@ def _check_same_model(mesh: MeshInfo, state: dict[str, torch.Tensor]) -> None:
         )
 
     mine = [f"{name}: {described(tensor)}" for name, tensor in state.items()]
-    if mesh.outside or _is_same_on_all(mesh, mine):
+    if mesh.outside or collectives.is_same_on_all(mesh, mine):
         return
     (first, expected), *others = collectives.all_gather_object(mesh, mine).items()
     other, found = next((coordinate, note) for coordinate, note in others if note != expected)
@@ -199,7 +198,7 @@ def _keep_equal(module: nn.Module, mesh: MeshInfo) -> None:
 def _as_last_given(layout: Layout, mesh: MeshInfo) -> Layout:
     """The layout with the cuts that the user last gave its extents, if those are the same on all ranks."""
     latest = [mesh.latest_cuts.get((split.axes, split.period), split.bounds) for split in layout.splits]
-    if not mesh.outside and not _is_same_on_all(mesh, latest):
+    if not mesh.outside and not collectives.is_same_on_all(mesh, latest):
         return layout
     return layout.with_splits(split._replace(bounds=bounds) for split, bounds in zip(layout.splits, latest))
 
@@ -227,18 +226,6 @@ def _layouts(module: nn.Module, mesh: MeshInfo, cuts: Mapping[str, Any]) -> dict
     return layouts
 
 
-def _split(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
-    """Turn a parameter or a buffer into a ShardTensor, in place, so that optimizers and ties follow."""
-    mesh.note_cuts(layout)
-    new = functions.redistributed(tensor.detach(), layout, mesh)
-    (new._value.root or new._value).is_weight = True
-    new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-    new.grad = tensor.grad
-    vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
-    reductions.pop(tensor, None)
-    torch.utils.swap_tensors(tensor, new)
-
-
 def _initialise(
     tensors: Sequence[torch.Tensor],
     mesh: MeshInfo,
@@ -255,7 +242,7 @@ def _initialise(
             return
         meta_init.fill(tensor, values)
         if tensor in split:
-            _split(tensor, split[tensor], mesh)
+            split_in_place(tensor, split[tensor], mesh)
 
     meta_init.initialise(tensors, mesh, keep)
     collectives.synchronise_generators(mesh)  # a constructor may have seeded them
@@ -282,7 +269,7 @@ def parallelize(
     module: AnyModule,
     mesh: DeviceMesh,
     *,
-    split: Mapping[str, int | Sequence[int] | Mapping[str, Any]] | None = None,
+    split: Mapping[str, int | Sequence[int] | Mapping[str, Any]] | str | None = None,
     shard_parameters: bool | str = False,
 ) -> AnyModule:
     """Prepare `module`, in place, to be called with ShardTensors on `mesh`. Returns the same module.
@@ -292,21 +279,26 @@ def parallelize(
     A module that was built under `torch.device("meta")` is initialised here, a tensor at a time, as on the CPU.
 
     split: the parameters and buffers to cut with the domain, by name or glob. Each has its `dim`, or a dict of `dim`
-        and `sizes`, as `shard` takes them.
+        and `sizes`, as `shard` takes them. With "auto", the first call cuts all that are as large as the domain, and
+        tensor attributes too, like what they meet. It runs `forward` twice, and logs what it has cut.
     shard_parameters: FSDP2 shards the other weights over all ranks of the mesh, or over the axis of this name.
     """
     info, empty = mesh_info(mesh), meta_init.meta_tensors(module)
     if torch.get_default_device().type == "meta":
         raise LayoutError('parallelize makes tensors with values. Call it after the `with torch.device("meta")` block.')
+    if isinstance(split, str) and split != auto_split.AUTO:
+        raise LayoutError(f'parallelize: split must be "auto" or a dict such as {{{split!r}: 2}}, but is {split!r}.')
     _synchronise(_plain_state(module), info)
-    layouts = _layouts(module, info, split or {})
+    layouts = _layouts(module, info, {} if isinstance(split, str) else split or {})
     sharding = fsdp.plan(module, info, shard_parameters, layouts)
     collectives.synchronise_generators(info)
     for tensor, layout in layouts.items():
         if not tensor.is_meta:
-            _split(tensor, layout, info)
+            split_in_place(tensor, layout, info)
     pieces = _initialise(empty, info, layouts, sharding.layouts(module) if sharding else {}) if empty else {}
-    private.hide_from_ddp(module, [name for name, t in _state(module).items() if isinstance(t, ShardTensorBase)])
+    module_state.hide_split_from_ddp(module)
     _prepare(info, sharding, module, pieces)
     agreement.restart(module, info)
+    if isinstance(split, str) and auto_split.PENDING not in vars(module):
+        auto_split.AutoSplit(module)
     return module

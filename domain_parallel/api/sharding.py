@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Placement
 
 from ..autograd import agreement, functions
+from ..autograd.grad_reducer import reductions
 from ..comm import collectives, transport
 from ..comm.backends import backends, connecting_on_demand
 from ..comm.mesh import DATA_AXIS, MeshInfo, mesh_info, world_size
@@ -109,6 +110,18 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
     if not isinstance(tensor, ShardTensor | DTensor):
         agreement.note_sharded(tensor, result)
     return result
+
+
+def split_in_place(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
+    """Turn a parameter or a buffer into a ShardTensor, in place, so that optimizers and ties follow."""
+    mesh.note_cuts(layout)
+    new = functions.redistributed(tensor.detach(), layout, mesh)
+    (new._value.root or new._value).is_weight = True
+    new = torch.nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else new
+    new.grad = tensor.grad
+    vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
+    reductions.pop(tensor, None)
+    torch.utils.swap_tensors(tensor, new)
 
 
 def scatter_tensor(

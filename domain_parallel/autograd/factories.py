@@ -20,12 +20,12 @@ from .._torch.private import Node
 from ..callsite import is_ours
 from ..comm.backends import CPU
 from ..comm.mesh import MeshInfo
-from ..dispatch import saved_specs
+from ..dispatch import lost_cuts, saved_specs
 from ..dispatch.fallback import INTO_PLAIN, is_gather, report
 from ..layout.cut import Layout
 from ..tensor.base import ShardTensorBase, wrap
 from ..tensor.lazy import LazyShard, Recipe
-from ..tensor.spec import TensorMeta, spec_of
+from ..tensor.spec import Spec, TensorMeta, spec_of
 from ..tensor.storage import ShardStorage
 from .functions import to_plain
 
@@ -78,6 +78,11 @@ def tensors_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
         yield from tensors_in(inner, depth - 1)
 
 
+def largest_input(arguments: object) -> Spec | None:
+    specs = (leaf._value.peek() for leaf in tensors_in(arguments) if isinstance(leaf, ShardTensorBase))
+    return max((spec for spec in specs if not spec.loose), key=lambda spec: spec.layout.numel, default=None)
+
+
 class Factories(TorchFunctionMode):
     """Inside a parallelized `forward`, the model's own calls of `torch.zeros` and the like are deferred."""
 
@@ -85,10 +90,13 @@ class Factories(TorchFunctionMode):
     RAMPS = (torch.arange, torch.linspace, torch.logspace)
     SETTERS = (torch.Tensor.data.__set__, torch.Tensor.grad.__set__)  # type: ignore[attr-defined, union-attr]
 
-    def __init__(self, mesh: MeshInfo, resumes: Sequence[range] | None = None) -> None:
-        """In a backward pass, it `resumes` the modes under which the nodes with these numbers were made."""
+    def __init__(self, mesh: MeshInfo, field: Spec | None = None, resumes: Sequence[range] | None = None) -> None:
+        """`field` is the model's largest input, for `dispatch.lost_cuts`.
+
+        In a backward pass, it `resumes` the modes under which the nodes with these numbers were made.
+        """
         super().__init__()
-        self.mesh, self.resumes, self.used = mesh, resumes, False
+        self.mesh, self.field, self.resumes, self.used = mesh, field, resumes, False
 
     def __enter__(self) -> Factories:
         self.numbers = range(private.sequence_number(), 0)
@@ -99,6 +107,13 @@ class Factories(TorchFunctionMode):
         self.numbers, saved_specs.state.forward = range(self.numbers.start, private.sequence_number()), self._outer
         self._outer = None
         super().__exit__(*error)
+
+    def cut_lost(self, outputs: object) -> None:
+        """Give the outputs that have lost their cut that of the input."""
+        with private.below_autograd():
+            for output in tensors_in(outputs):
+                if isinstance(output, ShardTensorBase) and (layout := lost_cuts.regained(output._value.peek())):
+                    output._value.fresh().materialize(layout)
 
     def mark(self, outputs: object) -> None:
         """Let the backward pass find this mode from `outputs`, also if the whole forward pass was checkpointed."""
@@ -117,7 +132,7 @@ class Factories(TorchFunctionMode):
     def resumed(cls, mesh: MeshInfo, modes: Collection[Factories | None]) -> contextlib.AbstractContextManager[object]:
         """The mode for a backward pass, in which activation checkpointing may run parts of these forwards again."""
         numbers = [mode.numbers for mode in modes if mode and mode.used]
-        return cls(mesh, numbers) if numbers else contextlib.nullcontext()
+        return cls(mesh, resumes=numbers) if numbers else contextlib.nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

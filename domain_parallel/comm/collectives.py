@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -180,6 +181,10 @@ def all_gather_object(mesh: MeshInfo, note: object) -> dict[Coordinate, Any]:
         if longest <= room:
             return {coordinate: json.loads(row[8:]) for coordinate, row in zip(mesh.ranks, rows, strict=True)}
         room = longest
+
+
+def is_same_on_all(mesh: MeshInfo, note: object) -> bool:
+    return len(set(all_gather_object(mesh, zlib.crc32(repr(note).encode())).values())) == 1
 
 
 def synchronise_generators(mesh: MeshInfo) -> None:

@@ -21,7 +21,7 @@ from ..tensor.storage import ShardStorage, toggled
 from . import saved_specs
 from .fallback import report
 from .plans import decomposed
-from .registry import Args, Call, Kwargs, OpPlan, substitute
+from .registry import Args, Call, Deferring, Kwargs, OpPlan, substitute
 from .segments import segments_for
 from .torch_dispatch import dispatch
 
@@ -76,7 +76,8 @@ def einsum_rule(
     local = _Local(call, kernel, problem, plan, elementwise)
     if writes:
         return local.writer()
-    return local.deferring if _should_defer(specs, problem, plan) and len(call.results) == 1 else local.runner()
+    defers = _should_defer(specs, problem, plan) and len(call.results) == 1
+    return Deferring(local.deferring) if defers else local.runner()
 
 
 def _in_float32(kernel: private.Function, *args: Any, **kwargs: Any) -> Any:

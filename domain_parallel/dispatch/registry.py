@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -20,6 +20,15 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Runs an op on its arguments. The values are those of all tensors among them, in order.
 OpPlan = Callable[[Args, Kwargs, list[ShardStorage]], Any]
+
+
+class Deferring(NamedTuple):
+    """A plan that leaves its lazy operands as they are."""
+
+    run: OpPlan
+
+    def __call__(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
+        return self.run(args, kwargs, values)
 
 
 def _filled(args: Iterable[Any], items: Iterator[Any], kind: type) -> list[Any]:

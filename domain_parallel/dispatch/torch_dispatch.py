@@ -19,10 +19,10 @@ from ..tensor import foreign
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap
 from ..tensor.spec import Spec, with_hints
 from ..tensor.storage import ShardStorage
-from . import saved_specs
+from . import lost_cuts, saved_specs
 from .fallback import fallback
 from .mixed_devices import indexes_from_host, require_one_device
-from .registry import FAMILIES, RULES, UNPLANNED, Args, Call, Kwargs, OpPlan, substitute
+from .registry import FAMILIES, RULES, UNPLANNED, Args, Call, Deferring, Kwargs, OpPlan, substitute
 
 MAX_PLANS = 8192
 
@@ -178,6 +178,13 @@ def _with_indices_on_device(op: private.Op, args: Args, kwargs: Kwargs, values: 
     return op(table, [index if index is None else index.to(table.device) for index in indices], *others, **kwargs)
 
 
+def _with_lost_cuts(op: private.Op, plan: OpPlan, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
+    if not any(lost_cuts.regained(value.spec) for value in values):
+        return plan(args, kwargs, values)
+    tensors = (leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+    return dispatch(op, *substitute(args, kwargs, map(lost_cuts.with_cut, tensors, values)))
+
+
 def _plan(call: Call, args: Args) -> OpPlan:
     op = call.op
     if call.kwargs.get("device") == torch.device("meta"):  # torch's own formulas ask for shapes in this way
@@ -193,7 +200,7 @@ def _plan(call: Call, args: Args) -> OpPlan:
         return functools.partial(_with_indices_on_device, op)
     require_one_device(op, call.specs)
     try:
-        return rule(call, *call.args, **call.kwargs) or fallback(call)
+        plan = rule(call, *call.args, **call.kwargs) or fallback(call)
     except (RuntimeError, IndexError) as error:
         if op.is_view and getattr(args[0], "_reshapes", None) and args[0].requires_grad:  # autograd replays older views
             raise _reshaped_in_place(f"{op} fails on this tensor ({call.specs[0].layout}): {error}") from None
@@ -202,3 +209,6 @@ def _plan(call: Call, args: Args) -> OpPlan:
         if op.is_view or isinstance(error, IndexError) or not is_lacking:
             raise
         return fallback(call)
+    if op.is_view or isinstance(plan, Deferring) or private.written_arguments(op) or saved_specs.in_derivative():
+        return plan
+    return functools.partial(_with_lost_cuts, op, plan) if lost_cuts.meet_no_cut(call.specs) else plan

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._torch import private
+from ..autograd.functions import redistributed
 from ..autograd.torch_function import override
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.registry import Call, OpPlan, rule
@@ -25,12 +26,18 @@ Tensor = torch.Tensor
 UNSCALED, BY_ROOT, BY_LENGTH = 0, 1, 2  # torch's codes for the normalisation
 
 
+def _vacated(of: Spec, dim: int, preferred: Sequence[int]) -> Layout:
+    return of.hints.snapped(vacate(of.layout.complete, [dim], preferred))
+
+
+def _rows_before(dim: int) -> list[int]:
+    """Where the cut goes when a spectrum becomes a field again: convolutions want no cut of its channels."""
+    return [dim - 1] if dim else []
+
+
 def _pencils(x: Tensor, dim: int, preferred: Sequence[int] = ()) -> Tensor:
     """`x` with `dim` whole on every rank."""
-    of = spec(x)
-    if not of.layout.spreads(dim):
-        return x
-    return relaid(x, of.hints.snapped(vacate(of.layout.complete, [dim], preferred)))
+    return relaid(x, _vacated(spec(x), dim, preferred)) if spec(x).layout.spreads(dim) else x
 
 
 def _as_spectrum(x: Any, before: Layout, dim: int) -> Tensor:
@@ -42,10 +49,9 @@ def _as_spectrum(x: Any, before: Layout, dim: int) -> Tensor:
     return x
 
 
-def _is_lone_signal(x: Tensor, dim: int) -> bool:
+def _is_lone_signal(layout: Layout, dim: int) -> bool:
     """Whether the other dims are too short to keep the ranks busy."""
-    layout = spec(x).layout.complete
-    vacated = vacate(layout, [dim])
+    vacated = vacate(layout.complete, [dim])
     return len(vacated.split_axes) < len(layout.split_axes) or any(
         0 in split.sizes and not split.sole for split in vacated.splits if split not in layout.splits
     )
@@ -93,7 +99,7 @@ def _complex(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Ten
         ready = [dim for dim in left if not spec(x).layout.spreads(dim)]
         if ready:
             x = aten._fft_c2c(x, ready, scaling, forward)
-        elif _is_lone_signal(x, left[0]):
+        elif _is_lone_signal(spec(x).layout, left[0]):
             ready = left[:1]
             x = _long_transform(x, left[0], forward) / x.shape[left[0]] ** (scaling / 2)
         else:
@@ -146,6 +152,17 @@ _real_in_two_steps(torch.fft.rfft2, (-2, -1))
 _real_in_two_steps(torch.fft.rfftn, None)
 
 
+@override(torch.fft.irfft)
+def _irfft(input: Any, n: int | None = None, dim: int = -1, norm: str | None = None, **out: Any) -> Tensor:
+    """Move the cut off a truncated spectrum before torch fills it up, or most of what travels would be zeros."""
+    if isinstance(input, ShardTensorBase) and isinstance(n, int) and -input.ndim <= dim < input.ndim:
+        of, last = input._value.peek(), dim % input.ndim
+        if of.layout.spreads(last) and n // 2 + 1 > of.shape[last] and not _is_lone_signal(of.layout, last):
+            input = redistributed(input, _vacated(of, last, _rows_before(last)), of.mesh)
+            input._value.spec = with_hints(input._value.spec, of.hints)
+    return torch.fft.irfft(input, n, dim, norm, **out)
+
+
 def _transform(call: Call, dims: Sequence[int], steps: Any) -> OpPlan:
     names = labels(call.specs[0].ndim, dims)
     return einsum_rule(call, [names], [names], otherwise=steps)
@@ -162,7 +179,7 @@ def real_to_complex(call: Call, x: Spec, dims: Sequence[int], scaling: int, ones
     *others, last = wrapped(dims, x.ndim)
 
     def steps(x: Tensor, *_: Any) -> Tensor:
-        if spec(x).layout.spreads(last) and _is_lone_signal(x, last):
+        if spec(x).layout.spreads(last) and _is_lone_signal(spec(x).layout, last):
             full = _complex(x.to(call.result.dtype), [last], scaling, True)
             x = _evenly(full.narrow(last, 0, call.result.shape[last]), last, _axes(full, last))
         else:
@@ -178,9 +195,8 @@ def complex_to_real(call: Call, x: Spec, dims: Sequence[int], scaling: int, leng
 
     def steps(x: Tensor, *_: Any) -> Tensor:
         x = _complex(x, others, scaling, False)
-        if not (spec(x).layout.spreads(last) and _is_lone_signal(x, last)):
-            rows = [last - 1] if last else []  # the result is a field, and convolutions want no cut of its channels
-            return aten._fft_c2r(_pencils(x, last, rows), [last], scaling, length)
+        if not (spec(x).layout.spreads(last) and _is_lone_signal(spec(x).layout, last)):
+            return aten._fft_c2r(_pencils(x, last, _rows_before(last)), [last], scaling, length)
         mirror = x.narrow(last, 1, (length - 1) // 2).flip(last).conj_physical()
         full = _evenly(torch.cat([x.narrow(last, 0, length // 2 + 1), mirror], last), last, _axes(x, last))
         return _complex(full, [last], scaling, False).real.clone()

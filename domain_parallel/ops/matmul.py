@@ -83,9 +83,9 @@ def _for_change_of_basis(field: Spec, basis: Spec, contracted: int, result: Tens
     has_tables = basis.ndim == 3 and basis.shape[0] > 1 and bool(basis.form.strides[0])
     if field.layout.partial or not layout.spreads(contracted) or any(s.dim != 0 for s in basis.layout.splits):
         return None
-    leaving = [split for split in layout.splits if split.dim == contracted]
     if basis.layout.splits:
-        rest = layout.with_splits(split for split in layout.splits if split not in leaving)
+        taken = set(basis.layout.split_axes)
+        rest = layout.with_splits(s for s in layout.splits if s.dim != contracted and taken.isdisjoint(s.axes))
         recut = rest.refined_by(basis.layout.splits if has_tables else ())
     elif count >= max(SMALL, layout.numel * (KEPT_WITH_TABLES if has_tables else KEPT)):
         recut = vacate(layout, [contracted], preferred=[0] if has_tables else [])

@@ -101,6 +101,13 @@ class LazyShard:
     def _sources(self, recipe: Recipe) -> list[Request]:
         return list(map(LazyShard._request, self._operands, recipe.inputs))
 
+    def requests(self, layout: Layout) -> list[Request]:
+        """What computing its piece under `layout` would ask of each node behind it."""
+        requests = [self._request(layout)]
+        for node, wanted in requests:
+            requests += [source for source in node._sources(node._recipe_for(wanted)) if source not in requests]
+        return requests
+
     def piece(self, layout: Layout) -> torch.Tensor:
         """This rank's values under `layout`. They are shared with later calls and must not be written.
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import errors
+from ..api import auto_split
 from ..api.parallel import parallelize
 from ..api.sharding import init_mesh
 from ..autograd.functions import to_plain
@@ -36,6 +37,7 @@ from .debug import debug
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
 from .module_trace import Event, ModuleTrace
 from .text import cut_text, gathers_text, shape_text
+from .wholes import Whole, watch_wholes, wholes_text
 
 # Against a tensor's largest value. Models often take some steps in float32 whatever their input.
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
@@ -94,13 +96,15 @@ class _Comparison:
         model: nn.Module,
         inputs: Inputs,
         mesh: DeviceMesh,
-        split: Mapping[str, Any] | None,
+        split: Mapping[str, Any] | str | None,
         tolerance: float | None,
     ) -> None:
         self.inputs, self.mesh, self.split, self.tolerance = inputs, mesh, split, tolerance
         self.remarks: list[str] = []
         self.gathers: list[tuple[str, Gather]] = []
         self.cuts: list[Layout] = []
+        self.wholes: list[Whole] = []
+        self.auto_cuts: list[str] = []
         self.worst, self.count, self.double, self.draws = 0.0, 0, True, False
         self._layouts: list[Layout | None] = []
 
@@ -135,8 +139,12 @@ class _Comparison:
         tensors = [cut(at, self._copy(tensor, device)).detach() for at, tensor in enumerate(self.tensors)]
         # The copy lets a model write into its input.
         tensors = [t.requires_grad_().clone() if t.is_floating_point() or t.is_complex() else t for t in tensors]
+        args, kwargs = self.inputs.call_with(tensors)
+        if mesh is self.mesh:
+            self.auto_cuts = auto_split.settle(model, args, kwargs)
+            self.wholes = watch_wholes(model, args, kwargs)
         torch.manual_seed(0)
-        return ModuleTrace(model, *self.inputs.call_with(tensors))
+        return ModuleTrace(model, args, kwargs)
 
     def _whole(self, mesh: DeviceMesh | None = None) -> ModuleTrace:
         def cut(at: int, tensor: Tensor) -> Tensor:
@@ -244,7 +252,7 @@ def _difference(ours: Tensor | None, theirs: Tensor | None, layout: Layout | Non
 
 
 def _on_these_ranks(
-    model: nn.Module, name: str, inputs: Inputs, split: Mapping[str, Any] | None, tolerance: float | None
+    model: nn.Module, name: str, inputs: Inputs, split: Mapping[str, Any] | str | None, tolerance: float | None
 ) -> Verdict:
     join()  # which picks this rank's GPU
     devices = [torch.cuda.current_device()] if default_device_type() == "cuda" else []
@@ -259,7 +267,11 @@ def _on_these_ranks(
         f"{name}, whole and on {world_size()} ranks" + (f" ({cuts})" if cuts else ""),
         finding=f"All agree: {comparison.count} tensors, to within {comparison.worst:.1g} of their largest values.",
         gathers=[gather for _, gather in comparison.gathers],
-        remarks=[*comparison.remarks, gathers_text(comparison.gathers)],
+        remarks=[
+            *comparison.remarks,
+            *wholes_text(comparison.wholes, comparison.auto_cuts),
+            gathers_text(comparison.gathers),
+        ],
     )
     if not found:
         return verdict
@@ -313,7 +325,7 @@ def check(
     dim: Dims | Mapping[int, Dims] | None = None,
     sizes: Any = None,
     kwargs: Mapping[str, Any] | None = None,
-    split: Mapping[str, Any] | None = None,
+    split: Mapping[str, Any] | str | None = None,
     tolerance: float | None = None,
     quiet: bool = False,
 ) -> Verdict:

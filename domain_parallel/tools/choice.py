@@ -178,7 +178,7 @@ def choose_mesh(
     data: int | None = None,
     dim: Dims | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    split: Mapping[str, Any] | None = None,
+    split: Mapping[str, Any] | str | None = None,
     shard_parameters: bool | str = False,
     loss: Callable[[Any], Tensor] = mean_square,
     optimizer: Optimizer | None = adamw,

@@ -24,11 +24,13 @@ from ..dispatch import saved_specs
 from ..dispatch.fallback import layout_like
 from ..dispatch.registry import Args, Call, Kwargs
 from ..layout.cut import Layout, Split
+from ..layout.indexing import covering
 from ..tensor.base import ShardTensorBase, mesh_of_op, value_of, wrap_piece
 from ..tensor.spec import Spec, TensorMeta
 from . import fake_tensor
 from .hardware import Hardware
 from .timeline import Reading, Timeline
+from .wholes import Whole
 
 # What is not a module has a name that no module can have.
 BEFORE, LOSS, GRADIENTS, UPDATE = ".before", ".loss", ".parameter gradients", ".update"
@@ -96,6 +98,8 @@ class Play(Tally):
     inputs: list[Layout] = field(default_factory=list, repr=False)
     uncounted: dict[str, None] = field(default_factory=dict, repr=False)  # ops whose messages depend on values
     guesses: list[str] = field(default_factory=list, repr=False)
+    wholes: list[Whole] = field(default_factory=list, repr=False)
+    auto_cuts: list[str] = field(default_factory=list, repr=False)  # a line on each tensor that split="auto" has cut
 
 
 class _Repeat(NamedTuple):
@@ -117,7 +121,7 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
         super().__init__()
         self.play, self.hardware, self.kernels = Play(rank, device), hardware, fake_tensor.Kernels(self._charge)
         self.timeline = Timeline(hardware, rank, device != "cpu")
-        self._stepping, self._phase, self._op = False, BEFORE, ""
+        self._calling, self._phase, self._op = False, BEFORE, ""
         self._modules: list[str] = []
         self._marks: list[tuple[int, str]] = [(0, LOSS)]  # from this autograd number on, nodes are that module's
         self._lines: dict[int, CallSite] = {}
@@ -191,6 +195,15 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
         finally:
             self._op = before
 
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """In the block the model runs, so what arrives is unknown."""
+        self._calling = True
+        try:
+            yield
+        finally:
+            self._calling = False
+
     def _count(self, counts: Counts) -> None:
         self.play.add(counts)
         self.play.accounts[self._owner()].add(counts)
@@ -201,7 +214,7 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
     def start(self, round: transport.Round) -> float:
         """While the model is set up, all ranks are taken to say what this one says."""
         for _, buffer in round.receives:
-            if self._stepping or round.kind in ("reduce_scatter", "all_to_all"):
+            if self._calling or round.kind in ("reduce_scatter", "all_to_all"):
                 self.kernels.forget(buffer)
             elif round.sends and buffer is not round.sends[0][1]:
                 buffer.copy_(round.sends[0][1])
@@ -266,7 +279,8 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
         sources = sorted((spec.layout for spec in call.specs), key=lambda layout: -layout.numel)
 
         def result(form: TensorMeta) -> torch.Tensor:
-            layout = layout_like(form.shape, sources)
+            axes = {axis for source in sources for axis in source.split_axes}
+            layout = covering(layout_like(form.shape, sources), axes, range(len(form.shape)), call.hints, sole=False)
             piece = fake_tensor.fake(TensorMeta.contiguous(layout.local_shape(on.me), form.dtype, form.device))
             return wrap_piece(self.kernels.track(piece, self._owner()), layout, on, form)
 
@@ -294,11 +308,14 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
         return results
 
     def step(self, step: Callable[[], Any]) -> Play:
-        self.play = play = Play(self.play.rank, self.play.device, resting_bytes=self.kernels.live)
+        set_up = self.play
+        self.play = play = Play(set_up.rank, set_up.device, resting_bytes=self.kernels.live)
+        play.wholes, play.auto_cuts = set_up.wholes, set_up.auto_cuts
         (clocks := self.timeline).restart()
-        self._stepping, self._phase, self.kernels.peak = True, BEFORE, self.kernels.live
+        self._phase, self.kernels.peak = BEFORE, self.kernels.live
         fake_tensor.guesses.clear()
-        step()
+        with self.calling():
+            step()
         play.peak_bytes, play.guesses, play.accounts = self.kernels.peak, list(fake_tensor.guesses), dict(play.accounts)
         play.seconds, play.host_seconds, play.device_seconds = clocks.seconds, clocks.host, clocks.device
         play.waiting_seconds, play.network_bytes = clocks.waiting, round(clocks.network_bytes)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import private
+from ..api import auto_split
 from ..api.parallel import parallelize
 from ..comm.mesh import known_meshes
 from ..errors import LayoutError
@@ -22,11 +23,12 @@ from ..layout.cut import Split
 from ..runtime import job
 from ..tensor.spec import TensorMeta, copy_form
 from . import fake_tensor
-from .dry_run import Play, Stage, play_rank
+from .dry_run import Play, Stage, play_rank, running
 from .explanation import Explanation
 from .hardware import Hardware
 from .inputs import Dims, Inputs, as_module, copy_of, laid_out, layout_of
 from .sharded_parameters import play_fsdp
+from .wholes import watch_wholes
 
 ALL_UP_TO = 8  # ranks are all played. Of more, the first and the fullest ones
 NEARLY = 0.05  # a rank that holds so much less than the fullest, but has more neighbours, is played too
@@ -88,7 +90,11 @@ def stage_of(
             whole = stand_in(tensor, known=at not in inputs.dims and not tensor.is_floating_point())
             tensors.append(inputs.cut(at, whole, mesh).detach().requires_grad_(tensor.requires_grad))
         args, kwargs = inputs.call_with(tensors)
-        twin = play_fsdp(parallelize(fake_copy(model, mesh), mesh, split=split), mesh, shard_parameters)
+        twin, play = parallelize(fake_copy(model, mesh), mesh, split=split), running().play
+        with running().calling():
+            play.auto_cuts = auto_split.settle(twin, args, kwargs)
+        play.wholes = watch_wholes(twin, args, kwargs, with_parameters=not shard_parameters)
+        twin = play_fsdp(twin, mesh, shard_parameters)
         trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
         updater = optimizer(trained) if optimizer and trained else None
         if updater:
@@ -156,7 +162,7 @@ def explain(
     dim: Dims | Mapping[int, Dims] | None = None,
     sizes: Any = None,
     kwargs: Mapping[str, Any] | None = None,
-    split: Mapping[str, Any] | None = None,
+    split: Mapping[str, Any] | str | None = None,
     shard_parameters: bool | str = False,
     loss: Callable[[Any], Tensor] = mean_square,
     optimizer: Optimizer | None = adamw,

@@ -21,6 +21,7 @@ from .dry_run import BEFORE, GRADIENTS, LOSS, UPDATE, Play
 from .hardware import Hardware
 from .page import Part, drawings_of, render
 from .text import cut_text, gathers_text, shape_text, size_text, table_text, time_text
+from .wholes import Whole, wholes_text
 
 HEAD = ("module", "output", "cut", "imbalance", "activations", "sent", "received", "messages", "launches")
 MOST_DRAWINGS = 6
@@ -138,6 +139,11 @@ class Explanation:
     def gathers(self) -> list[Gather]:
         return [gather for _, gather in self.fullest.gathers]
 
+    @property
+    def wholes(self) -> list[Whole]:
+        """The tensors as large as the domain that every rank holds whole, each with its name, shape and bytes."""
+        return self.fullest.wholes
+
     @cached_property
     def modules(self) -> dict[str, Row]:
         """Those that ran, each followed by its children. Names that begin with a dot are other parts of the step."""
@@ -227,6 +233,8 @@ class Explanation:
             yield Part("Gathers", table=[("op", "module", "line", "code", "size"), *gathers], left=4, is_warning=True)
         else:
             yield Part("Gathers", "Nothing is gathered.")
+        if wholes := [(w.name, "x".join(map(str, w.shape)), size_text(w.nbytes)) for w in self.wholes]:
+            yield Part("Whole on every rank", table=[("tensor", "shape", "size"), *wholes], left=2, is_warning=True)
         ranks = [(str(p.rank), size_text(p.peak_bytes), *(f"{n:,}" for n in p.counts)) for p in self.ranks.values()]
         head = "rank", "peak memory", "bytes sent", "messages", "bytes received", "launches"
         yield Part("Ranks", table=[head, *ranks])
@@ -243,7 +251,8 @@ class Explanation:
     def __str__(self) -> str:
         inputs = [f"Input {shape_text(layout)}, {cut_text(layout)}" for layout in self.fullest.inputs]
         table = table_text([HEAD, *self._lines()], left=3)
-        return "\n".join([self.title, *inputs, "", table, "", *self.summary, gathers_text(self.fullest.gathers)])
+        notes = [*self.summary, *wholes_text(self.wholes, self.fullest.auto_cuts), gathers_text(self.fullest.gathers)]
+        return "\n".join([self.title, *inputs, "", table, "", *notes])
 
     def __repr__(self) -> str:
         return f"<{self.title}: {size_text(self.peak_bytes)} held, {size_text(self.bytes)} sent>"
