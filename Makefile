@@ -33,7 +33,8 @@ test-gpu: $(VENV)/.installed
 
 # Other people's models, and the core's tests again: PhysicsNeMo brings torch 2.14, and several gigabytes.
 test-models: $(MODELS_VENV)/.installed-models
-	$(MODELS_VENV)/bin/python -m pytest tests/models/test_other_models.py tests/api/test_dtensor.py tests/api/test_edges.py \
+	$(MODELS_VENV)/bin/python -m pytest tests/models/test_other_models.py tests/models/test_sphere.py \
+		tests/api/test_dtensor.py tests/api/test_edges.py \
 		tests/api/test_tensor.py tests/api/test_parameters.py tests/ops/test_ops.py tests/ops/test_lists.py \
 		tests/models/test_frameworks.py tests/api/test_state_dict.py \
 		-k "not uneven and not on_one_rank"
@@ -77,5 +78,5 @@ $(VENV)/.installed: pyproject.toml
 
 $(MODELS_VENV)/.installed-models: pyproject.toml
 	test -x $(MODELS_VENV)/bin/pip || $(PYTHON) -m venv $(MODELS_VENV)
-	$(MODELS_VENV)/bin/pip install --quiet 'torch==2.14.*' --editable '.[test,physicsnemo,test-models]'
+	$(MODELS_VENV)/bin/pip install --quiet 'torch==2.14.*' --editable '.[test,physicsnemo,sphere,test-models]'
 	touch $@

@@ -7,10 +7,11 @@ map features (batch, points, in_channels) and positions (batch, points, dims) to
 from .dit import DiT
 from .fno import FNO
 from .gno import GNO
+from .sfno import SFNO
 from .transolver import Transolver
 from .unet import UNet
 
 POINT_MODELS = {"gno": GNO, "transolver": Transolver}
-MODELS = {"dit": DiT, "fno": FNO, "unet": UNet, **POINT_MODELS}
+MODELS = {"dit": DiT, "fno": FNO, "sfno": SFNO, "unet": UNet, **POINT_MODELS}
 
-__all__ = ["FNO", "GNO", "MODELS", "POINT_MODELS", "DiT", "Transolver", "UNet"]
+__all__ = ["FNO", "GNO", "MODELS", "POINT_MODELS", "SFNO", "DiT", "Transolver", "UNet"]

@@ -112,7 +112,9 @@ def check(program, inputs, cut, gathers=False, relative=None, options=None, **to
         if inputs[0].dtype == torch.float64:
             program.double()
         mesh = next(tensor.device_mesh for tensor in sharded if isinstance(tensor, dp.ShardTensor))
-        parallel = dp.parallelize(copy.deepcopy(program), mesh, **options or {})
+        held = (value for module in program.modules() for value in vars(module).values())
+        ops = {id(op): op for op in held if isinstance(op, torch.library.CustomOpDef)}  # they cannot be copied
+        parallel = dp.parallelize(copy.deepcopy(program, ops), mesh, **options or {})
     scales = [] if relative else None
     expected = _run(program, values, scales)
     with contextlib.nullcontext() if gathers else dp.strict():

@@ -67,7 +67,7 @@ class _Trial(private.TorchDispatchMode):
 
     def __init__(self, mesh: MeshInfo) -> None:
         super().__init__()
-        self.mesh, self.cuts, self._leaves = mesh, dict[Tensor, Layout](), set[LazyShard]()
+        self.mesh, self.cuts, self.leaves = mesh, dict[Tensor, Layout](), set[LazyShard]()
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         values, whole = tensor.detach().resolve_conj().resolve_neg(), self.mesh.whole(tensor.shape)
@@ -77,7 +77,7 @@ class _Trial(private.TorchDispatchMode):
                 self.cuts.setdefault(tensor, whole.with_splits(splits))
             return Recipe((), lambda: values, whole)
 
-        self._leaves.add(lazy := LazyShard(self.mesh, whole, recipe_for))
+        self.leaves.add(lazy := LazyShard(self.mesh, whole, recipe_for))
         return wrap(ShardStorage(spec_of(copy_form(TensorMeta.of(values)), whole, self.mesh, True, True), None, lazy))
 
     def _cuts_by_mode(self, weights: Spec, axes: Axes) -> Iterator[Layout]:
@@ -101,7 +101,7 @@ class _Trial(private.TorchDispatchMode):
             return weights
         graph = weights._value.as_lazy()
         for cut in self._cuts_by_mode(ours, tuple(a for a in theirs.layout.split_axes if a != self.mesh.data_axis)):
-            if any(node in self._leaves and wanted.splits for node, wanted in graph.requests(cut)):
+            if any(node in self.leaves and wanted.splits for node, wanted in graph.requests(cut)):
                 return relaid(weights, cut)
         return weights
 
@@ -151,6 +151,7 @@ class AutoSplit:
             trial,
         ):
             module(*args, **kwargs)
+        trial.leaves.clear()  # they refer to the trial, and would keep the whole tensors until a collection
         return trial.cuts
 
     def settle(self, module: nn.Module, field: Spec, args: Any, kwargs: Any) -> list[str]:

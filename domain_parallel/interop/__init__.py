@@ -16,6 +16,7 @@ MODULES: dict[str, str] = {
     "neuralop.layers.integral_transform": ".neuralop",
     "physicsnemo.domain_parallel.shard_tensor": ".physicsnemo_tensors",
     "physicsnemo.nn.functional": ".physicsnemo_kernels",
+    "torch_harmonics": ".harmonics",
     "torch_scatter": ".torch_scatter",
     "lightning.fabric": ".lightning",
     "lightning_fabric": ".lightning",

@@ -87,6 +87,8 @@ def _for_change_of_basis(field: Spec, basis: Spec, contracted: int, result: Tens
         taken = set(basis.layout.split_axes)
         rest = layout.with_splits(s for s in layout.splits if s.dim != contracted and taken.isdisjoint(s.axes))
         recut = rest.refined_by(basis.layout.splits if has_tables else ())
+    elif basis.deferred and not has_tables:  # each rank computes only its own columns of it, if the cut stays
+        return None
     elif count >= max(SMALL, layout.numel * (KEPT_WITH_TABLES if has_tables else KEPT)):
         recut = vacate(layout, [contracted], preferred=[0] if has_tables else [])
     else:

@@ -35,7 +35,15 @@ IMMUTABLE += (torch.dtype, torch.device, torch.layout, torch.memory_format, torc
 MOST_OBJECTS = 200_000
 
 # These have no state that a replay would miss.
-_INERT = (np.ufunc, np.dtype, re.Pattern, pathlib.PurePath, types.CodeType, types.GenericAlias)
+_INERT = (
+    np.ufunc,
+    np.dtype,
+    re.Pattern,
+    pathlib.PurePath,
+    types.CodeType,
+    types.GenericAlias,
+    torch.library.CustomOpDef,
+)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType)
 _DESCRIPTORS += (type(vars(dis.Positions)["lineno"]),)  # type: ignore[assignment]  # that of a named tuple's field
 _PURE_MODULES = {"builtins", "math", "cmath", "_operator", "_functools", "itertools", "collections", "_collections"}
@@ -186,7 +194,8 @@ class Snapshot:
             for base in (base for base in found.__mro__ if not _is_library(base.__module__)):
                 self._watch_named(vars(base))
         elif hasattr(found, "__self__") and callable(found):  # a compiled function or method
-            self._queue += [] if isinstance(found.__self__, types.ModuleType) else [found.__self__]
+            is_function = isinstance(found.__self__, types.ModuleType) or _is_pybind_record(type(found.__self__))
+            self._queue += [] if is_function else [found.__self__]
         elif not (isinstance(found, _INERT + _DESCRIPTORS) or found is _MISSING or _is_our_object(kind)):
             self._visit_instance(found)
 
@@ -253,6 +262,11 @@ def _is_filled(cell: types.CellType) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_pybind_record(kind: type) -> bool:
+    """Whether it is what pybind11 binds a free function to."""
+    return kind.__module__ == "pybind11_builtins" and "function_record" in kind.__name__
 
 
 def _is_our_object(kind: type) -> bool:

@@ -44,7 +44,9 @@ def copy_of(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
     memo: dict[int, Any] = {}
     for module in model.modules():
         for leaf in private.pytree.tree_leaves(vars(module)):
-            if isinstance(leaf, Tensor) and id(leaf) not in memo:
+            if isinstance(leaf, torch.library.CustomOpDef):  # it cannot be copied, and need not be
+                memo[id(leaf)] = leaf
+            elif isinstance(leaf, Tensor) and id(leaf) not in memo:
                 if nn.parameter.is_lazy(leaf):
                     raise LayoutError(f"{type(module).__name__} has no parameters yet. Call the model once first.")
                 with torch.no_grad():

@@ -79,6 +79,7 @@ class ModelConfig(Keys, extra="allow"):
     window: Count | None = None
     dilation: Count = UNSET
     padding: NotNegative = UNSET
+    scale: Count = UNSET
     slices: Count = UNSET
     neighbors: Count = UNSET
     radius: Positive | None = None
