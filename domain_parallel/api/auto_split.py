@@ -18,7 +18,6 @@ from torch.distributed.tensor import DTensor
 
 from .. import errors
 from .._torch import private
-from ..autograd import functions
 from ..autograd.factories import largest_input
 from ..comm import collectives
 from ..comm.mesh import MeshInfo, mesh_info
@@ -30,7 +29,7 @@ from ..tensor.lazy import LazyShard, Recipe
 from ..tensor.spec import Spec, TensorMeta, copy_form, spec_of
 from ..tensor.storage import ShardStorage
 from . import module_state
-from .sharding import split_in_place
+from .sharding import split_in_place, split_weight
 
 AUTO = "auto"
 PENDING = "_domain_parallel_auto"  # an attribute of a module whose tensors are yet to be cut
@@ -190,7 +189,7 @@ def _cut(root: nn.Module, named: list[tuple[str, Tensor]], cuts: Mapping[Tensor,
     others = {}
     for name, tensor in named:
         if not isinstance(tensor, nn.Parameter):
-            others[tensor] = functions.redistributed(tensor, cuts[tensor], mesh)
+            others[tensor] = split_weight(tensor, cuts[tensor], mesh)
             continue
         try:
             split_in_place(tensor, cuts[tensor], mesh)

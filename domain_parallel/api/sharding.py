@@ -112,11 +112,17 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, dim: int | Sequence[int], size
     return result
 
 
+def split_weight(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> ShardTensor:
+    """A tensor of a model as a ShardTensor, which data-parallel replicas are to keep equal."""
+    mesh.note_cuts(layout)
+    new = functions.redistributed(tensor, layout, mesh)
+    (new._value.root or new._value).is_weight = True
+    return new
+
+
 def split_in_place(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
     """Turn a parameter or a buffer into a ShardTensor, in place, so that optimizers and ties follow."""
-    mesh.note_cuts(layout)
-    new = functions.redistributed(tensor.detach(), layout, mesh)
-    (new._value.root or new._value).is_weight = True
+    new: torch.Tensor = split_weight(tensor.detach(), layout, mesh)
     new = torch.nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else new
     new.grad = tensor.grad
     vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
