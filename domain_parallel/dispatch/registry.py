@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,7 +23,8 @@ Kwargs = dict[str, Any]
 OpPlan = Callable[[Args, Kwargs, list[ShardStorage]], Any]
 
 
-class Deferring(NamedTuple):
+@dataclass(frozen=True)
+class Deferring:
     """A plan that leaves its lazy operands as they are."""
 
     run: OpPlan

@@ -175,14 +175,6 @@ def permuted(call: Call, x: Spec) -> OpPlan:
     return einsum_rule(call, [(0, 1, 2, 3)], [order], kernel=lambda piece: call.op(piece.contiguous()))
 
 
-class _Neighbourhoods(NamedTuple):
-    """A rank's part in an attention layer."""
-
-    of_keys: Halo
-    of_values: Halo
-    tables: list[Tensor]
-
-
 @rule(attention.forward.default, attention._neighborhood_s2_attention_optimized.default, attention.backward.default)
 def neighbourhood_attention(call: Call, keys: Spec, values: Spec, queries: Spec, *others: Any) -> OpPlan | None:
     mesh, goes_back = call.mesh, call.op is attention.backward.default
@@ -195,7 +187,9 @@ def neighbourhood_attention(call: Call, keys: Spec, values: Spec, queries: Spec,
     upsamples = keys.shape[2] % queries.shape[2] != 0
     width = queries.shape[2] if upsamples else keys.shape[2]
 
-    def part(columns: Tensor, offsets: Tensor, arcs: Tensor, arc_offsets: Tensor) -> _Neighbourhoods:
+    def part(columns: Tensor, offsets: Tensor, arcs: Tensor, arc_offsets: Tensor) -> tuple[list[Halo], list[Tensor]]:
+        """The halos of keys and values, and this rank's part of the tables."""
+
         def table_of(offsets: Tensor, latitudes: Tensor) -> _Table:
             rows = _rows_of(offsets)
             return _Table(rows, *((rows, latitudes) if upsamples else (latitudes, rows)))
@@ -204,7 +198,7 @@ def neighbourhood_attention(call: Call, keys: Spec, values: Spec, queries: Spec,
         reach = {1: by_point.reach(queries.shape[1])}
         halos = [Halo(mesh, layout, layouts[2], reach) for layout in layouts[:2]]
         if not halos[0].box:
-            return _Neighbourhoods(*halos, [])
+            return halos, []
         (inputs,), (outputs,) = halos[0].frame, halos[0].target_frame
         of_rows, of_columns = (inputs, outputs) if upsamples else (outputs, inputs)
 
@@ -213,13 +207,11 @@ def neighbourhood_attention(call: Call, keys: Spec, values: Spec, queries: Spec,
             return [entries[at], _offsets((table.rows[at] - of_rows.start).bincount(minlength=len(of_rows)), offsets)]
 
         points = own(by_point, columns - of_columns.start * width, offsets)
-        return _Neighbourhoods(
-            *halos, points + own(by_arc, arcs - arcs.new_tensor([of_columns.start, 0, 0]), arc_offsets)
-        )
+        return halos, points + own(by_arc, arcs - arcs.new_tensor([of_columns.start, 0, 0]), arc_offsets)
 
     def run(args: Args, kwargs: Kwargs, operands: list[ShardStorage]) -> Any:
         areas, *indices = _whole(operands[len(fields) :])
-        *halos, own = _kept(indices, (*layouts[:3], mesh), lambda: part(*indices))
+        halos, own = _kept(indices, (*layouts[:3], mesh), lambda: part(*indices))
         pieces = [operand.read(layout) for operand, layout in zip(operands, layouts)]
         works = [halo.start(piece) for halo, piece in zip(halos, pieces)]
         blocks = [block.contiguous() for block in (*map(Halo.assemble, halos, works), *pieces[2:])]

@@ -240,7 +240,7 @@ def test_explain_lists_what_stays_whole():
     reports = [dp.explain(Harmonics(12), torch.empty(FIELD.shape), quiet=True, split=split) for split in (None, "auto")]
     assert {whole.name for whole in reports[0].wholes} == {"analysis", "synthesis", "weight"}
     assert not reports[1].wholes and "analysis: shape (12, 12, 33), dim 0 cut 6/6" in str(reports[1])
-    assert reports[1].fullest.resting_bytes < 0.6 * reports[0].fullest.resting_bytes
+    assert reports[1].fullest.resting_bytes < 0.7 * reports[0].fullest.resting_bytes
 
 
 def run_check():

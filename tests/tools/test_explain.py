@@ -28,7 +28,7 @@ class Sorting(nn.Module):
         self.conv = nn.Conv2d(3, 4, 3, padding=1)
 
     def forward(self, x):
-        y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.view(x.shape)
+        y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.view(2, -1, 9, 8)
         return y * x.full_tensor().mean()
 
 
@@ -144,7 +144,7 @@ def test_gathers_are_listed_with_their_lines_and_the_page_keeps_text_as_text(tmp
     lines = {gather.op: gather.where.source for gather in report.gathers}
     assert lines["full_tensor"] == "return y * x.full_tensor().mean()"
     assert {line for op, line in lines.items() if op != "full_tensor"} == {
-        "y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.view(x.shape)"
+        "y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.view(2, -1, 9, 8)"
     }
     assert report.modules["<script>.conv"].imbalance == pytest.approx(6 / 4.5) and "test_explain.py:" in str(report)
     page = (tmp_path / "page.html").read_text()
