@@ -36,7 +36,7 @@ test-models: $(MODELS_VENV)/.installed-models
 	$(MODELS_VENV)/bin/python -m pytest tests/models/test_other_models.py tests/models/test_sphere.py \
 		tests/api/test_dtensor.py tests/api/test_edges.py \
 		tests/api/test_tensor.py tests/api/test_parameters.py tests/ops/test_ops.py tests/ops/test_lists.py \
-		tests/models/test_frameworks.py tests/api/test_state_dict.py \
+		tests/interop/test_physicsnemo.py tests/models/test_frameworks.py tests/api/test_state_dict.py \
 		-k "not uneven and not on_one_rank"
 
 # Random programs against one process, shared equally among RANKS. With `-low`, tiny tensors take the paths of large

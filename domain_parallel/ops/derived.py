@@ -12,7 +12,8 @@ from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import Call, OpPlan, rule
 from ..tensor.base import mesh_of_op
 from ..tensor.spec import TensorMeta
-from .common import accumulating, aten, is_split, positions, sharded
+from .common import accumulating, aten, is_split, sharded
+from .index import flat_nonzero
 
 Tensor = torch.Tensor
 
@@ -57,10 +58,7 @@ def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
 
 
 def _nonzero(x: Tensor) -> Tensor:
-    """The flat index is selected once, since each selection exchanges its counts."""
-    mask, strides = x != 0, TensorMeta.contiguous(x.shape, x.dtype, x.device).strides
-    flat = sum((positions(mask, dim) * stride for dim, stride in enumerate(strides)), torch.zeros_like(mask).long())
-    found = aten.index(flat, [mask])
+    found, strides = flat_nonzero(x != 0), TensorMeta.contiguous(x.shape, x.dtype, x.device).strides
     return torch.stack([found // stride % max(size, 1) for size, stride in zip(x.shape, strides, strict=True)], 1)
 
 

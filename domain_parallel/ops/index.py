@@ -9,6 +9,7 @@ import torch
 
 from .._torch import private
 from ..comm.collectives import all_gather
+from ..comm.mesh import MeshInfo
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import Args, Call, Kwargs, OpPlan, rule
@@ -38,8 +39,8 @@ def _mask_at(x: Spec, indices: Sequence[Spec | None]) -> int | None:
 class _Masked:
     """The masked dims merged into one. The selected elements stay where they are, so their cut depends on the data."""
 
-    def __init__(self, call: Call, x: Tensor, mask: Tensor, dim: int) -> None:
-        mesh, flat = call.mesh, sharded(x, call.mesh).flatten(dim, dim + mask.ndim - 1)
+    def __init__(self, mesh: MeshInfo, x: Tensor, mask: Tensor, dim: int) -> None:
+        flat = sharded(x, mesh).flatten(dim, dim + mask.ndim - 1)
         mesh.require_member("indexing by a mask")
         mask = sharded(mask, mesh).reshape(-1)
         layout = spec(flat).layout.complete.refined_by(s.on(dim) for s in spec(mask).layout.splits if s.dim == 0)
@@ -47,12 +48,20 @@ class _Masked:
         cuts = self.layout.splits_on(dim)
         self.piece = piece_of(flat, self.layout, mesh)
         mine = piece_of(mask, project(self.layout.with_splits(cuts), (dim,), tuple(mask.shape)), mesh)
-        counts = all_gather(mesh, mine.sum(), cuts[0].axes if cuts else ()).tolist()
+        counts = all_gather(mesh, mine.count_nonzero(), cuts[0].axes if cuts else ()).tolist()
         self.selected: Layout = self.layout.with_splits(
             (Split(s.axes, dim, bounds_of(counts)) if s in cuts else s for s in self.layout.splits),
             (*flat.shape[:dim], sum(counts), *flat.shape[dim + 1 :]),
         )
         self.index = [*[None] * dim, mine] if self.piece.numel() and mine.any() else None
+
+
+def flat_nonzero(mask: Tensor) -> Tensor:
+    """The places of the true elements in the flattened mask, each on the rank that holds it."""
+    mesh = spec(mask).mesh
+    part = _Masked(mesh, mask, mask, 0)
+    start = next(iter(part.layout.runs(0, mesh.me)), range(0)).start
+    return wrap_piece(part.piece.nonzero()[:, 0] + start, part.selected, mesh)
 
 
 class _Selection(NamedTuple):
@@ -106,7 +115,7 @@ def index(call: Call, x: Spec, indices: Sequence[Spec | None]) -> OpPlan | None:
     if (dim := _mask_at(x, indices)) is not None and is_split(call):
 
         def masked(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
-            part = _Masked(call, x, indices[dim], dim)
+            part = _Masked(call.mesh, x, indices[dim], dim)
             shape = part.selected.local_shape(call.mesh.me)
             piece = aten.index(part.piece, part.index) if part.index else part.piece.new_empty(shape)
             return wrap_piece(piece, part.selected, call.mesh)
@@ -157,7 +166,7 @@ def index_put(
             if values.numel() == 1:
                 mask, value = mask.reshape(*mask.shape, *[1] * (x.ndim - dim - mask.ndim)), values.reshape(())
                 return torch.where(mask, x + value if accumulate else value, x)
-            part = _Masked(call, x, mask, dim)
+            part = _Masked(call.mesh, x, mask, dim)
             mine = piece_of(values.expand(part.selected.shape), part.selected, call.mesh)
             piece = aten.index_put(part.piece, part.index, mine, accumulate) if part.index else part.piece.clone()
             return wrap_piece(piece, part.layout, call.mesh).reshape(x.shape)

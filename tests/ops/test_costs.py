@@ -45,6 +45,7 @@ LEAN = {
     "lone fft": lambda x: fft.irfft(fft.rfft(x.reshape(-1))),
     "random": lambda x: F.dropout(x) + torch.randn_like(x),
     "factories": Grid(),
+    "nonzero": lambda x: x.sum() * (x > 3).nonzero().sum(),
 }
 
 
@@ -60,6 +61,16 @@ def run_lean(name, cut):
 @pytest.mark.parametrize("name", LEAN)
 def test_no_rank_allocates_the_whole_domain(ranks, name, cut):
     ranks.run(run_lean, name, cut)
+
+
+@pytest.mark.parametrize("name", ["silu", "mish"])
+@on_ranks
+def test_an_activations_gradient_is_one_kernel(name):
+    y = getattr(F, name)(cut_up(torch.randn(9, 4), (0,), "uneven").requires_grad_())
+    y.sum().backward(retain_graph=True)  # planning runs the composite form, on meta tensors
+    with kernels() as names:
+        y.sum().backward()
+    assert f"aten::{name}_backward" in names and "aten::sigmoid" not in names
 
 
 def run_attention_memory(heads):
