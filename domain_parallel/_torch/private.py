@@ -345,6 +345,16 @@ def run_on_meta(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
+def run_on_meta_as(device: torch.device, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Like `run_on_meta`, but a kernel that asks learns the real device. Otherwise it checks what CUDA's would."""
+    from torch._subclasses import fake_tensor
+
+    mode = fake_tensor.FakeTensorMode()
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: fake_tensor.FakeTensor(mode, t, device), (args, kwargs))
+    with fake_tensor.in_kernel_invocation_manager(mode):
+        return run_on_meta(op, args, kwargs)
+
+
 def kernel_of(op: Op) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return op._op
@@ -483,6 +493,64 @@ def inside_functorch() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is a wrapper of `torch.func`, which looks plain whatever it holds."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """What a wrapper of `torch.func` holds, if its transform has returned; else the tensor itself."""
+    while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
+def outside_functorch() -> contextlib.AbstractContextManager[Any]:
+    """For work on tensors that no transform has wrapped, which are constants to it."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def is_batched_gradient(grad: torch.Tensor | None) -> bool:
+    """Whether `is_grads_batched` has hidden a first dim of this tensor."""
+    return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def _batch_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
+
+
+def with_batch_shown(grad: torch.Tensor) -> torch.Tensor:
+    with no_torch_function():
+        return torch._remove_batch_dim(grad, _batch_level(), 1, 0)
+
+
+def with_batch_hidden(grads: torch.Tensor) -> torch.Tensor:
+    with no_torch_function():
+        return torch._add_batch_dim(grads, 0, _batch_level())
+
+
+def saved_tensor_hooks() -> tuple[Function, Function] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Take away, for the block, hooks such as those of activation checkpointing."""
+    autograd: Any = torch._C._autograd
+    taken = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        taken.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(taken):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
@@ -559,6 +627,23 @@ def in_traced_order() -> contextlib.AbstractContextManager[Any]:
 def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, causal: bool) -> SDPBackend:
     """The kernel that `scaled_dot_product_attention` would take."""
     return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, 0.0, causal))
+
+
+flex_attention: Function = torch.ops.higher_order.flex_attention  # what dynamo makes of the public function
+
+
+def parts_of_block_mask(mask: Sequence[Any]) -> tuple[list[torch.Tensor], Sequence[int], Function]:
+    """Of a mask as that op gets it: the counts and columns of partial and full blocks, their size, and its function."""
+    return [tensor for tensor in mask[2:6] if tensor is not None], mask[-3:-1], mask[-1]
+
+
+@contextlib.contextmanager
+def indexing_under_vmap() -> Iterator[None]:
+    """In the block, `table[i]` takes a batched scalar `i` for an index, and does not try to read its value."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    with with_torch_function(), TransformGetItemToIndex():
+        yield
 
 
 def first_attention_backend() -> SDPBackend:

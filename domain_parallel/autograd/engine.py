@@ -106,13 +106,13 @@ def _guard(nodes: list[Node], mesh: MeshInfo, stack: contextlib.ExitStack) -> No
             stack.enter_context(node.register_hook(functools.partial(_convert_outputs, node.next_functions, kinds)))
         if (operands := saved_specs.operands_of(node)) and private.starts_from_zeros(node):
             BackwardZeros(operands[0].mesh, loose=False).attach(node, stack)
-        elif module and private.output_count(node) > 1:
+        elif module and private.output_count(node) > 1 and not getattr(node, "takes_none", False):
             BackwardZeros(mesh, loose=True).attach(node, stack)
 
 
 def _mesh_of(tensors: Sequence[object], nodes: list[Node]) -> MeshInfo | None:
     """The mesh of the first ShardTensor that a backward pass involves, if it involves any."""
-    for tensor in tensors:
+    for tensor in (private.untransformed(t) for t in tensors if isinstance(t, torch.Tensor)):
         if isinstance(tensor, ShardTensorBase):
             return tensor._value.spec.mesh
     for node in nodes:
@@ -147,6 +147,24 @@ def _share_losses(roots: Ends, nodes: list[Node], mesh: MeshInfo) -> None:
                 value.share(saved_specs.state.ranks)
 
 
+def _row_by_row(run: Callable[[Gradients, bool], Gradients], grads: Gradients, keep_graph: bool) -> Gradients:
+    """Batched gradients, by a pass for each. Their wrapper would hide from all hooks which of them are split."""
+    batches = {
+        at: private.with_batch_shown(g)
+        for at, g in enumerate(grads)
+        if g is not None and private.is_batched_gradient(g)
+    }
+    count = len(next(iter(batches.values())))
+    passes = [
+        run(
+            tuple(batches[at][row] if at in batches else g for at, g in enumerate(grads)), keep_graph or row < count - 1
+        )
+        for row in range(count)
+    ]
+    columns: Any = zip(*passes, strict=True)
+    return tuple(None if rows[0] is None else private.with_batch_hidden(torch.stack(rows)) for rows in columns)
+
+
 def run_backward(
     engine: Callable[..., Gradients],
     roots: Ends,
@@ -163,8 +181,15 @@ def run_backward(
     saved_specs.attach()
     with private.no_torch_function():
         nodes = _graph(roots)
-    if (mesh := _mesh_of((*roots, *grads), nodes)) is None:
+    if (mesh := _mesh_of((*roots, *grads, *inputs), nodes)) is None:
         return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
+
+    if any(map(private.is_batched_gradient, grads)):
+
+        def run(row: Gradients, keep: bool) -> Gradients:
+            return run_backward(engine, roots, row, keep, create_graph, inputs, *args, **kwargs)
+
+        return _row_by_row(run, grads, keep_graph)
 
     def conform(grads: Gradients, tensors: Ends) -> Gradients:
         with torch.set_grad_enabled(create_graph):

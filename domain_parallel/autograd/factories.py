@@ -186,6 +186,11 @@ class BackwardZeros(private.TorchDispatchMode):
         super().__init__()
         self.mesh, self.loose, self.active, self.left = mesh, loose, False, 0.0
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise dynamo would stand aside, and a checkpoint would recompute other ops than it first ran."""
+        return True
+
     def attach(self, node: Node, stack: contextlib.ExitStack) -> None:
         stack.enter_context(node.register_prehook(self._before))
         stack.enter_context(node.register_hook(self._after))
@@ -193,6 +198,7 @@ class BackwardZeros(private.TorchDispatchMode):
     def _before(self, grads: Sequence[Any]) -> None:
         self.left = sum(grad is None for grad in grads) if self.loose else math.inf
         self.active = bool(self.left) and any(isinstance(g, ShardTensorBase) and not g._value.spec.loose for g in grads)
+        self.hooks = private.saved_tensor_hooks()  # a checkpoint recomputes under others
         if self.active:
             self.__enter__()
 
@@ -202,7 +208,8 @@ class BackwardZeros(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: private.Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not torch.ops.aten.zeros.default or not self.left or (self.mesh.outside and self.loose):
+        is_its_zeros = func is torch.ops.aten.zeros.default and private.saved_tensor_hooks() == self.hooks
+        if not is_its_zeros or not self.left or (self.mesh.outside and self.loose):
             with private.no_torch_function():  # this is torch's call, passed on, and not the user's
                 return func(*args, **kwargs)
         self.left -= 1

@@ -12,6 +12,7 @@ from ..comm.mesh import MeshInfo, mesh_info, several_meshes, this_rank
 from ..comm.redistribute import start_cross_mesh
 from ..comm.reductions import identity
 from ..dispatch import saved_specs
+from ..errors import LayoutError
 from ..layout.cut import Layout
 from ..tensor import foreign
 from ..tensor.base import ShardTensorBase, other_mesh, spec, value_of, value_of_dtensor, wrap, wrap_piece
@@ -20,6 +21,22 @@ from ..tensor.spec import TensorMeta, copy_form
 
 AnyFunction = TypeVar("AnyFunction", bound=torch.autograd.Function)
 Gradients = torch.Tensor | tuple[torch.Tensor | None, ...]
+
+
+class _Step(torch.autograd.Function):
+    """A Function of one tensor that `torch.func` lets pass, if the tensor is a constant to its transforms."""
+
+    @classmethod
+    def apply(cls, tensor: torch.Tensor, *options: object) -> Any:
+        if not private.inside_functorch():
+            return super().apply(tensor, *options)
+        if private.is_transformed(tensor := private.untransformed(tensor)):
+            raise LayoutError(
+                f"a tensor of shape {tuple(tensor.shape)} that torch.func is transforming cannot be cut or joined. "
+                "Call shard or from_local outside the transform, and pass it the ShardTensor."
+            )
+        with private.outside_functorch():
+            return super().apply(tensor, *options)
 
 
 def _passing_none(function: type[AnyFunction]) -> type[AnyFunction]:
@@ -41,17 +58,22 @@ def _passing_none(function: type[AnyFunction]) -> type[AnyFunction]:
 
 
 @_passing_none
-class _FromLocal(torch.autograd.Function):
+class _FromLocal(_Step):
     @staticmethod
     def forward(
         ctx: private.Context, piece: torch.Tensor, layout: Layout, mesh: MeshInfo, form: TensorMeta | None
     ) -> torch.Tensor:
         ctx.layout, ctx.mesh, ctx.shape, ctx.plain = layout.complete, mesh, piece.shape, form is not None
+        ctx.options = layout, mesh, form
         piece = piece.detach().resolve_conj().resolve_neg()
         tensor = wrap_piece(piece if layout.numel else piece.reshape(layout.shape), layout, mesh, form)
         tensor._value.escaped = tensor._value.keeps_layout = True
         tensor._value.borrowed = ctx.needs_input_grad[0]
         return tensor
+
+    @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor, *_: None) -> torch.Tensor:  # type: ignore[override]
+        return from_local(to_plain(tangent).clone(), *ctx.options)
 
     @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
@@ -74,12 +96,17 @@ def _shared_piece(tensor: ShardTensorBase) -> torch.Tensor:
     return piece.view_as(piece)  # autograd refuses to write a view that a Function returns: it could not follow
 
 
-class _ToLocal(torch.autograd.Function):
+class _ToLocal(_Step):
     @staticmethod
     def forward(ctx: private.Context, tensor: ShardTensorBase, grad_layout: Layout | None) -> torch.Tensor:
         piece = _shared_piece(tensor)
         ctx.layout, ctx.mesh = grad_layout or tensor._value.spec.layout.complete, tensor._value.spec.mesh
+        ctx.held = tensor._value.spec.layout
         return piece
+
+    @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor, _: None) -> torch.Tensor:  # type: ignore[override]
+        return to_local(redistributed(tangent, ctx.held, ctx.mesh))
 
     @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
@@ -88,7 +115,7 @@ class _ToLocal(torch.autograd.Function):
 
 
 @_passing_none
-class _Unwrapped(torch.autograd.Function):
+class _Unwrapped(_Step):
     """A loose tensor as the plain one that it stands for. Its values may differ between ranks, so nothing is sent."""
 
     @staticmethod
@@ -97,18 +124,22 @@ class _Unwrapped(torch.autograd.Function):
         return _shared_piece(tensor)
 
     @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return to_plain(tangent)
+
+    @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return grad
 
 
 @_passing_none
-class _Redistribute(torch.autograd.Function):
+class _Redistribute(_Step):
     @staticmethod
     def forward(ctx: private.Context, tensor: ShardTensorBase, layout: Layout) -> torch.Tensor:
         with private.below_autograd():
             value = tensor._value.fresh()
             source, mesh = value.spec.layout, value.spec.mesh
-            ctx.layout, ctx.mesh = source.complete, mesh
+            ctx.layout, ctx.mesh, ctx.target = source.complete, mesh, layout
             if (layout.partial, layout.reduction) == (source.partial, source.reduction):
                 piece = value.copy(layout)
             else:
@@ -118,11 +149,15 @@ class _Redistribute(torch.autograd.Function):
             return wrap_piece(piece, layout, mesh, copy_form(value.spec.form))
 
     @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor, _: None) -> torch.Tensor:  # type: ignore[override]
+        return _Redistribute.apply(on_mesh(tangent, ctx.mesh), ctx.target)
+
+    @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return redistributed(grad, ctx.layout, ctx.mesh), None
 
 
-class _CrossMesh(torch.autograd.Function):
+class _CrossMesh(_Step):
     @staticmethod
     def forward(ctx: private.Context, tensor: ShardTensorBase, layout: Layout, mesh: MeshInfo) -> torch.Tensor:
         with private.below_autograd():
@@ -136,12 +171,16 @@ class _CrossMesh(torch.autograd.Function):
             return wrap_piece(piece.clone() if shared else piece, layout, mesh, copy_form(form))
 
     @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor, *_: None) -> torch.Tensor:  # type: ignore[override]
+        return redistributed(tangent, *ctx.target)
+
+    @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
         return redistributed(redistributed(grad, *ctx.target), *ctx.source), None, None
 
 
 @_passing_none
-class _FullTensor(torch.autograd.Function):
+class _FullTensor(_Step):
     @staticmethod
     def forward(
         ctx: private.Context, tensor: ShardTensorBase, grad_layout: Layout | None, ranks: frozenset[int] | None
@@ -150,10 +189,15 @@ class _FullTensor(torch.autograd.Function):
             value = tensor._value.fresh()
             ctx.layout, ctx.mesh = value.spec.layout.complete, value.spec.mesh
             ctx.grad_layout, ctx.loose = grad_layout or ctx.layout.whole, value.spec.loose
+            ctx.readers = ranks
             if grad_layout is not None:  # each rank has a loss of its own, and some may have none
                 ctx.set_materialize_grads(True)
             whole = value.copy(layout := ctx.layout.whole)
             return start_cross_mesh(ctx.mesh, whole, layout, ranks, layout)() if ranks else whole
+
+    @staticmethod
+    def jvp(ctx: private.Context, tangent: torch.Tensor, *_: None) -> torch.Tensor:  # type: ignore[override]
+        return _FullTensor.apply(on_mesh(tangent, ctx.mesh), None, ctx.readers)
 
     @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
@@ -164,7 +208,7 @@ class _FullTensor(torch.autograd.Function):
         return _Redistribute.apply(on_mesh(grad, ctx.mesh), ctx.layout), None, None
 
 
-class _FromDTensor(torch.autograd.Function):
+class _FromDTensor(_Step):
     @staticmethod
     def forward(ctx: private.Context, dtensor: DTensor) -> torch.Tensor:
         ctx.mesh, ctx.placements = mesh_info(dtensor.device_mesh), gradient_placements(dtensor)
@@ -177,7 +221,7 @@ class _FromDTensor(torch.autograd.Function):
         return to_dtensor(grad, ctx.mesh, ctx.placements)
 
 
-class _ToDTensor(torch.autograd.Function):
+class _ToDTensor(_Step):
     @staticmethod
     def forward(
         ctx: private.Context, tensor: ShardTensorBase, mesh: MeshInfo, placements: tuple[Placement, ...]
@@ -281,6 +325,9 @@ def to_dtensor(tensor: torch.Tensor, mesh: MeshInfo, placements: tuple[Placement
 
 def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
     """A gradient of the kind and the cut of the tensor that it belongs to."""
+    grad, tensor = private.untransformed(grad), private.untransformed(tensor)
+    if private.is_transformed(grad) or private.is_transformed(tensor):  # only the transform's own ops may touch it
+        return grad
     if isinstance(tensor, ShardTensorBase):
         present = tensor._value.peek()
         if type(grad) is torch.Tensor and not present.layout.splits:  # it may be expanded, or another's gradient too

@@ -90,7 +90,8 @@ def _prepared(tensor: torch.Tensor) -> torch.Tensor:
         if node is not None and not torch.is_grad_enabled():  # in a custom Function, whose backward returns our kind
             node.metadata[TAKES_DTENSORS] = mesh_info(tensor.device_mesh), gradient_placements(tensor)
         return from_dtensor(tensor)
-    return plain_operand(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled() and tensor.layout == torch.strided
+    return plain_operand(tensor) if is_tracked else tensor
 
 
 def _for_writing_into(target: torch.Tensor, func: private.Function, tensor: torch.Tensor) -> torch.Tensor:
@@ -183,6 +184,14 @@ def _on_one_mesh(func: private.Function, args: Args, kwargs: Kwargs, given: tupl
     return _map(brought, args, kwargs)
 
 
+def _under_transform(func: private.Function, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
+    """A handler would take the wrappers of `torch.func` for plain tensors, so those are left to torch's own ops."""
+    if any(map(private.is_transformed, _tensors((*args, *kwargs.values())))):
+        return func(*args, **kwargs)
+    with private.outside_functorch():
+        return handler(*args, **kwargs)
+
+
 def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
     """Run one of torch's functions on arguments among which is a ShardTensor."""
     if private.graph_task() >= 0 and saved_specs.in_derivative():
@@ -208,7 +217,10 @@ def call(func: private.Function, args: Args, kwargs: Kwargs) -> Any:
         try:
             if NAMED_OVERRIDES and (named := NAMED_OVERRIDES.get(str(func))):
                 return named(func, *args, **kwargs)
-            return OVERRIDES.get(func, func)(*args, **kwargs)
+            handler = OVERRIDES.get(func, func)
+            if handler is not func and private.inside_functorch():
+                return _under_transform(func, handler, args, kwargs)
+            return handler(*args, **kwargs)
         except RuntimeError as error:
             is_pointer = private.is_pointer_error(error)
             if not (is_pointer or private.is_replay_on_detached_base(error)):

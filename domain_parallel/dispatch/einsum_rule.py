@@ -151,8 +151,8 @@ class _Local:
     def __post_init__(self) -> None:
         call, layouts = self.call, iter(self.plan.outputs)
         self.specs = [form and spec_of(form, next(layouts), call.mesh, hints=call.hints) for form in call.results]
-        is_empty = all(0 in spec.shape for spec in self.specs if spec)  # then it is replicated, unlike the operands
-        self.idle = is_empty or not self.plan.space.holds(call.mesh.me)
+        self.is_empty = all(0 in spec.shape for spec in self.specs if spec)  # then it is replicated, unlike operands
+        self.idle = self.is_empty or not self.plan.space.holds(call.mesh.me)
         self._refinements: dict[Layout, Strategy] = {}
         self.loose = all(spec.loose for spec in call.specs)
         self.only = self.specs[0] if call.returns_one and not self.loose else None
@@ -200,7 +200,7 @@ class _Local:
         return run
 
     def run(self, args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> Any:
-        pieces = self._read(values)
+        pieces = [] if self.is_empty else self._read(values)
         results: list[Any]
         if self.idle:
             results = [spec and self._unworked(spec.form, spec.layout) for spec in self.specs]

@@ -49,7 +49,17 @@ def _with_tensors(arg: Any) -> Any:
 
 
 def _run(op: private.Op, args: Sequence[Any], kwargs: dict[str, Any]) -> MetaResults:
-    found = private.run_on_meta(op, _with_tensors(args), {name: _with_tensors(arg) for name, arg in kwargs.items()})
+    operands = _with_tensors(args), {name: _with_tensors(arg) for name, arg in kwargs.items()}
+    try:
+        found = private.run_on_meta(op, *operands)
+    except RuntimeError as error:  # meta kernels take their tensors for CUDA's, and the CPU's kernel may ask less
+        first = args[0] if args else None
+        if isinstance(error, NotImplementedError) or not isinstance(first, TensorMeta) or first.device.type != "cpu":
+            raise
+        try:
+            found = private.run_on_meta_as(first.device, op, *operands)
+        except RuntimeError:
+            raise error from None
     container = list if isinstance(found, list) else tuple if isinstance(found, tuple) else None
     return MetaResults([None if t is None else TensorMeta.of(t) for t in (found if container else [found])], container)
 

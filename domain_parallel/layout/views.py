@@ -168,7 +168,36 @@ class Opaque(NamedTuple):
         return Layout(wanted.mesh, shape).refined_by(split for split in splits if split.dim is not None)
 
 
-Geometry = Reshape | Lattice | Opaque
+class Diagonal(NamedTuple):
+    """Index `i` of the last dim is index `starts[n] + i` of both `dims[n]`. The rank that holds the row holds it."""
+
+    shape: Shape
+    dims: tuple[int, int]
+    starts: tuple[int, int]
+
+    def _along(self, n: int) -> Lattice:
+        """The line along one of the two dims, which is cut as the diagonal is if the other dim is whole."""
+        ndim = len(self.shape) + 1
+        sources = (*(dim for dim in range(ndim) if dim not in self.dims), self.dims[n])
+        return Lattice(
+            self.shape, sources, tuple(self.starts[n] * (d == self.dims[n]) for d in range(ndim)), (1,) * ndim
+        )
+
+    def push(self, layout: Layout) -> Passage:
+        n = int(layout.spreads(self.dims[1]) and not layout.spreads(self.dims[0]))
+        recut = to_intervals(vacate(layout, [self.dims[1 - n]]), [self.dims[n]]) if 0 not in self.shape else layout
+        return self._along(n).push(recut)._replace(before=layout)
+
+    def pull(self, wanted: Layout, shape: Shape, widen: Widen = widened) -> Layout:
+        return self._along(0).pull(wanted, shape, widen)
+
+    def local_offset(self, source: Layout, coordinate: Coordinate) -> int:
+        """Which diagonal of a rank's piece this one is."""
+        row, column = (source.runs(dim, coordinate)[0].start - start for dim, start in zip(self.dims, self.starts))
+        return row - column
+
+
+Geometry = Reshape | Lattice | Diagonal | Opaque
 
 
 def as_lattice(numel: int, shape: Shape, strides: Shape, offset: int) -> tuple[Shape, Lattice] | None:

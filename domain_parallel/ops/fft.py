@@ -125,6 +125,10 @@ class _Restrided(torch.autograd.Function):
         return wrap(ShardStorage(spec_of(form, of.layout, of.mesh, hints=of.hints), piece))
 
     @staticmethod
+    def jvp(ctx: private.Context, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+        return tangent.clone()
+
+    @staticmethod
     def backward(ctx: private.Context, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return grad, None
 

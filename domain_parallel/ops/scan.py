@@ -75,6 +75,10 @@ class _Cumsum(torch.autograd.Function):
             return _scanned(aten.cumsum, x, dim, x.dtype, backwards)
 
     @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:  # type: ignore[override]
+        return tangent.flip(ctx.dim).cumsum(ctx.dim).flip(ctx.dim) if ctx.backwards else tangent.cumsum(ctx.dim)
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         return _Cumsum.apply(grad, ctx.dim, not ctx.backwards), None, None
 

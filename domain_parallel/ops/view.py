@@ -17,7 +17,7 @@ from ..dispatch.registry import Args, Call, Kwargs, OpPlan, rule
 from ..dispatch.torch_dispatch import dispatch
 from ..errors import LayoutError
 from ..layout.cut import Shape, Split, bounds_of
-from ..layout.views import Lattice, Opaque, Reshape, as_lattice
+from ..layout.views import Diagonal, Lattice, Opaque, Reshape, as_lattice
 from ..tensor.spec import Spec, TensorMeta
 from ..tensor.storage import ShardStorage
 from ..tensor.view_plan import View, ViewPlan, viewed
@@ -159,7 +159,8 @@ def reinterpret(call: Call, x: Spec, dtype: torch.dtype) -> OpPlan:
 
 @rule(aten.diagonal.default)
 def diagonal(call: Call, x: Spec, offset: int = 0, dim1: int = 0, dim2: int = 1) -> OpPlan:
-    return _opaque(call, [*(dim for dim in range(x.ndim) if dim not in wrapped([dim1, dim2], x.ndim)), None])
+    shape = call.result.shape
+    return views(call, [Diagonal(shape, (dim1 % x.ndim, dim2 % x.ndim), (max(-offset, 0), max(offset, 0)))])
 
 
 @rule(aten.unfold)

@@ -20,6 +20,7 @@ from ..autograd.first_order import without_derivative
 from ..autograd.functions import plain_gradient, redistributed
 from ..comm.mesh import MeshInfo
 from ..errors import ON_PURPOSE, report_gather
+from ..ops.attention.flex import BY_BLOCKS
 from ..tensor.base import ShardTensorBase
 from .graphs import Untraceable
 from .tracing import Slot, Trace, piece_in, settled, trace
@@ -71,6 +72,7 @@ class _Run(torch.autograd.Function):
             outputs = [slot.around(piece.detach()) for slot, piece in zip(program.slots, made, strict=False)]
         ctx.program, ctx.mesh, ctx.like = program, program.mesh, [(t.shape, t.dtype, t.device) for t in made[:count]]
         ctx.set_materialize_grads(False)
+        ctx.takes_none = True  # so the zeros that its backward pass makes are pieces, which must not be deferred
         ctx.mark_non_differentiable(*(out for out, slot in zip(outputs, program.slots) if not slot.requires_grad))
         saved = [*(pieces[at] for at in program.trace.graphs.kept_inputs), *made[count:]]
         # Autograd counts the writes to a ShardTensor, and not those to its piece.
@@ -110,10 +112,14 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 class Captured:
     def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
+        self.has_flex_attention = False
         for module in graph.modules():
             for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
                 if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
                     node.target = _checkpoint
+                elif node.target is private.flex_attention:
+                    self.has_flex_attention = True
+                    node.update_arg(6, {**node.args[6], BY_BLOCKS: private.is_inductor(backend)})
             if isinstance(module, fx.GraphModule):
                 module.recompile()
         self.graph, self.backend = graph, backend
@@ -151,7 +157,11 @@ class Captured:
     def _compile(self, args: Any, tensors: list[Tensor], slots: list[Slot], meshes: list[MeshInfo]) -> _Program | None:
         if not meshes or meshes[0].outside:
             return None
+        if self.has_flex_attention and not private.is_inductor(self.backend):  # torch makes a graph of each eager call
+            return None
         try:
+            if self.has_flex_attention:
+                raise Untraceable("flex_attention has no fused kernel for them")
             if len(meshes) > 1 or any(isinstance(tensor, DTensor) for tensor in tensors):
                 raise Untraceable("its tensors lie on several meshes, or are DTensors")
             if self.graph.state_dict():

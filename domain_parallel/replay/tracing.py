@@ -122,7 +122,12 @@ def trace(function: Callable[..., Sequence[Any]], pieces: list[Tensor], slots: l
     gathers: list[Gather] = []
     ranks = saved_specs.state.ranks  # those of the latest real pass
     try:
-        with transport.using(Recorder()), listening(gathers.append), saved_specs.user_code():
+        with (
+            transport.using(Recorder()),
+            listening(gathers.append),
+            saved_specs.user_code(),
+            private.without_saved_tensor_hooks(),  # those of a checkpoint round the graph are for its real runs
+        ):
             graphs = split(private.trace_ops(both_passes, pieces))
     except private.data_dependent_errors() as error:
         raise Untraceable("what it sends or computes depends on the values of its tensors") from error

@@ -13,7 +13,7 @@ from .._torch import private
 from ..comm.mesh import MeshInfo
 from ..comm.redistribute import redistribute
 from ..layout.cut import Layout
-from ..layout.views import Geometry, Lattice, Reshape
+from ..layout.views import Diagonal, Geometry, Lattice, Reshape
 from .spec import Spec, TensorMeta, piece_dtype, spec_of
 
 
@@ -59,6 +59,8 @@ class ViewPlan:
             if (strides := source.stride()) != self._last[0]:
                 self._last = (strides, *self._lattice(strides, geometry))
             local = source.as_strided(self.shape, self._last[1], source.storage_offset() + self._last[2])
+        elif isinstance(geometry, Diagonal):
+            local = source.diagonal(geometry.local_offset(self.after, self.mesh.me), *geometry.dims)
         else:
             assert view.kernel is not None
             try:

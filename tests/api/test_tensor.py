@@ -168,15 +168,15 @@ def other_ops_gather_and_warn_once():
     pieces = cut_up(x, (0,), "thin")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [pieces.renorm(2, 0, 1) for _ in range(2)]
+        results = [torch.linalg.qr(pieces).Q for _ in range(2)]
     (warning,) = caught
     assert warning.category is dp.GatherWarning and warning.filename == __file__
     assert re.search(
-        r"aten\.renorm.*dim 0 cut 4/0/1/4.*144 bytes.*test_tensor\.py:\d+.*full_tensor", str(warning.message)
+        r"aten\.linalg_qr.*dim 0 cut 4/0/1/4.*144 bytes.*test_tensor\.py:\d+.*full_tensor", str(warning.message)
     )
     assert results[0].sharding_shapes() == pieces.sharding_shapes()
-    assert_same(results[0], x.renorm(2, 0, 1))
-    for gather in (lambda: pieces.renorm(2, 0, 1), pieces.tolist, lambda: x.clone().add_(pieces)):
+    assert_same(results[0], torch.linalg.qr(x).Q)
+    for gather in (lambda: torch.linalg.qr(pieces).Q, pieces.tolist, lambda: x.clone().add_(pieces)):
         with dp.strict(), pytest.raises(LayoutError, match="every rank needs the whole"):
             gather()
 

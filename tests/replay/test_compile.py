@@ -164,3 +164,18 @@ def test_a_second_derivative_is_refused_and_not_dropped():
     assert_same(slope, (x.cos() - x.sin()).full_tensor())
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(slope.sum(), x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks
+def test_a_checkpoint_round_compiled_code(reentrant):
+    torch.compiler.reset()
+    helper = torch.compile(lambda x, w: (x * w).sin().cumsum(2), backend="aot_eager")
+
+    def program(x, w):
+        x = checkpoint(lambda x, w: helper(helper(x * 2, w).sin(), w), x, w, use_reentrant=reentrant)
+        return checkpoint(lambda x, w: helper(x, w).max(1).values, x, w, use_reentrant=reentrant)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*op by op")
+        check(program, [FIELD, Input((10,))], "thin")

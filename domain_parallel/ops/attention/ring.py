@@ -18,6 +18,7 @@ from ...layout.ring_schedule import HEADS, TOKENS, Ring, Tile
 from ..common import accumulating
 from .kernels import NO_WEIGHT, ON_CPU, Attended, Kernel
 from .masks import Mask, part_of
+from .modified import Modified
 from .scores import Scores
 
 Tensor = torch.Tensor
@@ -107,6 +108,8 @@ class RingAttention:
                 held = arriving
 
     def _kernel_for(self, tile: Tile, device: torch.device, grad_mask: Tensor | None = None) -> Kernel:
+        if isinstance(self.kernel, Modified):
+            return dataclasses.replace(self.kernel, tile=tile, box=self.ring.box(self.ring.q, self.mesh.me) or ())
         if not isinstance(self.kernel, Scores):
             return self.kernel
         counters = self._counters(tile, device) if self.kernel.dropout else None

@@ -20,6 +20,7 @@ from ...tensor.spec import Spec, TensorMeta, with_hints
 from ..common import accumulating, broadcast, piece_of
 from .kernels import Attended, Kernel
 from .masks import Mask
+from .modified import Modified
 from .ring import RingAttention
 from .scores import Scores
 from .trade import Trade
@@ -76,7 +77,8 @@ class SplitAttention:
     ) -> None:
         q, k, _, *masks = specs
         self.mesh, self.form, self.hints = mesh, form, Hints.merged(spec.hints for spec in specs)
-        ordered, self.learns_mask = bool(masks) or isinstance(kernel, Scores), getattr(kernel, "learns_mask", False)
+        ordered = bool(masks) or isinstance(kernel, Scores | Modified)
+        self.learns_mask = getattr(kernel, "learns_mask", False)
         ring, self.trade, laps = _planned(mesh, q.layout, k.layout, causal, ordered, may_trade, is_cpu(form.device))
         self.ring, self.passes = ring, RingAttention(mesh, ring, laps, kernel, scale)
         self.sides = ring.q, ring.k, ring.k
