@@ -14,14 +14,17 @@ import machine
 import torch
 from harness import cut_up, whole
 from pool import Pool
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import domain_parallel as dp
 from domain_parallel import errors
 
 SPLIT, GATHERS, REFUSED, WRONG, UNTESTED = "stays split", "gathers", "refused", "wrong", "not comparable"
+BATCH = "needs a batch"
+ORDER = [UNTESTED, SPLIT, BATCH, GATHERS, REFUSED, WRONG]
 TABLE = Path(__file__).parents[1] / "docs" / "op-table.md"
 SAMPLES = 4  # of each op, for the table
+COPIES = 8  # of a sample that is enlarged
 # Their values are random or undefined, so only shapes and dtypes are compared.
 UNDEFINED = re.compile("empty|rand|dropout|bernoulli|uniform|normal\\b|cauchy|exponential|geometric|multinomial|rrelu")
 
@@ -84,33 +87,80 @@ def _differs(got, expected, values):
     return None
 
 
+def _expected(op, sample):
+    """One process's results, or None if it fails too or gives a sparse result."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return _evaluate(op, *tree_map(_copy, sample))
+        except (RuntimeError, TypeError, AssertionError, ValueError, IndexError):
+            return None
+
+
+def _on_all_cuts(name, number, sample, expected):
+    """The verdict on one sample, cut along each dim of its first operand in turn."""
+    # Attention's dropout is the last positional scalar of multi_head_attention_forward.
+    random = UNDEFINED.search(name) or sample[1].get("dropout_p") or ("multi_head" in name and sample[0][10])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        errors._warned.clear()
+        for dim in range(max(_tensors(sample)[0].ndim, 1)):
+            cut = ("thin", "grid")[(number + dim) % 2]
+            try:
+                found = _evaluate(database()[name], *tree_map(functools.partial(_copy, dim=dim, cut=cut), sample))
+            except (ValueError, RuntimeError, TypeError, IndexError, AssertionError) as error:
+                return REFUSED, " ".join(str(error).split())[:200]
+            for got, reference in zip([whole(result) for result in found], expected, strict=True):
+                if problem := _differs(got, reference, not random):
+                    return WRONG, f"sample {number}, dim {dim}, cut {cut}: {problem}"
+    return GATHERS if any(warning.category is dp.GatherWarning for warning in caught) else SPLIT, ""
+
+
+def _repeated(tensor, dim):
+    """Copies along `dim`, or along a new first dim if that is None. They differ, unless they are integers."""
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    copies = [tensor.detach() * (1 + at / COPIES) if inexact else tensor for at in range(COPIES)]
+    return (torch.stack(copies) if dim is None else torch.cat(copies, dim)).requires_grad_(tensor.requires_grad)
+
+
+def _enlarged(sample):
+    """The sample with a new first dim on all operands, or on the first; or with one dim of the first longer."""
+    first, *others = _tensors(sample)
+    if others:
+        yield tree_map_only(torch.Tensor, lambda tensor: _repeated(tensor, None), sample)
+    for dim in (None, *range(first.ndim)):
+        yield tree_map(lambda leaf, dim=dim: _repeated(leaf, dim) if leaf is first else leaf, sample)
+
+
+def _with_batch(name, number, sample, small):
+    """The verdict on a sample that gathers, from those enlargements that the op takes for a batch.
+
+    It does if its first result grows as the sample did. A wrong value counts; a refusal only leaves it at "gathers".
+    """
+    for larger in _enlarged(sample):
+        expected = _expected(database()[name], larger)
+        if expected and torch.is_tensor(small[0]) and expected[0].numel() == COPIES * small[0].numel() > 0:
+            verdict, detail = _on_all_cuts(name, number, larger, expected)
+            if verdict in (SPLIT, WRONG):
+                return (BATCH, "") if verdict == SPLIT else (WRONG, f"enlarged {detail}")
+    return GATHERS, ""
+
+
 def judge(name, count):
-    """On the ranks: the verdict on one op, from `count` samples, each cut along each dim of its first operand."""
+    """On the ranks: the worst verdict on one op, from `count` samples."""
     op, verdict = database()[name], UNTESTED
     for number, sample in _samples(op):
         tensors = _tensors(sample)
         if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
             continue
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            errors._warned.clear()
-            try:
-                expected = _evaluate(op, *tree_map(_copy, sample))
-            except (RuntimeError, TypeError, AssertionError):  # one device fails on it too, or gives a sparse result
-                continue
-            # Attention's dropout is the last positional scalar of multi_head_attention_forward.
-            random = UNDEFINED.search(name) or sample[1].get("dropout_p") or ("multi_head" in name and sample[0][10])
-            for dim in range(max(tensors[0].ndim, 1)):
-                cut = ("thin", "grid")[(number + dim) % 2]
-                try:
-                    found = _evaluate(op, *tree_map(functools.partial(_copy, dim=dim, cut=cut), sample))
-                except (ValueError, RuntimeError, TypeError, IndexError, AssertionError) as error:
-                    return REFUSED, " ".join(str(error).split())[:200]
-                for got, reference in zip([whole(result) for result in found], expected, strict=True):
-                    if problem := _differs(got, reference, not random):
-                        return WRONG, f"sample {number}, dim {dim}, cut {cut}: {problem}"
-        gathered = any(warning.category is dp.GatherWarning for warning in caught)
-        verdict = GATHERS if gathered or verdict == GATHERS else SPLIT
+        if (expected := _expected(op, sample)) is None:
+            continue
+        found, detail = _on_all_cuts(name, number, sample, expected)
+        if found == GATHERS and verdict != GATHERS:
+            found, detail = _with_batch(name, number, sample, expected)
+        if detail:
+            return found, detail
+        verdict = max(verdict, found, key=ORDER.index)
         if not (count := count - 1):
             break
     return verdict, ""
@@ -126,9 +176,8 @@ def listed_as_split():
 
 
 def sweep(ranks, chosen, count):
-    order = [UNTESTED, SPLIT, GATHERS, REFUSED, WRONG]
     for name in chosen:
-        yield name, *max(ranks.run(judge, name, count), key=lambda result: order.index(result[0]))
+        yield name, *max(ranks.run(judge, name, count), key=lambda result: ORDER.index(result[0]))
 
 
 def main():
@@ -138,15 +187,20 @@ def main():
         if detail:
             print(verdict, name, detail, flush=True)
     ranks.close()
-    verdicts = [SPLIT, GATHERS, REFUSED, WRONG]
+    verdicts = ORDER[1:]
     lines = [
         "# Which ops stay split",
         "",
         f"`make op-table` writes this page. It runs torch {torch.__version__}'s op database on four CPU ranks:",
         f"up to {SAMPLES} samples of each op, with all operands cut unevenly along each dim in turn, on a line with an",
         "empty rank and on a 2 x 2 mesh. Values and gradients are compared with one process; for random ops, shapes",
-        'and dtypes. An op counts under "gathers" if any sample did, in either pass; a small sample often has no other',
-        f"dim to move a cut to. Left out: {len(by_verdict[UNTESTED])} entries without a dense sample to compare.",
+        f"and dtypes. Left out: {len(by_verdict[UNTESTED])} entries without a dense sample to compare.",
+        "",
+        "A sample that gathers, in either pass, may only be too small: a single matrix has no other dim to move a cut",
+        f"to. So it is repeated {COPIES} times, along a new or an existing dim for which the result grows alike, and",
+        f'run again on all cuts. An op counts under "{BATCH}" if every such sample then stays split, with the right',
+        'values and gradients, and under "gathers" if one does not. An op that needs a batch still gathers a single',
+        "matrix, however large.",
         "",
         '`make test-slow` fails if an op under "stays split" gathers on one of its two largest samples.',
         "",

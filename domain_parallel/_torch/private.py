@@ -324,6 +324,15 @@ def functional_form(op: Op) -> Op | None:
     return next((other for other in _overloads_like(op) if not written_arguments(other)), None)
 
 
+def out_of_place_form(op: Op) -> Op | None:
+    """For an op such as `tril_`, the one without an underscore."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or not name.endswith("_") or torch.Tag.inplace_view in op.tags:
+        return None
+    twin = getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+    return twin if isinstance(twin, Op) and input_signature(twin) == input_signature(op) else None
+
+
 def copying_form(view: Op) -> Op:
     """The op that gives a copy of what this one gives a view of."""
     return getattr(getattr(torch.ops.aten, f"{view.overloadpacket.__name__}_copy"), view._overloadname)
@@ -482,7 +491,7 @@ def repeats_values(node: Node) -> bool:
 def starts_from_zeros(node: Node) -> bool:
     """Whether the node's formula makes plain zeros of its operand's whole shape."""
     names = ("Split", "UnsafeSplit", "MaxBackward0", "MinBackward0", "Topk", "Sort", "Kthvalue", "Median", "Mode")
-    return node.name().startswith(names)
+    return node.name().startswith((*names, "Nanmedian"))
 
 
 def output_count(node: Node) -> int:

@@ -73,6 +73,10 @@ class Call:
             return forms
         return [form and form._replace(offset=0, conj=False, neg=False) for form in forms]
 
+    def assume(self, forms: list[TensorMeta | None]) -> None:
+        """Take these for the forms of the tuple that an op without a meta kernel returns."""
+        self._meta = MetaResults(forms, tuple)
+
     @property
     def result(self) -> TensorMeta:
         assert self.results[0] is not None

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.types import Number
 
 from .._torch import private
+from ..autograd.factories import constant
+from ..autograd.torch_function import override
+from ..dispatch import saved_specs
 from ..dispatch.plans import decomposed, direct
-from ..dispatch.registry import Call, OpPlan, rule
+from ..dispatch.registry import RULES, Call, OpPlan, family, rule
 from ..tensor.base import mesh_of_op
-from ..tensor.spec import TensorMeta
-from .common import accumulating, aten, is_split, sharded
+from ..tensor.spec import Spec, TensorMeta
+from .common import accumulating, aten, is_split, positions, sharded
 from .index import flat_nonzero
 
 Tensor = torch.Tensor
@@ -76,6 +80,17 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return aten.index_put(x, [mask], source.reshape(-1)[:count])
 
 
+def _norm(x: Tensor, p: float | None = 2, dims: Any = None, keepdim: bool = False, **dtype: Any) -> Tensor:
+    return torch.linalg.vector_norm(x, 2 if p is None else p, dims or None, keepdim, **dtype)
+
+
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    found = _nonzero(x)[:size]
+    result = found.new_full((size, x.ndim), fill_value)
+    result[: len(found)] = found
+    return result
+
+
 _COPIED = (
     *(aten.alias.default, aten.diagonal.default, aten.expand.default, aten.permute.default, aten.t.default),
     *(aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int),
@@ -94,6 +109,9 @@ FORMULAS: dict[private.Op, Callable[..., object]] = {
     aten.renorm.default: _renorm,
     aten.rsub.Tensor: lambda x, other, alpha=1: torch.sub(other, x, alpha=alpha),
     aten.masked_scatter.default: _masked_scatter,
+    aten.nonzero_static.default: _nonzero_static,
+    **dict.fromkeys((aten.norm.Scalar, aten.norm.ScalarOpt_dim), _norm),
+    **dict.fromkeys((aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim_dtype), _norm),
     aten.dist.default: lambda a, b, p=2: torch.linalg.vector_norm(a - b, p),
     aten.trace.default: lambda x: x.tril().triu().sum(),
     aten.addr.default: lambda bias, a, b, **scales: _added(bias, a[:, None] * b, **scales),
@@ -114,16 +132,49 @@ WITHOUT_FORM: dict[private.Op, Callable[..., object]] = {
     aten.nonzero.default: _nonzero,
     aten.masked_select.default: _masked_select,
     aten.allclose.default: lambda a, b, *tolerances: bool(torch.isclose(a, b, *tolerances).all()),
-    aten.addmm_.default: lambda x, *args, **scales: x.copy_(torch.addmm(x, *args, **scales)),
-    aten.baddbmm_.default: lambda x, *args, **scales: x.copy_(torch.baddbmm(x, *args, **scales)),
-    aten.cumsum_.default: lambda x, *args, **dtype: x.copy_(torch.cumsum(x, *args, **dtype)),
 }
 
 
 @rule(*FORMULAS, *WITHOUT_FORM)
 def derived(call: Call, *args: object, **kwargs: object) -> OpPlan | None:
-    if call.op in (aten.nonzero.default, aten.masked_scatter.default) and not call.specs[0].ndim:
+    if (
+        call.op in (aten.nonzero.default, aten.nonzero_static.default, aten.masked_scatter.default)
+        and not call.specs[0].ndim
+    ):
         return None
     if not is_split(call) and (torch.Tag.nondeterministic_seeded not in call.op.tags or call.specs[0].loose):
         return None
     return decomposed(call, FORMULAS[call.op]) if call.op in FORMULAS else direct(WITHOUT_FORM[call.op])
+
+
+@family(lambda op: private.out_of_place_form(op) in RULES and torch.Tag.pointwise not in op.tags)
+def in_place(call: Call, x: Spec, *args: object, **kwargs: object) -> OpPlan | None:
+    """An op that writes its first operand, and whose twin without an underscore has a rule."""
+    twin = private.out_of_place_form(call.op)
+    assert twin is not None
+
+    def run(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if (result := twin(x, *args, **kwargs)).shape != x.shape:
+            raise RuntimeError(f"{call.op} cannot write a result of shape {tuple(result.shape)} into {tuple(x.shape)}")
+        return x.copy_(result)
+
+    return direct(run) if is_split(call) else None
+
+
+@rule(aten.masked_scatter_backward.default)
+def masked_scatter_backward(call: Call, grad: Spec, mask: Spec, shape: Any) -> OpPlan | None:
+    def run(grad: Tensor, mask: Tensor, _: Any) -> Tensor:
+        layout = saved_specs.forward_layout(tuple(shape), call.mesh) or call.mesh.whole(shape)
+        zeros, selected = constant(call.result, 0, layout, call.mesh), _masked_select(grad, mask)
+        zeros.view(-1)[: len(selected)] = selected
+        return zeros
+
+    return direct(run) if is_split(call) else None
+
+
+@override(torch.pdist)
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    if input.ndim != 2 or not input.numel():
+        return torch.pdist(input, p)
+    distances = torch.cdist(input, input, p, "donot_use_mm_for_euclid_dist")
+    return distances[positions(distances, 0) < positions(distances, 1)]

@@ -22,6 +22,7 @@ from ..tensor.spec import Spec
 from .common import aten, piece_of, wrapped
 from .reduce import Results, in_steps
 from .scan import along_whole_dim
+from .sorting import is_split_line
 
 Tensor = torch.Tensor
 # Takes a tensor, a number and a dim. Gives that many of the best values, and their positions.
@@ -98,6 +99,10 @@ def _first_topk(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Ten
 
 @rule(aten.topk)
 def topk(call: Call, x: Spec, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> OpPlan:
+    if is_split_line(x, dim) and 2 * k > x.shape[dim]:  # the ranks' offers would be as large as all of it
+        return decomposed(
+            call, lambda x, *_: [t.narrow(dim, 0, k) for t in x.sort(stable=True, dim=dim, descending=largest)]
+        )
     if not (x.ndim and x.layout.spreads(dim % x.ndim) and 0 < 2 * k <= x.shape[dim]):
         return along_whole_dim(call, x)
     choose = functools.partial(_first_topk, largest=largest)

@@ -17,8 +17,8 @@ from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Runs
 from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
-from .common import aten
 from .random_bits import as_unit, draw_key, for_replica, random_bits, with_chance
+from .common import aten, require
 
 BLOCK_ON_CPU = 1 << 16  # elements hashed at once, to stay in cache
 
@@ -115,17 +115,38 @@ def _exponential(x: torch.Tensor, rate: float = 1, *, generator: Generator = Non
     return x.copy_(_draw(x, x.dtype, generator, lambda u: u.log_().div_(-rate)))
 
 
+def _cauchy(x: torch.Tensor, median: float = 0, sigma: float = 1, *, generator: Generator = None) -> torch.Tensor:
+    if not sigma > 0:
+        raise RuntimeError(f"cauchy_ expects sigma > 0, but got {sigma}")
+    return x.copy_(_draw(x, x.dtype, generator, lambda u: u.sub_(0.5).mul_(math.pi).tan_().mul_(sigma).add_(median)))
+
+
+def _log_normal(x: torch.Tensor, mean: float = 1, std: float = 2, *, generator: Generator = None) -> torch.Tensor:
+    if not std > 0:
+        raise RuntimeError(f"log_normal_ expects std > 0, but got {std}")
+    return x.copy_(_draw(x, x.dtype, generator, lambda u: torch.special.ndtri(u).mul_(std).add_(mean).exp_()))
+
+
+def _geometric(x: torch.Tensor, p: float, *, generator: Generator = None) -> torch.Tensor:
+    if not 0 < p < 1:
+        raise RuntimeError(f"geometric_ expects p in (0, 1), but got {p}")
+    return x.copy_(_draw(x, x.dtype, generator, lambda u: u.log_().div_(math.log1p(-p)).ceil_()))
+
+
 FILLS: dict[private.OpPacket, Callable[..., torch.Tensor]] = {
     aten.uniform_: _uniform,
     aten.normal_: _normal,
     aten.bernoulli_: _bernoulli,
     aten.exponential_: _exponential,
+    aten.cauchy_: _cauchy,
+    aten.log_normal_: _log_normal,
+    aten.geometric_: _geometric,
 }
 
 
 @rule(*FILLS)
 def fill(call: Call, x: Spec, *args: object, **kwargs: object) -> OpPlan | None:
-    real = x.dtype.is_floating_point or call.op.overloadpacket is aten.bernoulli_
+    real = x.dtype.is_floating_point or call.op.overloadpacket in (aten.bernoulli_, aten.geometric_)
     return direct(FILLS[call.op.overloadpacket]) if real and not all(s.loose for s in call.specs) else None
 
 
@@ -137,6 +158,46 @@ def integers_like(call: Call, x: Spec, *bounds: int, **options: object) -> OpPla
     return decomposed(
         call, lambda x, *_, **__: _draw(x, call.result.dtype, None, lambda u: (u * (high - low)).long() + low)
     )
+
+
+@rule(getattr(aten.random_, "from"), aten.random_.to)
+def integers(call: Call, x: Spec, *bounds: int | None, **options: object) -> OpPlan | None:
+    low, high = (0, *bounds)[-2:]
+    if x.loose or low is None or high is None or not 0 < high - low <= 1 << 32:
+        return None
+
+    def run(x: torch.Tensor, *_: int, generator: Generator = None) -> torch.Tensor:
+        return x.copy_(_draw(x, x.dtype, generator, lambda u: (u * (high - low)).long() + low))
+
+    is_exact = x.dtype.is_floating_point or (
+        x.dtype != torch.bool and torch.iinfo(x.dtype).min <= low < high <= torch.iinfo(x.dtype).max + 1
+    )
+    return direct(run) if is_exact else None
+
+
+@rule(aten.multinomial.default)
+def multinomial(call: Call, p: Spec, count: int, replacement: bool = False, **options: object) -> OpPlan | None:
+    """With replacement, a search in the running sum. Without, the first to finish in a race at the given rates."""
+    if (
+        not p.layout.splits
+        or not p.dtype.is_floating_point
+        or p.ndim > 2
+        or not 0 < count <= (count if replacement else p.shape[-1])
+    ):
+        return None
+
+    def run(p: torch.Tensor, *_: object, generator: Generator = None) -> torch.Tensor:
+        error = RuntimeError("multinomial: probabilities must be finite and not negative, and those of a row not all 0")
+        require(((p >= 0) & p.isfinite()).all(-1) & (p > 0).any(-1), call.mesh, error)
+        p = p.double().squeeze(0) if p.ndim == 2 else p.double()
+        if not replacement or count == 1:
+            found = (p / _draw(p, p.dtype, generator, lambda u: u.log_().neg_())).topk(count).indices
+        else:
+            shares = _draw(p.new_empty(*p.shape[:-1], count), p.dtype, generator, lambda u: u)
+            found = torch.searchsorted(p.cumsum(-1), shares * p.sum(-1, keepdim=True), right=True)
+        return found.clamp(max=p.shape[-1] - 1).view(call.result.shape)
+
+    return decomposed(call, run)
 
 
 @rule(aten.rand_like, aten.randn_like)

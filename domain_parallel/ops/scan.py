@@ -94,8 +94,7 @@ def cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.cumsum(input, *args, **kwargs)
 
 
-@rule(aten.cummax.default, aten.cummin.default, aten.kthvalue.default)
-@rule(aten.median.dim, aten.nanmedian.dim, aten.mode.default)
+@rule(aten.cummax.default, aten.cummin.default, aten.mode.default)
 def along_whole_dim(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan:
     """Plan an op that needs all of one dim, whose cut therefore moves to another."""
     names = labels(x.ndim, wrapped(private.bind(call.op, call.args, kwargs)["dim"], x.ndim))

@@ -1,4 +1,4 @@
-"""Sorting a split vector, and the ops that find its distinct values. No rank holds much more than its share."""
+"""Sorting a split vector, and finding its median or distinct values. No rank holds much more than its share."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from ..comm.reductions import ordered_integers
 from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Layout, Split
-from ..tensor.base import wrap_piece
+from ..tensor.base import spec, wrap_piece
 from ..tensor.spec import Spec
-from .common import accumulating, aten, piece_of, positions
+from .common import accumulating, aten, piece_of, positions, relaid
 from .ragged import as_held, as_one_interval, with_sizes
 from .scan import along_whole_dim
 
 Tensor = torch.Tensor
 
 SAMPLES_A_RANK = 16  # on average. A rank's share of the sorted values is at most about twice the mean.
+MOST_COLUMNS = 16  # of rows whose distinct ones are found: each column takes a sort
 
 
 def _keys(values: Tensor, descending: bool) -> Tensor:
@@ -65,37 +66,89 @@ def _sample_sort(mesh: MeshInfo, x: Tensor, layout: Layout, descending: bool) ->
     return values, places
 
 
+def is_split_line(x: Spec, dim: int) -> bool:
+    """Whether all elements lie along this one dim, and are spread over the ranks."""
+    is_sortable = not x.dtype.is_complex and x.dtype != torch.uint64 and not x.mesh.outside
+    return is_sortable and -x.ndim <= dim < x.ndim and x.shape[dim] == x.layout.numel and x.layout.spreads(dim % x.ndim)
+
+
 @rule(aten.sort.default, aten.sort.stable)
 def sort(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan:
-    if (layout := as_one_interval(x)) is None or x.dtype == torch.uint64 or call.mesh.outside:
+    given = private.bind(call.op, call.args, kwargs)
+    if not is_split_line(x, given["dim"]):
         return along_whole_dim(call, x, *args, **kwargs)
-    descending = private.bind(call.op, call.args, kwargs)["descending"]
-    return decomposed(call, lambda x, *_, **__: _sample_sort(call.mesh, x, layout, descending))
+
+    def run(x: Tensor, *_: Any, **__: Any) -> list[Tensor]:
+        layout = as_one_interval(spec(flat := x.reshape(-1)))
+        assert layout is not None
+        return [result.view(x.shape) for result in _sample_sort(call.mesh, flat, layout, given["descending"])]
+
+    return decomposed(call, run)
 
 
-def _runs(flat: Tensor, with_inverse: bool, with_counts: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The first value of each run of equal ones, the number of each element's run, and the runs' lengths."""
-    place, nothing = positions(flat, 0), torch.empty(0, dtype=torch.int64, device=flat.device)
-    is_first = (flat != flat.roll(1)) | (place == 0)
+@rule(aten.median.default, aten.nanmedian.default, aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default)
+def order_statistic(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
+    """One element of the sorted values. Of equal ones the first comes first, and a median is the first NaN if any."""
+    given = private.bind(call.op, call.args, kwargs)
+    if "dim" in given and not is_split_line(x, given["dim"]):
+        return along_whole_dim(call, x, *args, **kwargs)
+    if not x.layout.is_spread or call.mesh.outside or x.dtype.is_complex or x.dtype == torch.bool:
+        return None
+    if not 1 <= given.get("k", 1) <= x.layout.numel:
+        raise RuntimeError(f"kthvalue(): k is {given['k']}, but there are {x.layout.numel} values")
+
+    def run(x: Tensor, *_: Any, **__: Any) -> list[Tensor]:
+        results, at = x.reshape(-1).sort(stable=True), given.get("k", 0) - 1
+        if at < 0:
+            count = x.numel() - int(x.isnan().sum())
+            at = count if count < x.numel() and call.op.overloadpacket is aten.median else max(count - 1, 0) // 2
+        layout = call.mesh.whole(call.result.shape)
+        return [relaid(result[at].clone().view(layout.shape), layout) for result in results[: len(call.results)]]
+
+    return decomposed(call, run)
+
+
+def _runs(rows: Tensor, with_inverse: bool, with_counts: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The first of each run of equal rows, the number of each row's run, and the runs' lengths."""
+    differs = rows != rows.roll(1, 0)
+    differs = differs.any(1) if rows.ndim > 1 else differs
+    place, nothing = positions(differs, 0), torch.empty(0, dtype=torch.int64, device=rows.device)
+    is_first = differs | (place == 0)
     inverse, counts = is_first.cumsum(0) - 1 if with_inverse else nothing, nothing
     if with_counts:
         starts = place[is_first]
-        counts = torch.where(starts == starts.amax(), len(flat), starts.roll(-1)) - starts
-    return flat[is_first], inverse, counts
+        counts = torch.where(starts == starts.amax(), len(rows), starts.roll(-1)) - starts
+    return rows[is_first], inverse, counts
 
 
-@rule(aten._unique2.default, aten.unique_consecutive.default)
+def _sorted_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows in lexical order, and where they were. It takes a stable sort for each column, from the last."""
+    if rows.ndim == 1:
+        return rows.sort()
+    *columns, last = rows.unbind(1)
+    order = last.argsort(stable=True)
+    for column in reversed(columns):
+        order = order[column[order].argsort(stable=True)]
+    return rows[order], order
+
+
+@rule(aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default)
 def unique(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
-    given = private.bind(call.op, call.args, kwargs)
-    if not x.layout.is_spread or given.get("dim") is not None or x.dtype.is_complex:
+    given, sorts = private.bind(call.op, call.args, kwargs), call.op is not aten.unique_consecutive.default
+    dim, with_inverse, with_counts = given.get("dim"), given["return_inverse"], given["return_counts"]
+    if not x.layout.is_spread or x.dtype.is_complex or call.mesh.outside:
         return None
-    with_inverse, with_counts = given["return_inverse"], given["return_counts"]
+    if dim is not None and (not -x.ndim <= dim < x.ndim or (sorts and x.layout.numel > MOST_COLUMNS * x.shape[dim])):
+        return None
 
     def run(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
-        flat, order = x.flatten().sort() if call.op is aten._unique2.default else (x.flatten(), None)
-        values, inverse, counts = _runs(flat, with_inverse, with_counts)
+        rows = x.flatten() if dim is None else x.movedim(dim, 0).reshape(x.shape[dim], -1)
+        rows, order = _sorted_rows(rows) if sorts else (rows, None)
+        values, inverse, counts = _runs(rows, with_inverse, with_counts)
         if with_inverse and order is not None:
             inverse = torch.empty_like(order).scatter_(0, order, inverse)
-        return values, inverse.view(x.shape) if with_inverse else inverse, counts
+        if dim is None:
+            return values, inverse.view(x.shape) if with_inverse else inverse, counts
+        return values.reshape(-1, *x.movedim(dim, 0).shape[1:]).movedim(0, dim), inverse, counts
 
     return direct(run)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from harness import Input, assert_same, check, cut_up, mesh_of
+import torch.nn.functional as F
+from harness import Input, assert_same, check, cut_up, mesh_of, whole
 from pool import on_ranks
 from torch import linalg
 
@@ -45,6 +46,101 @@ PROGRAMS |= {
     "sparse": lambda a: (torch.sparse.mm(ADJACENCY.to_sparse(), a[..., 0, 0]), ADJACENCY.to_sparse_csr() @ a[:, 0, 0]),
 }
 
+MATRIX = torch.tensor([[2.0, 1, 0], [-1, 3, 0.5], [0.3, 0, 1]], dtype=torch.float64)
+EDGES = torch.tensor([[0, 0, 3, 4, 4], [8, 2, 2, 0, 5]])
+
+
+def with_nans(a):
+    return a.masked_fill(a > 2, torch.nan)
+
+
+def bags(a):
+    index, table = a[:, :, 0, 0].detach().abs().mul(3).long() % 9, a[:, :, 1, 1]
+    options = {"offsets": OFFSETS - 1, "padding_idx": 2}
+    return (
+        [F.embedding_bag(index, table, mode=mode) for mode in ("sum", "mean", "max")],
+        [F.embedding_bag(index.flatten(), table.round() + table / 9, mode=mode, **options) for mode in ("mean", "max")],
+        F.embedding_bag(index, MATRIX.repeat(3, 1), mode="sum", per_sample_weights=table),
+    )
+
+
+def learned_edges(a):
+    weights = whole(a.sum((0, 2, 3)))[:5]
+    return torch.sparse.mm(torch.sparse_coo_tensor(EDGES, weights, (5, 9), check_invariants=True), a[..., 0, 0])
+
+
+def written(a):
+    a = a.clone().cumprod_(0).clone()
+    a[..., 0, 0].triu_(1).diagonal(-2).mul_(3)
+    return a.masked_scatter_(a[..., :1] > 0, (a * 1).cos())
+
+
+PROGRAMS |= {
+    "one matrix for all": lambda a: (linalg.solve(MATRIX, a), linalg.solve(positive(a.mean(0)), a, left=False)),
+    "right-hand sides": lambda a: (
+        linalg.solve(MATRIX + a.mean(), a.reshape(-1, 3).T),
+        linalg.solve_triangular(MATRIX, a.reshape(-1, 3), upper=True, left=False),
+        torch.cholesky_solve(a.reshape(-1, 3).T, MATRIX),
+    ),
+    "least squares": lambda a: (
+        linalg.lstsq(a[..., :2], a.sin(), driver="gels")[:2],
+        linalg.lstsq(a[..., :2], a[..., 2]).solution,
+        torch.geqrf(a.detach()),
+    ),
+    "bilinear": lambda a: F.bilinear(a[..., 0], a[..., 1], MATRIX[:2, None] * MATRIX * whole(a.mean())),
+    "searches in a split table": lambda a: (
+        torch.searchsorted(a.detach().flatten().sort().values, TABLE, right=True),
+        [torch.isin(TABLE, a.round(), invert=invert) for invert in (False, True)],
+    ),
+    "histograms": lambda a: (
+        torch.histc(a.detach(), 7),
+        torch.histc(a.detach() * 0 + 5, 4),
+        torch.histc(a.detach(), 5, -1, 1),
+        torch.histogram(a.detach(), 6, weight=a.detach().abs(), density=True),
+        torch.histogram(a.detach(), TABLE),
+        torch.histogramdd(a.detach(), [2, 3, 4], density=True),
+    ),
+    "medians": lambda a: (a.median(), with_nans(a).nanmedian(), with_nans(a).detach().flatten().median(0)),
+    "order statistics": lambda a: (
+        with_nans(a).view(1, -1).nanmedian(1, True),
+        a.flatten().kthvalue(40),
+        a[:, 0, 0, 0].topk(7),
+        a.view(-1, 1).sort(0),
+    ),
+    "distinct rows": lambda a: (
+        a.detach().view(-1, 3).round().unique(True, True, True, 0),
+        (a[:, :, 0, :2] > 0).flatten(0, 1).T.unique_consecutive(True, True, 1),
+    ),
+    "diagonals of one matrix": lambda a: (
+        [a[..., 0, 0].diagonal(offset) for offset in (-3, 0, 2, 7)],
+        a.diagonal(1, 3, 0),
+        a[:, 0, 0, 0].diag(1),
+        a.view(-1, 9).diagonal(-20),
+    ),
+    "writes": written,
+    "distances": lambda a: (F.pairwise_distance(a, a.cos()), F.pdist(a.reshape(-1, 9))),
+    "a fixed number of nonzeros": lambda a: [torch.nonzero_static(a > 2, size=size) for size in (3, 99)],
+    "stft": lambda a: (
+        torch.stft(a.flatten(), 16, 5, 12, torch.hann_window(12).double(), return_complex=True),
+        torch.stft(a.view(9, -1), 8, window=TABLE.repeat(2), center=False, onesided=False, return_complex=True),
+    ),
+    "extremes of segments": lambda a: (
+        [torch.segment_reduce(a, name, offsets=OFFSETS, initial=0.5) for name in ("max", "mean")],
+        torch.segment_reduce(a, "min", lengths=torch.tensor([[2, 4], [5, 1], [3, 3]] * 3), axis=1),
+        torch.segment_reduce(a, "prod", lengths=torch.tensor([4, 0, 5])),
+    ),
+    "bags": bags,
+    "sparse on the right": lambda a: (
+        a[..., 0, 0].T @ ADJACENCY.T.to_sparse(),
+        torch.addmm(a[:5, :, 1, 1], ADJACENCY.to_sparse(), a[..., 0, 0], beta=2, alpha=3),
+    ),
+    "sparse with a gradient": learned_edges,
+}
+
+
+def run_one(name, cut):
+    check(PROGRAMS[name], [Input((9, 6, 3, 3), (0, 1))], cut)
+
 
 @pytest.mark.parametrize("cut", ["thin", "grid"])
 @on_ranks
@@ -64,14 +160,14 @@ def test_a_cut_through_the_matrices_moves_to_the_batch():
 
 @on_ranks
 def test_a_bad_matrix_raises_on_every_rank():
-    whole = torch.eye(3).repeat(9, 1, 1)
-    whole[7] = 0
+    batch = torch.eye(3).repeat(9, 1, 1)
+    batch[7] = 0
     with dp.strict():
         with pytest.raises(linalg.LinAlgError, match="Batch element 7"):
-            linalg.inv(cut_up(whole, (0,), "thin"))
+            linalg.inv(cut_up(batch, (0,), "thin"))
         with pytest.raises(linalg.LinAlgError, match="split batch"):
-            linalg.svdvals(cut_up(whole / whole.amax((1, 2), keepdim=True), (0,), "thin"))
-        assert_same(linalg.inv_ex(cut_up(whole, (0,), "thin")).info, linalg.inv_ex(whole).info)
+            linalg.svdvals(cut_up(batch / batch.amax((1, 2), keepdim=True), (0,), "thin"))
+        assert_same(linalg.inv_ex(cut_up(batch, (0,), "thin")).info, linalg.inv_ex(batch).info)
 
 
 @on_ranks
@@ -91,3 +187,30 @@ def test_a_sort_orders_nans_and_zeros_as_torch_does_and_sends_ties_nowhere():
 def test_an_lstm_in_float32_stays_split():
     series = Input((9, 5, 3), (0,), dtype=torch.float32)
     check(torch.nn.LSTM(3, 4, batch_first=True), [series], "thin", rtol=1e-4, atol=1e-5)
+
+
+@on_ranks
+def test_random_fills_have_their_distributions_and_do_not_depend_on_the_cut():
+    levels = torch.tensor([0.1, 0.45, 0.8])
+    fills = {"cauchy_": (1, 2), "log_normal_": (0.5, 0.3), "geometric_": (0.3,), "random_": (2, 5)}
+    for name, options in fills.items():
+        drawn = []
+        for cut in ("thin", "grid"):
+            torch.manual_seed(0)
+            with dp.strict():
+                drawn.append(whole(getattr(cut_up(torch.empty(200, 100), (0, 1), cut), name)(*options)))
+        assert_same(*drawn, name)
+        expected = getattr(torch.empty(200_000), name)(*options).quantile(levels)
+        assert_same(drawn[0].flatten().quantile(levels), expected, name, rtol=0.1, atol=0.03)
+
+
+@on_ranks
+def test_multinomial_draws_in_proportion():
+    rates = torch.tensor([0.0, 1, 3, 0]).repeat(5000)
+    with dp.strict():
+        for p, count, replacement in ((rates, 999, False), (rates, 4000, True), (rates.view(-1, 4), 2, True)):
+            drawn = whole(torch.multinomial(cut_up(p, (0,), "thin"), count, replacement)).flatten()
+            assert replacement or len(drawn.unique()) == count
+            assert_same((drawn % 4).bincount(minlength=4) / len(drawn), rates[:4] / 4, rtol=0.2, atol=0)
+        with pytest.raises(RuntimeError, match="not negative"):
+            torch.multinomial(cut_up(torch.arange(9.0) - 1, (0,), "thin"), 2)
