@@ -117,8 +117,8 @@ def _on_all_cuts(name, number, sample, expected):
 
 
 def _repeated(tensor, dim):
-    """Copies along `dim`, or along a new first dim if that is None. They differ, unless they are integers."""
-    inexact = tensor.is_floating_point() or tensor.is_complex()
+    """Copies along `dim`, or along a new first dim if that is None. They differ, unless they are integers or bytes."""
+    inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1
     copies = [tensor.detach() * (1 + at / COPIES) if inexact else tensor for at in range(COPIES)]
     return (torch.stack(copies) if dim is None else torch.cat(copies, dim)).requires_grad_(tensor.requires_grad)
 
@@ -132,13 +132,25 @@ def _enlarged(sample):
         yield tree_map(lambda leaf, dim=dim: _repeated(leaf, dim) if leaf is first else leaf, sample)
 
 
+def _is_valid(op, sample):
+    """Whether the meta kernel, if any, takes these shapes. Some real kernels check none, and write out of bounds."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("meta"), sample)
+        try:
+            op(*args, **kwargs)
+        except (RuntimeError, TypeError, AssertionError, ValueError, IndexError) as error:
+            return isinstance(error, NotImplementedError)
+    return True
+
+
 def _with_batch(name, number, sample, small):
     """The verdict on a sample that gathers, from those enlargements that the op takes for a batch.
 
     It does if its first result grows as the sample did. A wrong value counts; a refusal only leaves it at "gathers".
     """
     for larger in _enlarged(sample):
-        expected = _expected(database()[name], larger)
+        expected = _is_valid(database()[name], larger) and _expected(database()[name], larger)
         if expected and torch.is_tensor(small[0]) and expected[0].numel() == COPIES * small[0].numel() > 0:
             verdict, detail = _on_all_cuts(name, number, larger, expected)
             if verdict in (SPLIT, WRONG):

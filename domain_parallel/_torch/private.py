@@ -47,6 +47,11 @@ def has_dispatch_mode() -> bool:
 class RecordingMode(TorchDispatchMode):
     """A mode that records real ops, to run them again on other values."""
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Dynamo stands aside under a mode, but `flex_attention` needs it to find what its functions capture."""
+        return getattr(torch._higher_order_ops.utils, "_in_hop_compile", bool)()
+
     def refuse(self, reason: str) -> None:
         """Hear that what is running would be wrong for other values."""
         raise NotImplementedError
@@ -511,6 +516,13 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     """What a wrapper of `torch.func` holds, if its transform has returned; else the tensor itself."""
     while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
+    return tensor
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    """What all wrappers of `torch.func` hold, for a look at its kind."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 

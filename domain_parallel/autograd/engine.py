@@ -182,7 +182,11 @@ def run_backward(
     with private.no_torch_function():
         nodes = _graph(roots)
     if (mesh := _mesh_of((*roots, *grads, *inputs), nodes)) is None:
-        return engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
+        results = engine(roots, grads, keep_graph, create_graph, inputs, *args, **kwargs)
+        if not private.inside_functorch() or kwargs.get("accumulate_grad"):
+            return results
+        pairs = zip(results, inputs, strict=True)  # wrappers may hide ShardTensors
+        return tuple(conformed(g, t) if g is not None and isinstance(t, torch.Tensor) else g for g, t in pairs)
 
     if any(map(private.is_batched_gradient, grads)):
 

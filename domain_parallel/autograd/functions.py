@@ -323,11 +323,16 @@ def to_dtensor(tensor: torch.Tensor, mesh: MeshInfo, placements: tuple[Placement
     return _ToDTensor.apply(on_mesh(tensor, mesh), mesh, placements)
 
 
+def _split_axes(tensor: torch.Tensor) -> set[int]:
+    inner = private.innermost(tensor)
+    return {*inner._value.peek().layout.split_axes} if isinstance(inner, ShardTensorBase) else set()
+
+
 def conformed(grad: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
     """A gradient of the kind and the cut of the tensor that it belongs to."""
     grad, tensor = private.untransformed(grad), private.untransformed(tensor)
-    if private.is_transformed(grad) or private.is_transformed(tensor):  # only the transform's own ops may touch it
-        return grad
+    if private.is_transformed(grad) or private.is_transformed(tensor):  # only torch's own ops may touch these
+        return grad + torch.zeros_like(tensor) if _split_axes(tensor) - _split_axes(grad) else grad
     if isinstance(tensor, ShardTensorBase):
         present = tensor._value.peek()
         if type(grad) is torch.Tensor and not present.layout.splits:  # it may be expanded, or another's gradient too

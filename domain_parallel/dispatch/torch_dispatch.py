@@ -51,9 +51,12 @@ def _describe(args: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, ..
             key.append(_describe(arg, tensors))
         elif kind is float:  # a learning rate differs in every step, but the plan does not
             key.append(float if arg and math.isfinite(arg) else repr(arg))
-        elif kind is ShardTensorBase._public or isinstance(arg, torch.Tensor):
+        elif kind is ShardTensorBase._public:
             tensors.append(arg)
             key.append(...)
+        elif isinstance(arg, torch.Tensor):
+            tensors.append(arg)
+            key.append(... if arg.layout is torch.strided else arg.layout)
         elif kind is torch.ScriptObject:  # a process group, say: a new object in every call
             key.append(kind)
         else:
@@ -194,7 +197,8 @@ def _plan(call: Call, args: Args) -> OpPlan:
         return lambda args, kwargs, values: kernel(*args, **kwargs)
     rule = RULES.get(op) or next((rule for test, rule in FAMILIES if test(op)), None)
     writes_plain = "self" in private.written_arguments(op) and not isinstance(args[0], ShardTensorBase)
-    if rule is None or writes_plain:
+    is_sparse = any(isinstance(arg, torch.Tensor) and arg.layout != torch.strided for arg in args)
+    if rule is None or writes_plain or is_sparse:
         return fallback(call)
     if len(args) > 1 and indexes_from_host(op, call.specs, call.args[1]):
         return functools.partial(_with_indices_on_device, op)

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import private
+from ..comm.mesh import is_playing
 from ..comm.reductions import start_all_reduce
 from ..devices import is_cpu
+from ..dispatch import saved_specs
 from ..dispatch.einsum_rule import einsum_rule
 from ..dispatch.fallback import fallback
 from ..dispatch.plans import decomposed
@@ -148,7 +150,8 @@ def _raising_everywhere(call: Call, plan_with: Callable[[private.Function], OpPl
             if not failures:
                 raise
         failed = torch.full((), bool(failures), device=mesh.device)
-        if not mesh.outside and start_all_reduce(mesh, failed, tuple(range(len(mesh.shape))), "max")():
+        anywhere = failed if mesh.outside else start_all_reduce(mesh, failed, tuple(range(len(mesh.shape))), "max")()
+        if not is_playing() and anywhere:
             cause = failures.pop() if failures else "see the rank that holds it"
             raise torch.linalg.LinAlgError(f"{call.op} fails on a matrix of a split batch: {cause}")
         return results
@@ -189,7 +192,8 @@ def batched(call: Call, *args: Any, **kwargs: Any) -> OpPlan | None:
         return einsum_rule(call, inputs, outputs, kernel=kernel)
 
     is_pending = any(spec.layout.partial for spec in call.specs)  # then the op is dispatched again
-    raises = signature.raises == ALWAYS or (signature.raises == ON_CPU and is_cpu(call.mesh.device))
+    checks_pivots = is_cpu(call.mesh.device) and not saved_specs.in_derivative()  # there they are torch's own
+    raises = signature.raises == ALWAYS or (signature.raises == ON_CPU and checks_pivots)
     if (raises or kwargs.get("check_errors")) and not is_pending:
         return _raising_everywhere(call, plan_with, kernel)
     return plan_with(kernel)
@@ -202,7 +206,8 @@ def check_errors(call: Call, info: Spec, *args: Any, **kwargs: Any) -> OpPlan:
         return lambda *_: None
 
     def run(args: Args, kwargs: Kwargs, values: list[ShardStorage]) -> None:
-        if whole_of(args[0].any(), call.mesh):
+        anywhere = whole_of(args[0].any(), call.mesh)
+        if not is_playing() and anywhere:
             call.op(whole_of(args[0], call.mesh), *args[1:], **kwargs)
 
     return run if is_split(call) else fallback(call)

@@ -79,7 +79,8 @@ class ShardStorage:
         """A plain tensor, as a replica."""
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()
-        return ShardStorage(plain_spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, mesh), tensor)
+        strides = tensor.stride() if tensor.layout is torch.strided else (0,) * tensor.ndim
+        return ShardStorage(plain_spec(tensor.shape, strides, tensor.dtype, tensor.device, mesh), tensor)
 
     @property
     def holds_weight(self) -> bool:

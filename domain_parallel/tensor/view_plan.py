@@ -93,7 +93,8 @@ class ViewPlan:
             mirror = redistribute(
                 self.mesh, mirror.reshape(self.after.local_shape(self.mesh.me)), self.after, self.before
             )
-        piece.copy_(mirror.reshape(piece.shape))
+        is_alias = mirror.untyped_storage() is piece.untyped_storage()  # after a move in which nothing moved
+        piece.copy_((mirror.clone() if is_alias else mirror).reshape(piece.shape))
 
 
 view_plan = functools.lru_cache(maxsize=4096)(ViewPlan)

@@ -154,6 +154,24 @@ def test_they_stay_split(cut):
 
 
 @on_ranks
+def test_other_ops_with_a_sparse_operand_gather():
+    def program(x):
+        return x[:5] + ADJACENCY.to_sparse(), F.linear(x, ADJACENCY.to_sparse())
+
+    with pytest.warns(dp.GatherWarning):
+        check(program, [Input((9, 9), (0,))], "thin", gathers=True)
+
+
+def test_explain_plays_ops_that_check_their_matrices():
+    class Solver(torch.nn.Module):
+        def forward(self, a):
+            return linalg.solve(a, linalg.eigvalsh(a))
+
+    report = dp.explain(Solver(), torch.empty(9, 3, 3, requires_grad=True), domain=2, dim=0, quiet=True)
+    assert not report.gathers
+
+
+@on_ranks
 def test_a_cut_through_the_matrices_moves_to_the_batch():
     check(PROGRAMS["determinant"], [Input((9, 6, 3, 3), (2, 3))], "grid")
 

@@ -68,6 +68,7 @@ PROGRAMS = {
     "grad": lambda x, w: x * func.grad(loss, 1)(x, w),
     "grad of a closure": lambda x, w: x * func.grad(lambda w: loss(x, w))(w),
     "grad of a field": lambda x, w: func.grad(loss)(x, w),
+    "grad of a mean": lambda x, w: func.grad(lambda x: (x.mean(0) * w).sum())(x),
     "grad_and_value": lambda x, w: x * sum(func.grad_and_value(lambda w: loss(x, w))(w)),
     "vjp": lambda x, w: x * func.vjp(lambda w: field(x, w), w)[1](x)[0],
     "vjp of ones": pulled_back,
