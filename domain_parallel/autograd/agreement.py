@@ -2,7 +2,7 @@
 
 All ranks of a mesh run a parallelized forward, and a backward pass, together. Each mesh counts the two, and compares
 fingerprints before passes 1, 2, 4, 8 and so on. `shard` leaves one on its result, which counts only once an op reads
-that tensor, since one rank alone may call `shard`. Ops are watched only in the step before a comparison.
+that tensor, since one rank alone may call `shard`. Ops are watched only before some of the comparisons.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from ..devices import is_cpu
 from ..layout.cut import Shape
 from ..runtime.fingerprints import Fingerprint, Kind, compare, take
 from ..tensor.base import ShardTensorBase
+from ..tensor.storage import ShardStorage
 from .functions import joins_pieces
 from .grad_reducer import Reduction, reduction_of, reductions
 
@@ -34,7 +35,7 @@ Tensor = torch.Tensor
 OPS = 4096  # watched before one comparison, at most
 SHARDS = 64  # calls of `shard` that take a fingerprint, likewise
 MOST_PRINTS = 512  # in one list
-FIRST_LATE_PASS = 64  # A comparison waits for a GPU, so there none is made between the second pass and this one.
+QUIET = range(3, 64)  # for these passes no op is watched, and on GPUs, which a comparison waits for, none is made
 
 
 class _Watch:
@@ -53,12 +54,17 @@ class _Watch:
         return seen
 
     def is_due(self, number: int) -> bool:
-        return number & (number - 1) == 0 and (self.is_on_cpus or not 2 < number < FIRST_LATE_PASS)
+        return number & (number - 1) == 0 and (self.is_on_cpus or number not in QUIET)
 
     @property
     def is_looking(self) -> bool:
         """Whether the next pass, of a kind that the program runs, will be compared."""
         return not self.passes or any(self.is_due(count + 1) for count in self.passes.values())
+
+    @property
+    def watches_ops(self) -> bool:
+        coming = [count + 1 for count in self.passes.values()] or [1]
+        return self.ops_left > 0 and any(self.is_due(number) and number not in QUIET for number in coming)
 
 
 class _State:
@@ -85,7 +91,7 @@ def _watch_of(mesh: MeshInfo) -> _Watch:
 
 
 def _update() -> None:
-    state.watches_ops = any(watch.ops_left and watch.is_looking for watch in _watches.values())
+    state.watches_ops = any(watch.watches_ops for watch in _watches.values())
 
 
 def forget() -> None:
@@ -108,22 +114,28 @@ def restart(module: nn.Module, mesh: MeshInfo) -> None:
         _update()
 
 
+def _writes(root: ShardStorage) -> tuple[int, int, bool]:
+    """Changes when the tensor is written, also through `to_local`. Under inference mode torch does not count that."""
+    piece = root.piece
+    return root.version, private.write_count(piece), root.escaped and piece.is_inference()
+
+
 def note_sharded(whole: Tensor, result: ShardTensorBase) -> None:
     """Leave the fingerprint of a tensor that was given to `shard` on the storage of the result."""
     mesh = result._value.spec.mesh
     if _applies(mesh) and (watch := _watch_of(mesh)).shards_left and watch.is_looking and not private.is_profiling():
         watch.shards_left -= 1
         root = result._value.root or result._value
-        root.origin = root.version, take(whole, Kind.SAMPLE, "a tensor given to shard", call_site())
+        root.origin = _writes(root), take(whole, Kind.SAMPLE, "a tensor given to shard", call_site())
 
 
 def note_read(tensors: Iterable[Tensor]) -> None:
     """All ranks read these tensors now. Those that hold what was given to `shard` will be compared."""
-    for tensor in tensors if state.watches_ops else ():
+    for tensor in tensors:
         if isinstance(tensor, ShardTensorBase):
             root = tensor._value.root or tensor._value
-            version, found = getattr(root, "origin", (None, None))
-            watch = _watches.get(root.spec.mesh) if found and version == root.version else None
+            writes, found = getattr(root, "origin", (None, None))
+            watch = _watches.get(root.spec.mesh) if found and writes == _writes(root) else None
             if found and watch and watch.is_looking and len(watch.samples) < MOST_PRINTS:
                 watch.samples[id(found)] = found
 
@@ -135,7 +147,7 @@ def note_draw(mesh: MeshInfo, key: int | Tensor) -> None:
         if private.graph_task() < 0 and not (private.is_profiling() or private.is_tracing())
         else None
     )
-    if watch and watch.has_model and watch.ops_left and watch.is_looking and len(watch.operands) < MOST_PRINTS:
+    if watch and watch.has_model and watch.watches_ops and len(watch.operands) < MOST_PRINTS:
         with private.outside_tracing():
             drawn = torch.as_tensor(key, device="cpu")
         watch.operands += filter(None, [take(drawn, Kind.OPERAND, "a random draw", call_site())])
@@ -175,7 +187,7 @@ def _note_op(op: private.Op, args: Any, kwargs: dict[str, Any]) -> None:
     specs = (leaf._value.peek() for _, leaf in leaves if isinstance(leaf, ShardTensorBase))
     meshes = {spec.mesh for spec in specs if spec.layout != spec.layout.whole}
     watch = _watches.get(meshes.pop()) if len(meshes) == 1 else None
-    if not (watch and watch.ops_left and watch.is_looking):
+    if not (watch and watch.watches_ops):
         # Meshes that the program has left would otherwise keep ops watched for good.
         for other in _watches.values():
             other.ops_left -= other.ops_left > 0

@@ -51,7 +51,7 @@ class ShardStorage:
     )
 
     patterns: object  # of a root that has served as an index: see `dispatch.index_cache`
-    origin: tuple[int, Any]  # of what `shard` has made: its version then, and a fingerprint. See `autograd.agreement`.
+    origin: tuple[Any, Any]  # of what `shard` has made: its writes then, and a fingerprint. See `autograd.agreement`.
     is_weight: bool  # of what `parallelize` has split, which data-parallel replicas share
     parent: ShardStorage
     view: View

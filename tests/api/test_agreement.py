@@ -136,7 +136,13 @@ def with_gaps():
     return cut(values).nan_to_num(0, 0, 0)
 
 
+def filled_piece_by_piece(model):
+    (x := cut(own(2, 2, 9, 7))).to_local().copy_(cut(field()).to_local())
+    return x
+
+
 CORRECT = {
+    "filled": filled_piece_by_piece,
     "rounding": lambda model: cut(field() * (1 + 1e-6 * dist.get_rank()) + 1e-7 * own(2, 2, 9, 7).frac()),
     "gaps": lambda model: with_gaps(),
     "lone work": with_lone_work,
@@ -154,6 +160,7 @@ def test_correct_programs_train_on(name):
     assert all(torch.equal(weight, weights[0]) for weight in weights)
 
 
+@pytest.mark.cpu_only
 @on_ranks
 def test_a_weight_may_be_each_ranks_own_piece():
     class Local(nn.Linear):
@@ -179,6 +186,17 @@ def test_one_rank_may_break_a_compiled_graph():
     model.talks = dist.get_rank() == 0
     train(torch.compile(model, backend="eager"))
     assert [watch.passes for watch in agreement._watches.values()] == [{"backward": 2}]
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_a_later_sample_is_found_in_inference_too():
+    model = dp.parallelize(Conditioned(), mesh_of(4)).eval()
+    with torch.inference_mode():
+        for _ in range(3):
+            model(cut(field()), torch.ones(1))
+        with pytest.raises(dp.DivergenceError, match="different samples"):
+            model(cut(own(2, 2, 9, 7)), torch.ones(1))
 
 
 @on_ranks

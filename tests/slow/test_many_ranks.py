@@ -224,3 +224,15 @@ def test_gradients_are_not_held_back_beyond_the_life_of_a_sharded_weight():
     model(x).square().sum().backward()
     sharded(dp.shard(x, mesh_of(4), 0)).square().sum().backward()
     assert_same(sharded.embedding.grad, model.embedding.grad)
+
+
+def one_rank_has_another_sample():
+    mesh = mesh_of((3, 3))
+    model, sample = dp.parallelize(torch.nn.Conv2d(1, 1, 3), mesh), torch.randn(1, 1, 9, 9)
+    model(dp.shard(sample, mesh, (2, 3))).sum().backward()
+    with pytest.raises(dp.DivergenceError, match="(?s)ranks 0-6, 8: .*rank 7: .*different samples"):
+        model(dp.shard(sample + (mesh.get_rank() == 7), mesh, (2, 3)))
+
+
+def test_different_samples_are_found_by_all_reduces(nine_ranks):
+    nine_ranks.run(one_rank_has_another_sample)
