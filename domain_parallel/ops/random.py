@@ -17,8 +17,8 @@ from ..dispatch.registry import Call, OpPlan, rule
 from ..layout.cut import Runs
 from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
-from .random_bits import as_unit, draw_key, for_replica, random_bits, with_chance
 from .common import aten, require
+from .random_bits import as_unit, draw_key, for_replica, random_bits, with_chance
 
 BLOCK_ON_CPU = 1 << 16  # elements hashed at once, to stay in cache
 
