@@ -173,7 +173,9 @@ def batched(call: Call, *args: Any, **kwargs: Any) -> OpPlan | None:
     batch = tuple(torch.broadcast_shapes(*batches))
     if call.op in WITHOUT_META_KERNEL:
         has_residuals_by_rank = kwargs.get("driver") in ("gelsd", "gelss") and args[0].shape[-2] > args[0].shape[-1]
-        if not batch or has_residuals_by_rank:
+        # Ranks and singular values have the batch of the matrices, and a piece may pass for vectors by chance.
+        is_broadcast = batches[0] != batch or len(batches[-1]) != len(batch)
+        if not batch or has_residuals_by_rank or is_broadcast:
             return None
         call.assume(_forms_by_example(call, signature.cores, batch))
     if call.op is aten._linalg_solve_ex.default and signature.cores[1] == 2 and (batches[0] != batch or not batch):

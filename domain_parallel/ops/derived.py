@@ -14,9 +14,9 @@ from ..autograd.torch_function import override
 from ..dispatch import saved_specs
 from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import RULES, Call, OpPlan, family, rule
-from ..tensor.base import mesh_of_op
+from ..tensor.base import ShardTensorBase, mesh_of_op, spec, wrap_piece
 from ..tensor.spec import Spec, TensorMeta
-from .common import accumulating, aten, is_split, positions, sharded
+from .common import accumulating, aten, is_split, positions, sharded, whole_of
 from .index import flat_nonzero
 
 Tensor = torch.Tensor
@@ -42,7 +42,10 @@ def _copy_of(view: private.Op) -> Callable[..., object]:
 
 def _scatter_into(view: private.Op) -> Callable[..., Tensor]:
     def scatter(x: Tensor, source: Tensor, *where: object) -> Tensor:
-        result = sharded(x, mesh_of_op([x, source])).clone()
+        mesh = mesh_of_op([x, source])
+        if not isinstance(x, ShardTensorBase) or spec(x).loose:  # a copy of it would be plain, and take no cut
+            x = wrap_piece(whole_of(x, mesh), mesh.whole(x.shape), mesh)
+        result = x.clone()
         view(result, *where).copy_(source)
         return result
 
@@ -142,6 +145,8 @@ def derived(call: Call, *args: object, **kwargs: object) -> OpPlan | None:
         and not call.specs[0].ndim
     ):
         return None
+    if call.op is aten._weight_norm_interface.default and call.specs[0].ndim == 1:  # each element has its own norm
+        return None
     if not is_split(call) and (torch.Tag.nondeterministic_seeded not in call.op.tags or call.specs[0].loose):
         return None
     return decomposed(call, FORMULAS[call.op]) if call.op in FORMULAS else direct(WITHOUT_FORM[call.op])
@@ -170,6 +175,15 @@ def masked_scatter_backward(call: Call, grad: Spec, mask: Spec, shape: Any) -> O
         return zeros
 
     return direct(run) if is_split(call) else None
+
+
+@override(torch.trace, Tensor.trace)
+def trace(input: Tensor) -> Tensor:
+    """Torch's derivative starts from plain zeros of the whole matrix."""
+    is_square = input.ndim == 2 and input.shape[0] == input.shape[1]
+    if is_square and input.requires_grad and not torch.is_autocast_enabled(input.device.type):
+        return input.diagonal().sum()
+    return torch.trace(input)
 
 
 @override(torch.pdist)

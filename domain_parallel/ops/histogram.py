@@ -82,8 +82,6 @@ def _histogram(call: Call, x: Tensor, bins: int | Tensor = 100, **options: Any) 
 def _histc(call: Call, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     x = x.unsqueeze(-1)
     ends = _range(call, x, None if low == high else (low, high))
-    if ends[0] == ends[1]:  # as torch widens them, which an idle rank's kernel would do for other values
-        ends = ends[0] - 1, ends[1] + 1
     return _counts(call, x, None, lambda own, _: torch.histc(own, bins, *ends))
 
 
@@ -101,6 +99,6 @@ HISTOGRAMS: dict[Any, Callable[..., Any]] = {
 def histogram(call: Call, x: Spec, *args: Any, **kwargs: Any) -> OpPlan | None:
     if "histogramdd" in call.op.name() and (x.ndim < 2 or not vacate(x.layout, [x.ndim - 1]).splits):
         return None
-    if not x.layout.splits or call.mesh.outside:
+    if not x.ndim or not x.layout.splits or call.mesh.outside:
         return None
     return direct(lambda *args, **kwargs: HISTOGRAMS[call.op](call, *args, **kwargs))

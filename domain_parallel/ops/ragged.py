@@ -14,7 +14,7 @@ from ..layout.cut import Layout, Split, bounds_of
 from ..layout.recut import to_intervals
 from ..tensor.base import wrap_piece
 from ..tensor.spec import Spec
-from .common import aten, piece_of
+from .common import aten, piece_of, require
 
 Tensor = torch.Tensor
 
@@ -44,8 +44,7 @@ def repeat_interleave(call: Call, repeats: Spec, *, output_size: int | None = No
 
     def run(repeats: Tensor, **_: Any) -> Tensor:
         call.mesh.require_member("repeat_interleave")
-        if bool((repeats < 0).any()):
-            raise RuntimeError("repeats can not be negative")
+        require(repeats >= 0, call.mesh, RuntimeError("repeats can not be negative"))
         (split,), own = layout.splits, piece_of(repeats, layout, call.mesh)
         index = torch.repeat_interleave(own) + layout.span(split, call.mesh.me).start
         found = as_held(call.mesh, layout, split, len(index))

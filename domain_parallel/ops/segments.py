@@ -19,8 +19,8 @@ REDUCTIONS = {
     "sum": ("sum", 0.0),
     "mean": ("sum", 0.0),
     "prod": ("prod", 1.0),
-    "max": ("amax", -math.inf),
-    "min": ("amin", math.inf),
+    **dict.fromkeys(("max", "amax"), ("amax", -math.inf)),
+    **dict.fromkeys(("min", "amin"), ("amin", math.inf)),
 }
 
 
@@ -58,6 +58,9 @@ def segment_reduce(*args: Any, **options: Any) -> Tensor:
             error = RuntimeError("segment_reduce: the lengths must not be negative, and must add up to the axis's size")
             require((table >= 0) & (offsets[..., -1:] == data.shape[axis]), spec(data).mesh, error)
     name, empty = REDUCTIONS[reduce]
+    if initial is not None and math.isinf(empty):  # in the table, it would take a share of the gradient in a tie
+        result = _reduced(data, _segments(data, offsets), offsets, name, empty)
+        return result.masked_fill(result < initial if name == "amax" else result > initial, initial)
     result = _reduced(data, _segments(data, offsets), offsets, name, empty if initial is None else initial)
     if reduce != "mean":
         return result.clone()

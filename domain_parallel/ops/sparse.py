@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..autograd.grad_reducer import plain_operand
 from ..autograd.torch_function import override
+from ..devices import is_cpu
 
 Tensor = torch.Tensor
 
@@ -20,6 +21,15 @@ WITH_BIAS = torch.sparse.addmm, torch.addmm, torch.addmv, Tensor.addmm, Tensor.a
 
 def _is_sparse(operand: object) -> bool:
     return isinstance(operand, Tensor) and operand.layout != torch.strided
+
+
+def _autocast(function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The operands in the dtype that autocast would give them for `function`."""
+    device = operands[0].device
+    if not torch.is_autocast_enabled(device.type) or (is_cpu(device) and function.__name__.endswith("mv")):
+        return operands
+    dtype = torch.get_autocast_dtype(device.type)
+    return [t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in operands]
 
 
 def _times(matrix: Tensor, x: Tensor, from_right: bool) -> Tensor:
@@ -38,17 +48,22 @@ def _times(matrix: Tensor, x: Tensor, from_right: bool) -> Tensor:
     return x.new_zeros(sizes).index_add(dim, targets, messages)
 
 
+def _either_way(a: Tensor, b: Tensor) -> Tensor:
+    return _times(a, b, False) if _is_sparse(a) else _times(b, a, True)
+
+
 def _product(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     if kwargs or len(args) != 2 or not (_is_sparse(args[0]) or _is_sparse(args[1])):
         return function(*args, **kwargs)
-    return _times(args[0], args[1], False) if _is_sparse(args[0]) else _times(args[1], args[0], True)
+    return _either_way(*_autocast(function, args))
 
 
 def _with_bias(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 3 or not (_is_sparse(args[1]) or _is_sparse(args[2])) or {*kwargs} - {"alpha", "beta"}:
         return function(*args, **kwargs)
-    product, beta = _product(torch.matmul, *args[1:]) * kwargs.get("alpha", 1), kwargs.get("beta", 1)
-    return product if beta == 0 else torch.add(product, args[0], alpha=beta)
+    bias, a, b = _autocast(function, args)
+    product, beta = _either_way(a, b) * kwargs.get("alpha", 1), kwargs.get("beta", 1)
+    return product if beta == 0 else torch.add(product, bias, alpha=beta)
 
 
 for _function in PRODUCTS:

@@ -20,7 +20,7 @@ def _frames(x: Tensor, size: int, hop: int) -> Tensor:
     return torch.cat([rows[..., at : at + count, :] for at in range(hops)], -1)[..., :size]
 
 
-@override(torch.stft)
+@override(torch.stft, Tensor.stft)
 def stft(x: Tensor, n_fft: int, **options: Any) -> Tensor:
     """Torch's own function names all the options when it offers a call to a subclass."""
     if not isinstance(x, ShardTensorBase) or options.get("align_to_window"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Input, assert_same, check, cut_up, mesh_of, whole
+from harness import Input, assert_same, check, cut_up, largest_tensor, mesh_of, whole
 from pool import on_ranks
 from torch import linalg
 
@@ -135,6 +135,13 @@ PROGRAMS |= {
         torch.addmm(a[:5, :, 1, 1], ADJACENCY.to_sparse(), a[..., 0, 0], beta=2, alpha=3),
     ),
     "sparse with a gradient": learned_edges,
+    "histograms of one value": lambda a: (
+        torch.histc(a.detach().float() * 0 + 1e9, 4),
+        torch.histogram(a.detach()[0, 0, 0, 0], 3),
+    ),
+    "a tie with the initial value": lambda a: torch.segment_reduce(a - a.detach(), "amax", offsets=OFFSETS, initial=0),
+    "stft as a method": lambda a: a.flatten().stft(16, return_complex=True),
+    "scatters into a plain tensor": lambda a: torch.zeros(12, 6).double().slice_scatter(a[..., 0, 0], 0, 1, 10),
 }
 
 
@@ -232,3 +239,35 @@ def test_multinomial_draws_in_proportion():
             assert_same((drawn % 4).bincount(minlength=4) / len(drawn), rates[:4] / 4, rtol=0.2, atol=0)
         with pytest.raises(RuntimeError, match="not negative"):
             torch.multinomial(cut_up(torch.arange(9.0) - 1, (0,), "thin"), 2)
+
+
+@on_ranks
+def test_least_squares_with_one_matrix_and_the_norms_of_a_vector_gather():
+    def program(a):
+        v = a[:, 0, 0]
+        return linalg.lstsq(MATRIX[None], a.detach(), driver="gelsd"), torch._weight_norm(v, v.cos(), 0)
+
+    with pytest.warns(dp.GatherWarning):
+        check(program, [Input((9, 3, 3), (0,))], "thin", gathers=True)
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_sparse_products_follow_autocast():
+    matrix, x = ADJACENCY.float().to_sparse(), torch.randn(9, 4).round()
+
+    def program(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return matrix @ x, torch.sparse.mm(matrix, x.bfloat16()), torch.addmm(x[:5], matrix, x)
+
+    for found, expected in zip(program(cut_up(x, (0,), "thin")), program(x), strict=True):
+        assert_same(found, expected)
+
+
+@on_ranks
+def test_the_gradient_of_a_trace_is_never_whole():
+    x = cut_up(torch.randn(40, 40), (0,), "uneven").requires_grad_()
+    with largest_tensor() as largest:
+        x.trace().backward()
+    assert largest[0] < 40 * 40 * 4 / 2
+    assert_same(x.grad, torch.eye(40))
