@@ -28,6 +28,11 @@ class _Step(torch.autograd.Function):
 
     @classmethod
     def apply(cls, tensor: torch.Tensor, *options: object) -> Any:
+        if private.is_batched_gradient(tensor):
+            raise LayoutError(
+                f"a tensor of shape {tuple(tensor.shape)} that vectorize=True has batched in forward mode cannot be "
+                "cut or joined. Use the reverse-mode strategy, or torch.func.jacfwd and torch.func.hessian."
+            )
         if not private.inside_functorch():
             return super().apply(tensor, *options)
         if private.is_transformed(tensor := private.untransformed(tensor)):

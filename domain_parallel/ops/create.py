@@ -42,6 +42,17 @@ def create(call: Call, x: Spec, *args: Any, **options: Any) -> OpPlan:
     return direct(run)
 
 
+@rule(aten._new_zeros_with_same_feature_meta.default)
+def tangent_zeros(call: Call, tangent: Spec, primal: Spec, *, self_num_batch_dims: int = 0) -> OpPlan:
+    """Forward mode's zeros with the strides of a primal, behind the dims that `vmap` has given the tangent."""
+    form, batch = call.result._replace(offset=primal.form.offset), self_num_batch_dims
+    splits = [split.on(split.dim + batch) for split in primal.layout.splits if split.dim is not None]
+    alike = form.shape == tangent.shape
+    splits += [split for split in tangent.layout.splits if split.dim is not None and (alike or split.dim < batch)]
+    layout, loose = call.mesh.whole(form.shape).refined_by(splits), tangent.loose and primal.loose
+    return direct(lambda *_, **__: constant(form, 0, layout, call.mesh, loose))
+
+
 @rule(aten.slice_backward, aten.select_backward, aten.diagonal_backward)
 def embed(call: Call, grad: Spec, shape: Any, *where: Any) -> OpPlan:
     """Zeros, cut like the forward operand, with the gradient in the place that the view showed."""

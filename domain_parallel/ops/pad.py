@@ -118,7 +118,9 @@ class _CircularPad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: private.Context, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        grad = redistributed(grad, ctx.padded.layout.complete, ctx.padded.mesh).clone()
+        if not private.is_transformed(grad):  # as it is by `vmap` round `autograd.grad`
+            grad = redistributed(grad, ctx.padded.layout.complete, ctx.padded.mesh)
+        grad = grad.clone()
         for dim, (before, after) in _widths(ctx.padding, grad.ndim).items():
             size = grad.shape[dim] - before - after
             for target, source, width in ((size, 0, before), (before, before + size, after)):

@@ -80,6 +80,12 @@ class _Cumsum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        if private.inside_functorch():  # `vmap` round `autograd.grad`, where no such Function may run
+            return (
+                grad.cumsum(ctx.dim) if ctx.backwards else grad.flip(ctx.dim).cumsum(ctx.dim).flip(ctx.dim),
+                None,
+                None,
+            )
         return _Cumsum.apply(grad, ctx.dim, not ctx.backwards), None, None
 
 

@@ -58,6 +58,17 @@ def wrapped_round(x):
     return F.pad(x.roll(1, 0).T, (1, 1), "circular")[:, 2:].sin().sum()
 
 
+def written(x, w):
+    y = x.clone()
+    y[1:5] = (x * w)[2:6]
+    return y
+
+
+def mapped_over_gradients(x, w):
+    y = F.pad((x * w).cumsum(0).T, (1, 1), "circular").sin().sum(1)
+    return func.vmap(lambda row: torch.autograd.grad(y, x, row, retain_graph=True)[0])(torch.eye(3).double())
+
+
 def attended(x, w, keys=None):
     q = (x * w)[None, None]
     return F.scaled_dot_product_attention(q, *[q if keys is None else keys[None, None]] * 2)
@@ -110,6 +121,9 @@ PROGRAMS = {
     "grad of attention": lambda x, w: x * func.grad(lambda w: attended(x.detach(), w).sum())(w.detach()),
     "grad of an FFT": lambda x, w: x * func.grad(lambda w: torch.fft.rfft2(x * w).abs().sum())(w),
     "grad through writes into views": lambda x, w: x * func.grad(wrapped_round)(x.detach()),
+    "dual through writes into views": lambda x, w: dual(written, x, w),
+    "forward jacobians of points": lambda x, w: func.vmap(func.jacfwd(lambda p: (w.outer(w) @ p).tanh()))(x),
+    "vmap of autograd.grad": mapped_over_gradients,
 }
 
 
