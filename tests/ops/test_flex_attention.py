@@ -65,3 +65,11 @@ def test_a_captured_tensor_as_large_as_the_operands_is_a_gather():
     q, bias = (cut_up(torch.randn(1, 1, 20, n), (2,), "thin") for n in (8, 20))
     with dp.strict(), pytest.raises(dp.LayoutError, match="score_mod"):
         flex.flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[b, h, i, j])
+
+
+@on_ranks
+def test_a_captured_step_runs_eagerly_and_says_so():
+    step, q = dp.capture(lambda q: flex.flex_attention(q, q, q)), torch.randn(1, 1, 20, 8)
+    with pytest.warns(UserWarning, match="eagerly, because it calls flex_attention"):
+        results = [step(cut_up(q * scale, (2,), "thin")) for scale in (3, 2, 1)]
+    assert_same(results[-1], torch.nn.functional.scaled_dot_product_attention(q, q, q))

@@ -82,6 +82,8 @@ def flex_attention(
     captured = [tensor for tensor in (*buffers, *mask_buffers, *lists) if isinstance(tensor, ShardTensorBase)]
     mesh, device, width = mesh_of_op([q, k, v, *captured]), q.device.type, v.shape[WIDTH]
     mesh.require_member("flex_attention")
+    if recorder := private.recording():  # no recording would be kept, and each call would pay for a compilation
+        recorder.refuse("it calls flex_attention, whose functions torch compiles anew for each recording")
     for spec in (tensor._value.peek() for tensor in captured):
         if is_gather(spec) and spec.layout.numel >= max(q.numel(), k.numel()):
             report("flex_attention", spec, "reads any element of what its score_mod and mask_mod capture")

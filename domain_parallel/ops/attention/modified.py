@@ -54,7 +54,7 @@ class Blocks:
     @functools.cached_property
     def visited(self) -> Tensor | None:
         """The blocks that any sample and head lists, on the host. It is kept, so that a steady step need not wait."""
-        if is_playing() or private.recording():  # a recording must serve any mask
+        if is_playing():
             return None
         stamp = [(id(tensor), private.write_count(tensor)) for tensor in self.lists]
         if _on_host.get(self.lists[0], (None,))[0] != stamp:
