@@ -23,8 +23,9 @@ from ..comm.backends import backends
 from ..comm.environment import compares_ranks
 from ..comm.mesh import MeshInfo, is_playing
 from ..devices import is_cpu
+from ..dispatch import saved_specs
 from ..layout.cut import Shape
-from ..runtime.fingerprints import Fingerprint, Kind, compare, take
+from ..runtime.fingerprints import Fingerprint, Kind, blank, compare, is_unchanged, take
 from ..tensor.base import ShardTensorBase
 from ..tensor.storage import ShardStorage
 from .functions import joins_pieces
@@ -43,14 +44,16 @@ class _Watch:
 
     def __init__(self, mesh: MeshInfo, has_model: bool) -> None:
         self.is_on_cpus, self.has_model, self.passes = is_cpu(mesh.device), has_model, Counter[str]()
-        self.samples: dict[int, Fingerprint] = {}  # by id
+        self.samples: dict[int, Fingerprint] = {}  # by the id of their site, of which each has its own
         self.weights: list[Fingerprint] = []
         self.operands: list[Fingerprint] = []
+        self.draws: list[Fingerprint] = []
         self.ops_left, self.shards_left = OPS, SHARDS
 
-    def take_all(self) -> tuple[list[Fingerprint], list[Fingerprint], list[Fingerprint]]:
-        seen = list(self.samples.values()), self.weights, self.operands
-        self.samples, self.weights, self.operands, self.ops_left, self.shards_left = {}, [], [], OPS, SHARDS
+    def take_all(self) -> list[list[Fingerprint]]:
+        seen = [sorted(self.samples.values(), key=lambda found: found.shape), self.weights, self.operands, self.draws]
+        self.samples, self.weights, self.operands, self.draws = {}, [], [], []
+        self.ops_left, self.shards_left = OPS, SHARDS
         return seen
 
     def is_due(self, number: int) -> bool:
@@ -114,10 +117,12 @@ def restart(module: nn.Module, mesh: MeshInfo) -> None:
         _update()
 
 
-def _writes(root: ShardStorage) -> tuple[int, int, bool]:
-    """Changes when the tensor is written, also through `to_local`. Under inference mode torch does not count that."""
-    piece = root.piece
-    return root.version, private.write_count(piece), root.escaped and piece.is_inference()
+def _unless_refilled(root: ShardStorage, whole: Fingerprint, piece: Fingerprint | None) -> Fingerprint:
+    """A rank that has written its piece gives no values, but keeps the place in its list.
+
+    Torch counts no write through NumPy, `.data` or a collective, so a piece that the user may hold is read again.
+    """
+    return blank(whole) if root.escaped and not is_unchanged(root.piece, piece) else whole
 
 
 def note_sharded(whole: Tensor, result: ShardTensorBase) -> None:
@@ -126,7 +131,8 @@ def note_sharded(whole: Tensor, result: ShardTensorBase) -> None:
     if _applies(mesh) and (watch := _watch_of(mesh)).shards_left and watch.is_looking and not private.is_profiling():
         watch.shards_left -= 1
         root = result._value.root or result._value
-        root.origin = _writes(root), take(whole, Kind.SAMPLE, "a tensor given to shard", call_site())
+        found = take(whole, Kind.SAMPLE, "a tensor given to shard", call_site())
+        root.origin = (root.version, take(root.piece, Kind.SAMPLE, "its piece")), found
 
 
 def note_read(tensors: Iterable[Tensor]) -> None:
@@ -134,23 +140,34 @@ def note_read(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if isinstance(tensor, ShardTensorBase):
             root = tensor._value.root or tensor._value
-            writes, found = getattr(root, "origin", (None, None))
-            watch = _watches.get(root.spec.mesh) if found and writes == _writes(root) else None
-            if found and watch and watch.is_looking and len(watch.samples) < MOST_PRINTS:
-                watch.samples[id(found)] = found
+            (version, piece), found = getattr(root, "origin", ((None, None), None))
+            watch = _watches.get(root.spec.mesh) if found and version == root.version else None
+            if (
+                found
+                and watch
+                and watch.is_looking
+                and len(watch.samples) < MOST_PRINTS
+                and id(found.site) not in watch.samples
+            ):
+                watch.samples[id(found.site)] = _unless_refilled(root, found, piece)
 
 
 def note_draw(mesh: MeshInfo, key: int | Tensor) -> None:
-    """Several ranks are about to draw the same elements of a ShardTensor, each with its own `key`."""
+    """Several ranks are about to draw the same elements of a ShardTensor, each with its own `key`.
+
+    Along a data axis they draw for other samples, and may have other seeds, so only its first ranks are compared.
+    """
+    if mesh.data_axis is not None and mesh.me[mesh.data_axis]:
+        return
     watch = (
         _watches.get(mesh)
         if private.graph_task() < 0 and not (private.is_profiling() or private.is_tracing())
         else None
     )
-    if watch and watch.has_model and watch.watches_ops and len(watch.operands) < MOST_PRINTS:
+    if watch and watch.has_model and watch.watches_ops and len(watch.draws) < MOST_PRINTS:
         with private.outside_tracing():
             drawn = torch.as_tensor(key, device="cpu")
-        watch.operands += filter(None, [take(drawn, Kind.OPERAND, "a random draw", call_site())])
+        watch.draws += filter(None, [take(drawn, Kind.OPERAND, "a random draw", call_site())])
 
 
 @functools.cache
@@ -220,13 +237,20 @@ def _name_of(parameter: Tensor) -> str:
     return f"the weight {name}" if (name := _synchronised(parameter)[0]) else "a weight"
 
 
+def _on_pieces(ends: list[private.Node]) -> set[private.Node]:
+    """These nodes and those behind them, as far as the ops of ShardTensors. Each rank may have others."""
+    own = set(ends)
+    for node in ends:
+        for child, _ in node.next_functions:
+            if child is not None and child not in own and all(spec.loose for spec in saved_specs.operands_of(child)):
+                own.add(child)
+                ends.append(child)
+    return own
+
+
 def _trained_weights(mesh: MeshInfo, nodes: Sequence[private.Node]) -> list[Tensor]:
     """The graph's leaves that `parallelize` has made equal, but for those behind a piece given to `from_local`."""
-    queue = [node for node in nodes if joins_pieces(node) or private.is_dtensors(node)]
-    own = set(queue)
-    for node in queue:
-        queue += (children := {child for child, _ in node.next_functions if child is not None} - own)
-        own |= children
+    own = _on_pieces([node for node in nodes if joins_pieces(node) or private.is_dtensors(node)])
     leaves = (private.leaf_of(node) for node in nodes if node not in own)
     ranks = {*mesh.ranks.values()}
     weights = [leaf for leaf in leaves if type(leaf) is nn.Parameter and ranks <= _synchronised(leaf)[1]]
@@ -244,8 +268,11 @@ def before_forward(mesh: MeshInfo, inputs: Iterable[Tensor]) -> None:
 
 def before_backward(mesh: MeshInfo, nodes: Sequence[private.Node]) -> None:
     """Count a collective backward pass that trains something. It also covers models that no hook has seen."""
-    trains = any(isinstance(private.leaf_of(node), nn.Parameter) for node in reversed(nodes))
-    if trains and private.graph_task() < 0 and _applies(mesh):
+    if private.graph_task() >= 0 or not _applies(mesh):
+        return
+    own = _on_pieces(list(filter(joins_pieces, nodes)))
+    children = (child for node in reversed(nodes) if node not in own for child, _ in node.next_functions)
+    if any(isinstance(private.leaf_of(child), nn.Parameter) for child in children):
         _count(mesh, "backward", [], functools.partial(_trained_weights, mesh, nodes))
 
 
@@ -261,9 +288,9 @@ def _count(mesh: MeshInfo, kind: str, shapes: Sequence[Shape], weights: Callable
     seen = watch.take_all() if watch.is_due(watch.passes[kind]) else None
     _update()
     if seen:
-        samples, met, operands = seen
+        samples, met, operands, draws = seen
         trained = list(filter(None, (take(weight, Kind.WEIGHT, _name_of(weight)) for weight in weights())))
-        compare(mesh, shapes, [samples, met, trained, operands])
+        compare(mesh, shapes, [samples, met, trained, draws, operands])
 
 
 # What these run differs from step to step, and is no part of the program that `capture` records.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +17,14 @@ from .._torch import private
 from ..callsite import CallSite, call_site
 from ..comm import collectives, transport
 from ..comm.environment import COMPARE_VARIABLE
-from ..comm.mesh import MeshInfo
+from ..comm.mesh import DATA_AXIS, MeshInfo
 from ..comm.reductions import start_all_reduce
 from ..errors import DivergenceError
 from .desync import listing
 
 SUMS = 4  # that a tensor's values are folded into, with fixed signs
 MOST_VALUES = 1024
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # which `take` knows
 
 
 class Kind(enum.Enum):
@@ -37,7 +39,7 @@ class Fingerprint(NamedTuple):
     kind: Kind
     name: str  # for the user
     shape: tuple[int, ...]
-    values: torch.Tensor  # on the tensor's device, so that taking them waits for nothing
+    values: torch.Tensor  # on the tensor's device, so that taking them waits for nothing. Empty if unknown.
     site: CallSite | None
 
 
@@ -49,18 +51,47 @@ def _places(numel: int, count: int, device: torch.device) -> torch.Tensor:
         return torch.arange(min(count, numel), device=device).mul_(step).remainder_(numel)
 
 
+@contextlib.contextmanager
+def _aside() -> Iterator[None]:
+    """Ops that none of the program's modes sees or changes."""
+    with (
+        private.no_torch_function(),
+        private.outside_tracing(),
+        private.outside_functorch() if private.inside_functorch() else contextlib.nullcontext(),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield
+
+
 def take(tensor: torch.Tensor, kind: Kind, name: str, site: CallSite | None = None) -> Fingerprint | None:
     """The fingerprint of a plain tensor, in one kernel that no tool records. None if it has no values to read."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or private.is_tracing() or private.inside_functorch():
         return None
-    with private.no_torch_function(), private.outside_tracing(), torch.no_grad():
+    with _aside():
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or not private.has_values(tensor):
             return None
+        tensor = tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
         try:
             values = tensor.take(_places(tensor.numel(), kind.value[0], tensor.device))
         except NotImplementedError:  # an unusual dtype
             return None
         return Fingerprint(kind, name, tuple(tensor.shape), values, site)
+
+
+def blank(found: Fingerprint) -> Fingerprint:
+    """One that agrees with any other."""
+    with _aside():
+        return found._replace(values=found.values[:0])
+
+
+def is_unchanged(tensor: torch.Tensor, before: Fingerprint | None) -> bool:
+    """Whether the tensor is known to have the same bits as when that was taken. It waits for a GPU."""
+    may_wait = not (torch.cuda.is_initialized() and private.is_capturing_graph())
+    if not (may_wait and before and (now := take(tensor, before.kind, before.name))):
+        return False
+    with _aside():
+        return torch.equal(now.values.view(torch.uint8), before.values.view(torch.uint8))
 
 
 @functools.cache
@@ -119,13 +150,13 @@ def compare(mesh: MeshInfo, shapes: Sequence[tuple[int, ...]], lists: Sequence[S
     A rank that replays a step has seen less than one that runs it. So a list is compared only if the ranks that have
     any of it have the same entries. These messages belong to no op, and pass by the tools that count those.
     """
-    with private.no_torch_function(), private.outside_tracing(), torch.no_grad(), transport.unwatched():
+    with _aside(), transport.unwatched():
         rows = [(_checksum([(p.kind, p.shape) for p in prints]), len(prints)) for prints in lists]
-        header = [(_checksum(shapes), _random_state()), *(row if row[1] else (np.nan, np.nan) for row in rows)]
+        header = [(_checksum(sorted(shapes)), _random_state()), *(row if row[1] else (np.nan, np.nan) for row in rows)]
         least, greatest = _extremes(mesh, np.array(header, dtype=np.float64))
         if least[0, 0] != greatest[0, 0]:
-            found = _by_rank(mesh, " and ".join(map(str, shapes)))
-            raise DivergenceError(f"the model's inputs differ in shape, at {_line(call_site())}\n{found}\n{_SAMPLES}")
+            found, advice = _by_rank(mesh, " and ".join(map(str, shapes))), _on_samples(mesh)
+            raise DivergenceError(f"the model's inputs differ in shape, at {_line(call_site())}\n{found}\n{advice}")
         seeds_differ = least[0, 1] != greatest[0, 1]
         for prints, low, high in zip(lists, least[1:], greatest[1:]):
             if low[0] == high[0]:
@@ -134,13 +165,19 @@ def compare(mesh: MeshInfo, shapes: Sequence[tuple[int, ...]], lists: Sequence[S
 
 def _compare_values(mesh: MeshInfo, prints: Sequence[Fingerprint], count: int, seeds_differ: bool) -> None:
     rows = np.column_stack(_summaries(prints)) if prints else np.full((count, SUMS + 1), np.nan)
+    rows[[at for at, found in enumerate(prints) if not len(found.values)]] = np.nan
     least, greatest = _extremes(mesh, rows)
     if not len(unlike := np.flatnonzero((greatest - least)[:, :SUMS].max(1) > greatest[:, SUMS])):
         return
+    # Ranks may have met the same tensors in another order, as in a dict that was made from a set.
+    low, high = _extremes(mesh, np.sort(rows[unlike], axis=0))
+    if (high - low)[:, :SUMS].max() <= high[:, SUMS].max():
+        return
     at = unlike[0]
-    texts = collectives.all_gather_object(mesh, _complaint(prints[at], seeds_differ) if prints else None)
+    texts = collectives.all_gather_object(mesh, _complaint(mesh, prints[at], seeds_differ) if prints else None)
     what, advice = next(filter(None, texts.values()))
-    found = _by_rank(mesh, f"checksum {rows[at, (greatest - least)[at, :SUMS].argmax()]:.6g}" if prints else "not seen")
+    checksum = rows[at, (greatest - least)[at, :SUMS].argmax()]
+    found = _by_rank(mesh, "not seen" if np.isnan(checksum) else f"checksum {checksum:.6g}")
     raise DivergenceError(f"{what}\n{found}\n{advice}\nIf this is meant, set {COMPARE_VARIABLE}=0 on all ranks.")
 
 
@@ -169,7 +206,14 @@ _WEIGHTS = (
 )
 
 
-def _complaint(found: Fingerprint, seeds_differ: bool) -> tuple[str, str]:
+def _on_samples(mesh: MeshInfo) -> str:
+    if mesh.data_axis is None:
+        return _SAMPLES
+    names = ", ".join(f'"{name}"' for name in mesh.device_mesh.mesh_dim_names or () if name != DATA_AXIS)
+    return f"{_SAMPLES} With a data axis, shard takes one batch for all. Shard a replica's own over mesh[{names}]."
+
+
+def _complaint(mesh: MeshInfo, found: Fingerprint, seeds_differ: bool) -> tuple[str, str]:
     """What differs, and the likely cause with the way out."""
     where = f", at {_line(found.site)}" if found.site else ":"
     shape = f", of shape {found.shape}," if found.shape else ""
@@ -178,7 +222,7 @@ def _complaint(found: Fingerprint, seeds_differ: bool) -> tuple[str, str]:
         seeds = "\n" + _SEEDS.format("the cause may be") if seeds_differ else ""
         return what, f"The ranks' weights have drifted apart. {_WEIGHTS}{seeds}"
     if found.kind is Kind.SAMPLE:
-        return what, _SAMPLES + ("\n" + _SEEDS.format("the cause may also be") if seeds_differ else "")
+        return what, _on_samples(mesh) + ("\n" + _SEEDS.format("the cause may also be") if seeds_differ else "")
     rule = "What is not split must be the same on all ranks."
     if seeds_differ:
         return what, f"{rule} {_SEEDS.format('the likely cause is')}"

@@ -1,6 +1,7 @@
 """Ranks that differ by mistake get an error that names the cause, correct programs none; replicas draw apart."""
 
 import contextlib
+import functools
 import os
 import warnings
 from unittest import mock
@@ -55,10 +56,17 @@ def train(model, x=lambda: cut(field()), y=lambda: cut(field()), t=lambda: torch
         optimizer.step()
 
 
+def looked_at(x):
+    x.to_local()
+    return x
+
+
 MISTAKES = {
     "input": ({"x": lambda: cut(own(2, 2, 9, 7))}, "given to shard.*rank 3: checksum.*different samples"),
     "prepared input": ({"x": lambda: (cut(own(2, 3, 9, 7))[:, 1:].clone() - 280) / 2}, "different samples"),
     "input scaled in place": ({"x": lambda: cut(own(2, 2, 9, 7)).sub_(280)}, "different samples"),
+    "input that was looked at": ({"x": lambda: looked_at(cut(own(2, 2, 9, 7)))}, "different samples"),
+    "counts": ({"x": lambda: cut(own(2, 2, 9, 7).to(torch.uint16)).float()}, "different samples"),
     "target": ({"y": lambda: cut(own(2, 2, 9, 7))}, "given to shard.*different samples"),
     "shape": ({"x": lambda: cut(torch.ones(1 + dist.get_rank() % 2, 2, 9, 7))}, r"ranks 1, 3: \(2, 2, 9, 7\)"),
     "plain input": ({"t": lambda: own(1) - 280}, "plain operand.*self.embed.*different samples"),
@@ -141,8 +149,21 @@ def filled_piece_by_piece(model):
     return x
 
 
+def filled_uncounted(model):
+    (x := cut(own(2, 2, 9, 7))).to_local().data.copy_(cut(field()).to_local())
+    return x
+
+
+def with_own_edges(model):
+    u, v = cut(field()), cut(field().cos())
+    (u if dist.get_rank() else v).to_local().mul_(2)
+    return u * v
+
+
 CORRECT = {
     "filled": filled_piece_by_piece,
+    "filled through data": filled_uncounted,
+    "written on some ranks": with_own_edges,
     "rounding": lambda model: cut(field() * (1 + 1e-6 * dist.get_rank()) + 1e-7 * own(2, 2, 9, 7).frac()),
     "gaps": lambda model: with_gaps(),
     "lone work": with_lone_work,
@@ -158,6 +179,61 @@ def test_correct_programs_train_on(name):
     train(model, lambda: CORRECT[name](model), steps=4)
     dist.all_gather_object(weights := [None] * 4, model.conv.weight.detach().cpu())
     assert all(torch.equal(weight, weights[0]) for weight in weights)
+
+
+@on_ranks
+def test_inputs_may_come_in_any_order():
+    class Named(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["a"] * batch["b"] + batch["c"])
+
+    def batch(c):
+        values = {"a": field(), "b": field().cos(), "c": c}
+        return {name: cut(values[name]) for name in ("abc" if dist.get_rank() else "cba")}
+
+    model = dp.parallelize(Named(7, 1), mesh_of(4))
+    model(batch(field()[:1])).sum().backward()
+    with pytest.raises(dp.DivergenceError, match="different samples"):
+        model(batch(own(1, 2, 9, 7)))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("way", ["autocast", "grad", "jvp"])
+@on_ranks
+def test_ranks_compare_under_the_programs_modes(way):
+    class Widens(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.float()).sum()
+
+    def run(x):
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        call = functools.partial(torch.func.functional_call, model, args=x)
+        if way == "autocast":
+            return torch.autocast("cpu")(call)(weights)
+        return torch.func.grad(call)(weights) if way == "grad" else torch.func.jvp(call, (weights,), (weights,))
+
+    model = dp.parallelize(Widens(7, 1), mesh_of(4))
+    run(cut(field().half()))
+    with pytest.raises(dp.DivergenceError, match="different samples"):
+        run(cut((own(2, 2, 9, 7) - 280).half()))
+
+
+@on_ranks
+def test_a_rank_without_a_piece_may_leave_out_its_own_network():
+    net, size = nn.Linear(1, 1), SIZES[dist.get_rank()]
+    piece = net(torch.ones(size, 1)) if size else torch.empty(0, 1, requires_grad=True)
+    dp.ShardTensor.from_local(piece, mesh_of(4), [Shard(0)]).sum().backward()
+    assert not size or net.bias.grad == size
+
+
+@on_ranks
+def test_one_batch_over_a_data_axis_may_have_several_seeds_and_must_be_one():
+    mesh = mesh_of(2, 2)
+    model, replica = dp.parallelize(nn.Sequential(nn.Dropout(), nn.Linear(2, 1)), mesh), mesh.get_local_rank("data")
+    torch.manual_seed(replica)
+    model(dp.shard(field(), mesh, 2).mean((2, 3))).sum().backward()
+    with pytest.raises(dp.DivergenceError, match=r'own over mesh\["domain"\]'):
+        model(dp.shard(field() + replica, mesh, 2).mean((2, 3)))
 
 
 @pytest.mark.cpu_only
