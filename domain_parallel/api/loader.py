@@ -20,9 +20,15 @@ Seed = tuple[int, ...]
 
 
 class _Seeded(NamedTuple):
-    """An index or a sample, with the seed for what is drawn for it."""
+    """A sample or a batch, with the seed for what is drawn for it."""
 
     item: Any
+    seed: Seed
+
+
+class _Index(int):
+    """It takes a sample's seed to the worker, and is an index to the tools that read a sampler."""
+
     seed: Seed
 
 
@@ -53,59 +59,73 @@ class _Draws:
 class _Sampler(data.DistributedSampler):
     """Each pass is a new epoch, unless `set_epoch` names it. Lightning leaves a sampler of this base in place."""
 
-    def __iter__(self) -> Iterator[_Seeded]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[_Index]:
         epoch, indices = self.epoch, super().__iter__()
         self.epoch += 1
-        yield from (_Seeded(index, (self.seed, epoch, index)) for index in indices)
+        for index in map(_Index, indices):
+            index.seed = self.seed, epoch, int(index)
+            yield index
 
 
 class _Wrapper:
-    """`loader.dataset` has the public attributes of the user's dataset."""
+    """`loader.dataset` has the public attributes of the user's dataset, to read and to set."""
 
-    dataset: Any
+    _dataset: Any
 
     def __getattr__(self, name: str) -> Any:
-        if name == "dataset" or name.startswith("_"):
+        if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.dataset, name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._dataset, name, value)
 
 
 class _Samples(_Wrapper, data.Dataset):
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self._dataset = dataset
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._dataset)
 
-    def __getitem__(self, key: _Seeded) -> _Seeded:
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, _Index):  # the program looks at a sample
+            return self._dataset[key]
         with _Draws(key.seed).in_use():
-            return key._replace(item=self.dataset[key.item])
+            return _Seeded(self._dataset[int(key)], key.seed)
 
-    def __getitems__(self, keys: Sequence[_Seeded]) -> list[_Seeded]:
-        if not getattr(self.dataset, "__getitems__", None):
+    def __getitems__(self, keys: Sequence[Any]) -> Any:
+        if not getattr(self._dataset, "__getitems__", None):
             return [self[key] for key in keys]
+        if not isinstance(keys[0], _Index):
+            return self._dataset.__getitems__(keys)
         with _Draws(keys[0].seed).in_use():
-            samples = self.dataset.__getitems__([key.item for key in keys])
-        return [key._replace(item=sample) for key, sample in zip(keys, samples, strict=True)]
+            return _Seeded(self._dataset.__getitems__(list(map(int, keys))), keys[0].seed)
 
 
 class _Stream(_Wrapper, data.IterableDataset):
     """Every rank reads the whole stream with the same draws, and keeps its replica's share of each full round."""
 
     def __init__(self, dataset: Any, replica: int, replicas: int, seed: int) -> None:
-        self.dataset, self.replica, self.replicas, self.seed, self.passes = dataset, replica, replicas, seed, 0
+        self._dataset, self._replica, self._replicas, self._seed, self._passes = dataset, replica, replicas, seed, 0
+
+    def __len__(self) -> int:
+        return len(self._dataset) // self._replicas
 
     def __iter__(self) -> Iterator[_Seeded]:
-        worker, self.passes = data.get_worker_info(), self.passes + 1
-        seed = (worker.seed if worker else self.seed, self.passes)  # a worker has a copy of this, and a new seed
+        worker, self._passes = data.get_worker_info(), self._passes + 1
+        seed = (worker.seed if worker else self._seed, self._passes)  # a worker has a copy of this, and a new seed
         with (draws := _Draws(seed)).in_use():
-            samples = iter(self.dataset)
+            samples = iter(self._dataset)
         for number in itertools.count():
             with draws.in_use():
-                round = list(itertools.islice(samples, self.replicas))
-            if len(round) < self.replicas:
+                round = list(itertools.islice(samples, self._replicas))
+            if len(round) < self._replicas:
                 return
-            yield _Seeded(round[self.replica], (*seed, number, self.replica))
+            yield _Seeded(round[self._replica], (*seed, number, self._replica))
 
 
 def _collated(collate: Callable[[Any], Any], batch: _Seeded | list[_Seeded]) -> Any:
@@ -117,8 +137,18 @@ def _collated(collate: Callable[[Any], Any], batch: _Seeded | list[_Seeded]) -> 
 def _started(own: Callable[[int], None], worker: int) -> None:
     """Let the user's `worker_init_fn` find the user's dataset."""
     info: Any = data.get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)  # it is frozen
+    object.__setattr__(info, "dataset", info.dataset._dataset)  # it is frozen
     own(worker)
+
+
+def _replica_in(mesh: DeviceMesh) -> tuple[int, int]:
+    """This rank's replica, and their number. Beside axes named "domain...", any other is one of replicas."""
+    info, names = mesh_info(mesh), mesh.mesh_dim_names or ()
+    if info.data_axis is not None:
+        return info.me[info.data_axis], info.shape[info.data_axis]
+    if 0 < len(domain := tuple(name for name in names if name.startswith("domain"))) < len(names):
+        info = mesh_info(mesh[domain])
+    return info.replica, info.replicas
 
 
 def data_loader(
@@ -136,16 +166,14 @@ def data_loader(
     torch, NumPy and Python follows from `seed`, the epoch and the sample's index, in a worker or not. `batch_size` is
     that of one replica, and all replicas get equally many batches. Other `options` are those of `DataLoader`.
     """
-    info = mesh_info(mesh)
-    info.require_member("loading a replica's samples")
+    mesh_info(mesh).require_member("loading a replica's samples")
     if taken := [name for name in ("sampler", "batch_sampler", "generator") if options.pop(name, None) is not None]:
         raise ValueError(f"data_loader chooses the samples itself, so it takes no {taken[0]}. Use shuffle and seed.")
     if type(seed) is not int or seed < 0:
         raise ValueError(f"data_loader: seed must be an integer, not negative and the same on all ranks, not {seed!r}.")
     if not options.get("in_order", True):
         raise ValueError("data_loader: with in_order=False the ranks of a domain would get different batches.")
-    axis = info.data_axis
-    replica, replicas = (info.replica, info.replicas) if axis is None else (info.me[axis], info.shape[axis])
+    replica, replicas = _replica_in(mesh)
     if isinstance(dataset, data.IterableDataset):
         seeded: data.Dataset = _Stream(dataset, replica, replicas, seed)
         options["shuffle"] = shuffle  # which torch refuses

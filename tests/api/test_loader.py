@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from harness import mesh_of
 from pool import on_ranks
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
 import domain_parallel as dp
@@ -87,3 +88,24 @@ def test_without_replicas_all_ranks_get_all_samples_and_an_epoch_can_be_repeated
     for options in ({"sampler": [1]}, {"seed": -1}, {"in_order": False}):
         with pytest.raises(ValueError, match=next(iter(options))):
             dp.data_loader(Samples(), mesh_of(4), **options)
+
+
+class Batches(Samples):
+    def __getitems__(self, indices):
+        return {"indices": indices, "label": self.label}
+
+
+class CountedStream(Stream):
+    def __len__(self):
+        return 9
+
+
+@on_ranks
+def test_the_loader_stands_for_the_users_dataset():
+    mesh, replica = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ddp", "domain")), dist.get_rank() // 2
+    loader = dp.data_loader(Batches(), mesh, 3, collate_fn=lambda batch: batch)
+    loader.dataset.label = "changed"
+    assert next(iter(loader)) == {"indices": [*range(replica, 6, 2)], "label": "changed"}
+    assert loader.dataset[5][0] == 5 and list(loader.sampler)[:3] == [*range(replica, 6, 2)]
+    loader = dp.data_loader(CountedStream(), mesh, 3)
+    assert len(loader) == len(list(loader)) == 2
