@@ -6,6 +6,7 @@ So such a metric takes the state of one rank of each mesh: of each data-parallel
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torchmetrics.metric import Metric
 
+from .._torch import patches
 from .._torch.private import pytree
 from ..autograd.factories import tensors_in
 from ..autograd.functions import to_plain
@@ -46,10 +48,13 @@ def _noting_ranks(metric: Metric, update: Callable[..., None]) -> Callable[..., 
     def noting(*args: Any, **kwargs: Any) -> None:
         given = tensors_in((args, kwargs)) if any_meshes() else ()
         specs = (tensor._value.spec for tensor in given if isinstance(tensor, ShardTensorBase))
-        if mesh := next((spec.mesh for spec in specs if not spec.loose), None):
+        meshes = [spec.mesh for spec in specs if not spec.loose]
+        if mesh := next(iter(meshes), None):
             vars(metric)[RANKS] = tuple(mesh.ranks.values())
         elif metric._update_count == 1:  # it has been reset
             vars(metric).pop(RANKS, None)
+        if meshes and all(mesh.outside for mesh in meshes):  # it can read nothing, and its state will not count
+            return
         update(*args, **kwargs)
         if mesh:
             _convert_states(metric, _plain_unless_split)
@@ -76,4 +81,24 @@ def _syncing_meshes(metric: Metric, *args: Any, **options: Any) -> None:
     return _sync_dist(metric, gather_kept, *args[1:], **options)
 
 
+def _patch_collections() -> None:
+    """A collection updates only the first metric of a group, and gives its state to the others."""
+    kind = sys.modules["torchmetrics.collections"].MetricCollection
+    share = kind._compute_groups_create_state_ref
+
+    @functools.wraps(share)
+    def sharing(collection: Any, *args: Any, **kwargs: Any) -> None:
+        for first, *others in () if collection._state_is_copy else collection._groups.values():
+            ranks = vars(getattr(collection, first)).get(RANKS)
+            for attributes in (vars(getattr(collection, name)) for name in others):
+                if ranks:
+                    attributes[RANKS] = ranks
+                else:
+                    attributes.pop(RANKS, None)
+        share(collection, *args, **kwargs)
+
+    kind._compute_groups_create_state_ref = sharing
+
+
+patches.when_imported("torchmetrics.collections", _patch_collections)
 Metric._wrap_update, Metric._sync_dist = _noting_ranks, _syncing_meshes  # type: ignore[method-assign, assignment]

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import assert_same, cut_up, mesh_of
+from harness import assert_same, cut_up, mesh_of, mesh_on
 from pool import on_ranks
 from torch import nn
 from torch.testing import assert_close
@@ -202,7 +202,7 @@ def metrics():
     }
 
 
-@pytest.mark.parametrize("way", ["thin", "grid", "replicas", "one replica", "plain"])
+@pytest.mark.parametrize("way", ["thin", "grid", "replicas", "one replica", "few", "plain"])
 @on_ranks
 def test_a_metric_counts_each_sample_once(way):
     batches, rank = torch.randn(4, 2, 3, 9, 7), dist.get_rank()
@@ -218,8 +218,22 @@ def test_a_metric_counts_each_sample_once(way):
                 elif "replica" in way:
                     is_mine = (at // 2 if way == "replicas" else 1) == rank // 2
                     pair = [dp.shard(t, mesh_of(2, 2)["domain"], 1, (2, 7)) for t in (x, y)] if is_mine else None
+                elif way == "few":
+                    pair = [dp.shard(t, mesh_on(2, 3), 1, (2, 7)) for t in (x, y)]
                 else:
                     pair = [cut_up(t, (1, 2), way) for t in (x, y)]
                 if pair:
                     (metric.update if at % 2 or name == "pearson" else metric)(*given(*pair))
             assert_close(metric.compute(), alone.compute(), msg=lambda text, name=name: f"{name}: {text}")
+
+
+@on_ranks
+def test_metrics_that_share_a_state_count_it_alike():
+    import torchmetrics as tm
+
+    x = torch.rand(1, 1, 15)
+    collection = tm.MetricCollection({name: tm.classification.BinaryStatScores() for name in "ab"})
+    for given, copies in ((torch.clone, 4), (cut, 1), (torch.clone, 4)):
+        collection.reset()
+        collection.update(given(x), given(x > 0))
+        assert [counts[-1] for counts in collection.compute().values()] == [15 * copies] * 2
