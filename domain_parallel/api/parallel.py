@@ -99,7 +99,7 @@ def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
         if vars(module)[MARK].is_new_copy:
             vars(module)[MARK].is_new_copy = False
             _keep_equal(module, mesh)
-    if mesh is not None and not any(_modes):
+    if mesh is not None and not any(mode and mode.mesh is mesh for mode in _modes):
         agreement.before_forward(mesh, tensors_in((args, kwargs)))
     is_split = mesh is not None and len(mesh.ranks) > 1 and not mesh.outside
     _modes.append(Factories(mesh, largest_input((args, kwargs))).__enter__() if mesh and is_split else None)

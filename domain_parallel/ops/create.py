@@ -32,11 +32,13 @@ def create(call: Call, x: Spec, *args: Any, **options: Any) -> OpPlan:
     fill = next((fill for word, fill in FILLS.items() if word in name), None)
     layout = _inherited(x, form.shape)
 
-    def run(_: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    def run(like: Any, *args: Any, **options: Any) -> torch.Tensor:
         cut = (saved_specs.forward_layout(form.shape, x.mesh) if layout.has_free_axis else None) or layout
         result = constant(form, args[-1] if fill is None else fill, cut, x.mesh, x.loose and not cut.splits)
         if form.shape == x.shape and cut is layout and not (x.deferred or x.loose):
             result._value.materialize()  # it is laid out like `x`, replicated axes included
+        if like._value.holds_weight:  # replicas draw alike for it
+            (result._value.root or result._value).is_weight = True
         return result
 
     return direct(run)

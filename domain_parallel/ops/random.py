@@ -14,6 +14,7 @@ from ..comm.redistribute import indices
 from ..devices import block_size
 from ..dispatch.plans import decomposed, direct
 from ..dispatch.registry import Call, OpPlan, rule
+from ..dispatch.replica_draws import is_initialising
 from ..layout.cut import Runs
 from ..tensor.base import ShardTensorBase, spec, wrap_piece
 from ..tensor.spec import Spec
@@ -47,7 +48,7 @@ def _counters(of: Spec) -> tuple[torch.Tensor, torch.Tensor]:
 def _is_weight(tensor: torch.Tensor) -> bool:
     """Data-parallel replicas draw alike for a split weight, or their copies of it would part."""
     assert isinstance(tensor, ShardTensorBase)
-    return isinstance(tensor, torch.nn.Parameter) or tensor._value.holds_weight
+    return isinstance(tensor, torch.nn.Parameter) or tensor._value.holds_weight or is_initialising()
 
 
 def _empty_like(x: torch.Tensor, **options: object) -> torch.Tensor:

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import cut_up, mesh_of, whole
+from harness import cut_up, mesh_of, mesh_on, whole
 from pool import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -349,3 +349,29 @@ def test_replicas_draw_alike_for_a_split_weight_and_apart_on_any_axis():
     dist.all_gather_object(found := [None] * 4, [whole(tensor).detach().cpu() for tensor in mine])
     assert list(map(torch.equal, found[0], found[2])) == [True, False, False, False, True]
     assert all(map(torch.equal, found[2], found[3]))
+
+
+@pytest.mark.cpu_only
+@on_ranks
+def test_replicas_initialise_a_split_weight_alike():
+    weight = dp.parallelize(nn.Linear(5, 7), mesh_of(2, 2)["domain"], split={"weight": 0}).weight
+    for draw in (
+        nn.init.orthogonal_,
+        functools.partial(nn.init.trunc_normal_, a=-0.5, b=0.5),
+        lambda w: w.add_(torch.empty_like(w).normal_()),
+    ):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=dp.GatherWarning):
+            draw(weight)
+        dist.all_gather_object(found := [None] * 4, whole(weight).detach())
+        assert torch.equal(found[0], found[2])
+
+
+@on_ranks
+def test_a_model_on_a_few_ranks_may_call_one_on_all():
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return self[0](dp.shard(x, mesh_of(4), 2))
+
+    model = dp.parallelize(Outer(dp.parallelize(nn.Conv2d(2, 2, 3), mesh_of(4))), mesh_of(4))
+    model(dp.shard(field(), mesh_on(0, 1), 2)).sum().backward()
+    torch.testing.assert_close(model[0].bias.grad, torch.full((2,), 70.0))
