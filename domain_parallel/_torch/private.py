@@ -40,6 +40,11 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_making_graph() -> bool:
+    """Whether `make_fx` is recording ops on real tensors, as it does for `torch.func.linearize`."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None and not is_tracing()
+
+
 def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 

@@ -79,6 +79,11 @@ def dispatch(op: private.Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op. Each pays for every line here, so the usual case, operands of one mesh, calls as little as it can."""
     if saved_specs.state.last_op is not None:
         saved_specs.attach()
+    if private.has_dispatch_mode() and private.is_making_graph():
+        raise LayoutError(
+            f"{op} on a ShardTensor cannot be traced by make_fx or torch.func.linearize: the graph would hold "
+            "neither its messages nor its result. Use torch.func.jvp, dp.capture or torch.compile."
+        )
     with private.no_torch_function():
         if op in UNPLANNED:
             return UNPLANNED[op](op, args, kwargs)

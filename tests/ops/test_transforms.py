@@ -2,10 +2,11 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
-from harness import Input, check
+from harness import Input, assert_same, check, cut_up, mesh_of
 from pool import on_ranks
 from torch import func
 from torch.autograd import functional
@@ -145,3 +146,21 @@ def test_they_are_right_and_stay_split():
         except Exception as error:
             error.add_note(name)
             raise
+
+
+@on_ranks
+def test_the_gradient_of_a_functional_call_of_a_parallelized_model():
+    model, x = Program(loss), torch.randn(13, 3)
+
+    def gradient(model, x):
+        return func.grad(lambda w: func.functional_call(model, {"w": w}, x))(model.w.detach())
+
+    expected = gradient(model, x)
+    assert_same(gradient(dp.parallelize(model, mesh_of(4)), cut_up(x, (0,), "thin")), expected)
+
+
+@on_ranks
+def test_linearize_is_refused():
+    x = cut_up(torch.randn(13, 3), (0,), "thin")
+    with pytest.raises(dp.LayoutError, match=r"torch\.func\.jvp"):
+        func.linearize(lambda w: (x * w).sin(), torch.randn(3))
