@@ -176,6 +176,7 @@ class Solver(nn.Module):
 
 
 def run_other_first_calls():
+    torch.compiler.reset()  # or it may have given up on these frames in other tests
     plain, value = Solver().double(), FIELD.make()
     x, expected = cut_up(value, (2,), "uneven"), plain.layer(value)
     solver = dp.parallelize(copy.deepcopy(plain), x.device_mesh, split="auto")

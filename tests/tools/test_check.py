@@ -69,11 +69,11 @@ def test_models_that_are_right_agree_and_stay_as_they_were():
     mesh_of(4)
     torch.manual_seed(dist.get_rank())  # the first rank's weights count
     model = net(
-        nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.5), Apply(lambda x: x.flatten().sort().values.view(x.shape)))
+        nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.5), Apply(lambda x: x.flatten().cummax(0).values.view(x.shape)))
     )
     state = torch.get_rng_state()
     verdict = dp.check(model, dp.shard(torch.ones(2, 2, 9, 6).cumsum(2), mesh_of(4), 2, (4, 0, 1, 4)), quiet=True)
-    assert verdict and "random" in str(verdict) and "sort" in verdict.gathers[0].op, verdict
+    assert verdict and "random" in str(verdict) and "cummax" in verdict.gathers[0].op, verdict
     assert torch.equal(state, torch.get_rng_state()) and model[2][0][0].num_batches_tracked == 0
     assert model[0].weight.grad is None and model[0].weight.dtype == torch.float32
     model = DiT(2, 2, 2, depth=1, width=8, conditions=1)

@@ -22,13 +22,13 @@ from domain_parallel.comm import traffic
 from domain_parallel.tools import dry_run
 
 
-class Sorting(nn.Module):
+class Factorising(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(3, 4, 3, padding=1)
 
     def forward(self, x):
-        y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.view(2, -1, 9, 8)
+        y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.reshape(2, -1, 9, 8)
         return y * x.full_tensor().mean()
 
 
@@ -54,7 +54,7 @@ RUNS = {
     "fno": (lambda: FNO(3, 3, 2), (3, 3, 95, 64), (2, 2), 2, (40, 55)),
     "dit": (lambda: DiT(3, 3, 2, heads=2, depth=2), (1, 3, 130, 96), ((2, 2), 1), (2, 3), ((61, 69), (40, 56))),
     "half": (Half, (2, 3, 129, 96), (4, 1), 2, None),
-    "gathering": (Sorting, (2, 3, 129, 96), (4, 1), 2, None),
+    "gathering": (Factorising, (2, 3, 129, 96), (4, 1), 2, None),
 }
 
 
@@ -137,14 +137,14 @@ def test_a_thousand_ranks_on_a_sample_that_no_machine_holds(capsys):
 
 def test_gathers_are_listed_with_their_lines_and_the_page_keeps_text_as_text(tmp_path):
     model = nn.Sequential()
-    model.add_module("<script>", Sorting())
+    model.add_module("<script>", Factorising())
     before = copy.deepcopy(model.state_dict())
     with dp.strict():
         report = dp.explain(model, torch.randn(2, 3, 9, 8), sizes=(3, 6), page=tmp_path / "page.html", quiet=True)
     lines = {gather.op: gather.where.source for gather in report.gathers}
     assert lines["full_tensor"] == "return y * x.full_tensor().mean()"
     assert {line for op, line in lines.items() if op != "full_tensor"} == {
-        "y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.view(2, -1, 9, 8)"
+        "y = torch.linalg.qr(self.conv(x).flatten(0, 2)).Q.reshape(2, -1, 9, 8)"
     }
     assert report.modules["<script>.conv"].imbalance == pytest.approx(6 / 4.5) and "test_explain.py:" in str(report)
     page = (tmp_path / "page.html").read_text()
