@@ -7,23 +7,27 @@ autograd has seen them, and all other weights stay plain.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from .. import errors
 from .._torch import private
+from ..autograd import functions
 from ..autograd.factories import largest_input
 from ..comm import collectives
-from ..comm.mesh import MeshInfo, mesh_info
+from ..comm.mesh import MeshInfo, is_playing, mesh_info
 from ..layout.cut import Axes, Layout, Split
 from ..layout.recut import even_split
 from ..ops.common import relaid
+from ..tensor import foreign
 from ..tensor.base import ShardTensorBase, spec, wrap
 from ..tensor.lazy import LazyShard, Recipe
 from ..tensor.spec import Spec, TensorMeta, copy_form, spec_of
@@ -64,9 +68,21 @@ def large_tensors(module: nn.Module, size: float, of_layers: float = math.inf) -
 class _Trial(private.TorchDispatchMode):
     """Finds the first cut that each stand-in is asked for."""
 
+    is_running: ClassVar[bool] = False  # then a model within the one on trial has only copies, and must wait
+
     def __init__(self, mesh: MeshInfo) -> None:
         super().__init__()
         self.mesh, self.cuts, self.leaves = mesh, dict[Tensor, Layout](), set[LazyShard]()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        _Trial.is_running = True
+        try:
+            with self:
+                yield
+        finally:
+            _Trial.is_running = False
+            self.leaves.clear()  # they refer to the trial, and would keep the whole tensors until a collection
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         values, whole = tensor.detach().resolve_conj().resolve_neg(), self.mesh.whole(tensor.shape)
@@ -122,24 +138,35 @@ class AutoSplit:
     """A hook on a model and on its modules, since a solver may have no `forward` of its own but call theirs."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.root = root
-        self._handles = {m: m.register_forward_pre_hook(self, prepend=True, with_kwargs=True) for m in root.modules()}
-        vars(root)[PENDING] = self
+        self.root, self._handles = root, dict[nn.Module, RemovableHandle]()
+        self._hook([inner for _, inner in module_state.owners(root)])
+
+    def _hook(self, modules: Sequence[nn.Module]) -> None:
+        self._handles |= {m: m.register_forward_pre_hook(self, prepend=True, with_kwargs=True) for m in modules}
+        vars(self.root)[PENDING] = self
 
     def __call__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         first_call = torch.compiler.disable(self._first_call) if torch.compiler.is_compiling() else self._first_call
         first_call(module, args, kwargs)
 
     def _first_call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if (field := largest_input((args, kwargs))) is None or module not in self._handles:
+        if _Trial.is_running or module not in self._handles:
             return
-        lines = self.settle(module, field, args, kwargs)
+        if private.inside_functorch() or module_state.has_borrowed_parameters(module):
+            return
+        if any(map(foreign.kind_of, private.pytree.tree_leaves((args, kwargs)))):
+            args, kwargs = private.pytree.tree_map_only(tuple(foreign.KINDS), functions.adopted, (args, kwargs))
+        if (field := largest_input((args, kwargs))) is None:
+            return
+        with _outside_checkpoint():
+            lines = self.settle(module, field, args, kwargs)
         if lines and not any(field.mesh.me):
             logger.warning("\n  ".join([f'split="auto" has cut these tensors of {type(self.root).__name__}:', *lines]))
 
     def _try(self, module: nn.Module, field: Spec, args: Any, kwargs: Any) -> dict[Tensor, Layout]:
         trial, is_sharded = _Trial(field.mesh), any(map(private.is_fsdp, self.root.modules()))
-        large = (tensor for _, tensor in large_tensors(module, domain_size(field)))
+        aliased = module_state.aliased(self.root)  # once cut, they would no longer see each other's writes
+        large = (tensor for _, tensor in large_tensors(module, domain_size(field)) if tensor not in aliased)
         stand_ins = {t: trial.stand_in(t) for t in large if not (is_sharded and isinstance(t, nn.Parameter))}
         if not stand_ins:
             return {}
@@ -147,10 +174,9 @@ class AutoSplit:
             module_state.untouched(module, (args, kwargs), stand_ins, field.mesh.device) as (args, kwargs),
             torch.set_grad_enabled(torch.is_grad_enabled() and not is_sharded),  # FSDP2 would await a backward pass
             errors.listening(lambda gather: None),  # the real call reports them
-            trial,
+            trial.running(),
         ):
             module(*args, **kwargs)
-        trial.leaves.clear()  # they refer to the trial, and would keep the whole tensors until a collection
         return trial.cuts
 
     def settle(self, module: nn.Module, field: Spec, args: Any, kwargs: Any) -> list[str]:
@@ -160,19 +186,31 @@ class AutoSplit:
                 'split="auto" cuts tensors in the first call, and DistributedDataParallel has taken them already. '
                 "Call the model once before you wrap it, or give the mesh a data axis instead."
             )
-        for inner in module.modules():
-            if handle := self._handles.pop(inner, None):
-                handle.remove()
+        hooked = [inner for inner in module.modules() if inner in self._handles]
+        for inner in hooked:
+            self._handles.pop(inner).remove()
         if not self._handles:
             del vars(self.root)[PENDING]
         tracking = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(tracking):
-            cuts = self._try(module, field, args, kwargs)
-            named = [(name, tensor) for name, _, tensor in module_state.tensors_of(self.root) if tensor in cuts]
-            lines = [f"{name}: {cuts[tensor]}" for name, tensor in named]
-            _require_same_in_replicas(field.mesh, lines)
-            _cut(self.root, named, cuts, field.mesh)
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+                cuts = self._try(module, field, args, kwargs)
+                named = [(name, tensor) for name, _, tensor in module_state.tensors_of(self.root) if tensor in cuts]
+                lines = [f"{name}: {cuts[tensor]}" for name, tensor in named]
+                _require_same_in_replicas(field.mesh, lines)
+                _cut(self.root, named, cuts, field.mesh)
+        except BaseException:
+            self._hook(hooked)  # the next call tries again
+            raise
         return lines
+
+
+@contextlib.contextmanager
+def _outside_checkpoint() -> Iterator[None]:
+    """Activation checkpointing counts saved tensors, and its selective form ops. Its second pass has no trial."""
+    has_modes = private.saved_tensor_hooks() is not None and not is_playing()  # a dry run needs its own mode
+    with private.without_saved_tensor_hooks(), private.outside_tracing() if has_modes else contextlib.nullcontext():
+        yield
 
 
 def _require_same_in_replicas(mesh: MeshInfo, lines: list[str]) -> None:
@@ -184,11 +222,19 @@ def _require_same_in_replicas(mesh: MeshInfo, lines: list[str]) -> None:
         )
 
 
+def _keep_gradient_hooks(tensor: Tensor) -> None:
+    """After `swap_tensors` the object still lists its hooks, but autograd learns of them only when they are set."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
 def _cut(root: nn.Module, named: list[tuple[str, Tensor]], cuts: Mapping[Tensor, Layout], mesh: MeshInfo) -> None:
-    """A parameter stays the object that its optimizer knows. Other tensors are replaced: a cache may share them."""
+    """What is trained stays the object that its optimizer knows. Other tensors are replaced: a cache may share them."""
     others = {}
     for name, tensor in named:
-        if not isinstance(tensor, nn.Parameter):
+        is_trained = tensor.is_leaf and tensor.requires_grad
+        if not (is_trained or isinstance(tensor, nn.Parameter)):
             others[tensor] = split_weight(tensor, cuts[tensor], mesh)
             continue
         try:
@@ -198,6 +244,7 @@ def _cut(root: nn.Module, named: list[tuple[str, Tensor]], cuts: Mapping[Tensor,
                 f'split="auto" cannot cut {name}, since a view, a graph or a compiled function refers to it. '
                 "Call the whole model once before you compile it or use its parameters."
             ) from error
+        _keep_gradient_hooks(tensor.requires_grad_(is_trained))
     module_state.replace(root, others)
     module_state.hide_split_from_ddp(root)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..api import module_state
 from ..api.auto_split import domain_size, large_tensors
 from ..autograd.factories import largest_input, tensors_in
 from ..tensor.base import ShardTensorBase
@@ -65,7 +66,7 @@ def watch_wholes(
     for name, tensor in large_tensors(model, size, of_layers=field.layout.numel):
         if with_parameters or not isinstance(tensor, nn.Parameter):
             note(name, tensor)
-    for name, module in model.named_modules():
+    for name, module in module_state.owners(model):
         module.register_forward_hook(functools.partial(note_outputs, name))
     return found
 

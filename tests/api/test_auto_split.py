@@ -1,14 +1,20 @@
 """`split="auto"`, changes of basis, and the list of what stays whole."""
 
 import copy
+import functools
 import logging
 import random
+import threading
+import types
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import CUTS, Input, assert_same, check, cut_up, largest_tensor, mesh_of, whole
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import domain_parallel as dp
 
@@ -164,6 +170,94 @@ def test_large_tensors_take_the_cut_that_they_meet(ranks, name, cut):
 @pytest.mark.parametrize("name", ["graph", "fourier"])
 def test_the_first_call_may_be_captured(ranks, name):
     ranks.run(run_training, name, "uneven", True)
+
+
+class Unusual(nn.Module):
+    """It has state that a second pass would change, and tensors that a cut could part from their other names."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(4, 33, 24, dtype=torch.float64))
+        self.table.scale = 2
+        self.leaf = torch.randn(33, 24, dtype=torch.float64, requires_grad=True)
+        self.tied, self.pair = nn.Parameter(torch.randn(33, 24, dtype=torch.float64)), torch.randn(2, 33, 24)
+        self.twin, self.first = self.tied.data, self.pair[0]
+        self.even, self.odd = torch.randn(33, 24, 2).unbind(-1)
+        self.size, self.seen, self.draws = torch.Size([1, 2]), set(), np.random.RandomState(0)
+        self.layers = nn.Sequential(nn.Conv2d(4, 4, 1, dtype=torch.float64))
+        self.handle = self.layers[0].register_forward_pre_hook(self.initialise)
+        with warnings.catch_warnings(action="ignore"):
+            self.scripted = torch.jit.script(nn.Tanh())
+
+    def initialise(self, layer, args):
+        layer.weight.data.mul_(3)
+        self.handle.remove()
+
+    def forward(self, batch):
+        if not self.seen:
+            self.seen.add("x")
+            self.layers.append(nn.Softplus())
+            self.shift = self.draws.rand()
+        self.pair.mul_(1.5)
+        x = batch.x * self.table * self.table.scale + self.leaf + self.tied * batch.x * self.twin + self.pair[1]
+        x = x + self.first + self.even + self.odd + self.shift * self.size.numel() * batch.size.numel()
+        return self.scripted(self.layers(x) / 9)
+
+
+def run_unusual_model():
+    value, found = FIELD.make(), []
+    for x in (value, cut_up(value, (2,), "thin")):
+        torch.manual_seed(1)
+        model = Unusual() if x is value else dp.parallelize(Unusual(), x.device_mesh, split="auto")
+        model.table.register_hook(lambda grad: grad * 2)
+        model.table.register_post_accumulate_grad_hook(lambda table: table.grad.__setitem__(0, 1))
+        optimizer = torch.optim.SGD([*model.parameters(), model.leaf], 0.1)
+        for _ in range(2):
+            with dp.strict():
+                (y := model(types.SimpleNamespace(x=x, size=torch.Size([3]), lock=threading.Lock()))).sum().backward()
+            optimizer.step()
+        found.append([y, model.leaf, *model.parameters()])
+    for ours, expected in zip(*reversed(found), strict=True):
+        assert_same(ours, expected)
+    assert all(isinstance(tensor, dp.ShardTensor) for tensor in (model.table, model.leaf, model.even, model.odd))
+
+
+def test_hooks_aliases_and_state_survive_the_first_call(ranks):
+    ranks.run(run_unusual_model)
+
+
+def after_a_mistake(model, x):
+    with pytest.raises(RuntimeError):
+        model(x[:, :3])
+    return model(x)
+
+
+def after_functional_call(model, x):
+    return torch.func.functional_call(model, {"weight": model.weight.detach() * 2}, x) + model(x)
+
+
+SELECTIVE = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+FIRST_CALLS = {
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "selective checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False, context_fn=SELECTIVE),
+    "mistake": after_a_mistake,
+    "functional": after_functional_call,
+}
+
+
+def run_first_call(name):
+    plain, value = Harmonics(12).double(), FIELD.make()
+    x = cut_up(value, (2,), "uneven")
+    model = dp.parallelize(copy.deepcopy(plain), x.device_mesh, split="auto")
+    FIRST_CALLS[name](plain, value).square().sum().backward()
+    FIRST_CALLS[name](model, x).square().sum().backward()
+    assert_same(model.weight.grad, plain.weight.grad)
+    assert isinstance(model.weight, dp.ShardTensor) and isinstance(model.analysis, dp.ShardTensor)
+
+
+@pytest.mark.parametrize("name", FIRST_CALLS)
+def test_the_first_call_may_be_any(ranks, name):
+    ranks.run(run_first_call, name)
 
 
 class Solver(nn.Module):
