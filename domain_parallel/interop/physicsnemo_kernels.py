@@ -37,12 +37,13 @@ def signed_distance(call: Call, vertices: Spec, faces: Spec, points: Spec, *_: A
 
 @override(theirs.signed_distance_field, theirs.signed_distance_field.default)
 def signed_distance_to_moving_surface(
-    vertices: Tensor, faces: Tensor, points: Tensor, *args: Any, **kwargs: Any
+    mesh_vertices: Tensor, mesh_indices: Tensor, input_points: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Their derivative adds every point's part into a plain table of the vertices, so it must run on the pieces."""
-    op, surface = theirs.signed_distance_field.default, (vertices, faces)
-    is_spread = [isinstance(t, ShardTensorBase) and spec(t).layout.is_spread for t in (points, *surface)]
-    if not (vertices.requires_grad and torch.is_grad_enabled()) or is_spread != [True, False, False]:
+    op, vertices, faces, points = theirs.signed_distance_field.default, mesh_vertices, mesh_indices, input_points
+    has_cut = isinstance(points, ShardTensorBase) and bool(spec(points).layout.splits)
+    is_surface_split = any(isinstance(t, ShardTensorBase) and spec(t).layout.is_spread for t in (vertices, faces))
+    if not (vertices.requires_grad and torch.is_grad_enabled()) or not has_cut or is_surface_split:
         return op(vertices, faces, points, *args, **kwargs)
     mesh, layout = spec(points).mesh, spec(points).layout.complete
     layout = layout.with_splits(split for split in layout.splits if split.dim != points.ndim - 1)

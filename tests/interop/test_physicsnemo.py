@@ -63,7 +63,7 @@ def test_knn(clouds, cut):
     check(lambda points, queries: knn(points.detach(), queries.detach(), 5), CLOUDS[clouds], cut)
 
 
-@pytest.mark.parametrize("cut", ["thin", "grid"])
+@pytest.mark.parametrize("cut", ["thin", "grid", ({"domain": 4}, [(0, 1, 0, 0)])])
 @on_ranks
 def test_signed_distance(cut):
     from physicsnemo.nn.functional import signed_distance_field
@@ -72,7 +72,8 @@ def test_signed_distance(cut):
     faces = torch.tensor([[0, 1, 2], [0, 3, 1], [0, 2, 3], [1, 3, 2]])
 
     def program(points, shift):
-        return signed_distance_field(corners + shift / 9, faces, points), signed_distance_field(corners, faces, points)
+        by_name = torch.ops.physicsnemo.signed_distance_field(corners, mesh_indices=faces, input_points=points)
+        return signed_distance_field(corners + shift / 9, faces, points), by_name
 
     check(program, [cloud(9, 5, 3, dims=(0, 1)), cloud(4, 3, dims=())], cut)
 
@@ -148,6 +149,14 @@ def test_their_tensor_as_a_gradient_a_pending_sum_and_a_target():
     assert theirs.add_(ours.detach()) is theirs
     assert_same(dp.ShardTensor.from_dtensor(theirs), a + b)
     assert type(theirs * 2) is ShardTensor and theirs.redistribute(placements=[Replicate()]).to_local().shape == a.shape
+
+
+@on_ranks
+def test_their_tensor_settles_automatic_cuts():
+    plain, value = torch.nn.LayerNorm((11, 6)), torch.randn(11, 6)
+    model = dp.parallelize(copy.deepcopy(plain), mesh_of(4), split="auto")
+    assert_same(model(theirs_like(value, "thin")), plain(value))
+    assert isinstance(model.weight, dp.ShardTensor)
 
 
 class Denoiser(torch.nn.Module):
