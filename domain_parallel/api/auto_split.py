@@ -146,8 +146,9 @@ class AutoSplit:
         vars(self.root)[PENDING] = self
 
     def __call__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        first_call = torch.compiler.disable(self._first_call) if torch.compiler.is_compiling() else self._first_call
-        first_call(module, args, kwargs)
+        # Dynamo skips this frame, but would trace those below it, and hold on to the parameters.
+        is_watched = torch.compiler.is_compiling() or private.inside_compiled()
+        (torch.compiler.disable(self._first_call) if is_watched else self._first_call)(module, args, kwargs)
 
     def _first_call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if _Trial.is_running or module not in self._handles:

@@ -277,8 +277,11 @@ def run_other_first_calls():
     assert_same(solver.layer(value), expected)
     assert type(solver.layer.analysis) is torch.Tensor
     twin = copy.deepcopy(solver)
+    assert_same(torch.compile(copy.deepcopy(solver).layer, backend="eager")(x), expected)
+    view = twin.layer.weight[0]
     with pytest.raises(dp.LayoutError, match="once before you compile it"):
-        torch.compile(copy.deepcopy(solver).layer, backend="eager")(x)
+        twin.layer(x)
+    del view
     with torch.inference_mode():
         assert_same(solver.advance(x), plain.advance(value))
     for layer in (solver.layer, twin.layer, torch.compile(twin.layer, backend="eager")):
