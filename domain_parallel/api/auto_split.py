@@ -223,19 +223,11 @@ def _require_same_in_replicas(mesh: MeshInfo, lines: list[str]) -> None:
         )
 
 
-def _keep_gradient_hooks(tensor: Tensor) -> None:
-    """After `swap_tensors` the object still lists its hooks, but autograd learns of them only when they are set."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(tensor, name)) is not None:
-            setattr(tensor, name, hooks)
-
-
 def _cut(root: nn.Module, named: list[tuple[str, Tensor]], cuts: Mapping[Tensor, Layout], mesh: MeshInfo) -> None:
     """What is trained stays the object that its optimizer knows. Other tensors are replaced: a cache may share them."""
     others = {}
     for name, tensor in named:
-        is_trained = tensor.is_leaf and tensor.requires_grad
-        if not (is_trained or isinstance(tensor, nn.Parameter)):
+        if not ((tensor.is_leaf and tensor.requires_grad) or isinstance(tensor, nn.Parameter)):
             others[tensor] = split_weight(tensor, cuts[tensor], mesh)
             continue
         try:
@@ -245,7 +237,6 @@ def _cut(root: nn.Module, named: list[tuple[str, Tensor]], cuts: Mapping[Tensor,
                 f'split="auto" cannot cut {name}, since a view, a graph or a compiled function refers to it. '
                 "Call the whole model once before you compile it or use its parameters."
             ) from error
-        _keep_gradient_hooks(tensor.requires_grad_(is_trained))
     module_state.replace(root, others)
     module_state.hide_split_from_ddp(root)
 

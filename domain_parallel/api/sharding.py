@@ -123,11 +123,16 @@ def split_weight(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> ShardT
 def split_in_place(tensor: torch.Tensor, layout: Layout, mesh: MeshInfo) -> None:
     """Turn a parameter or a buffer into a ShardTensor, in place, so that optimizers and ties follow."""
     new: torch.Tensor = split_weight(tensor.detach(), layout, mesh)
-    new = torch.nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else new
+    new = torch.nn.Parameter(new, False) if isinstance(tensor, torch.nn.Parameter) else new
+    new.requires_grad_(tensor.is_leaf and tensor.requires_grad)
     new.grad = tensor.grad
     vars(new).update((name, value) for name, value in vars(tensor).items() if name not in vars(new))
     reductions.pop(tensor, None)
     torch.utils.swap_tensors(tensor, new)
+    # The object still lists its hooks, but autograd learns of them only when they are set.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
 
 
 def scatter_tensor(

@@ -180,6 +180,8 @@ def batched(call: Call, *args: Any, **kwargs: Any) -> OpPlan | None:
         call.assume(_forms_by_example(call, signature.cores, batch))
     if call.op is aten._linalg_solve_ex.default and signature.cores[1] == 2 and (batches[0] != batch or not batch):
         return decomposed(call, _solve_with_shared_factors)
+    if not batch and signature.columns is None:
+        return None
     inputs = [(*broadcast(own, batch), *[None] * core) for own, core in zip(batches, signature.cores, strict=True)]
     outputs: list[Labels] = []
     for form in call.results:

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import devices, errors
 from .._torch import private
+from ..api.module_state import owners
 from ..autograd.grad_reducer import REDUCES
 from ..callsite import CallSite, call_site
 from ..comm import transport
@@ -130,7 +131,7 @@ class DryRun(private.TorchDispatchMode, transport.Transport):
     # Whose work it is
 
     def watch(self, model: nn.Module) -> None:
-        for name, module in model.named_modules():
+        for name, module in owners(model):
             module.register_forward_pre_hook(functools.partial(self._enter, name), prepend=True)
             module.register_forward_hook(self._leave, always_call=True)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import private
+from ..api.module_state import owners
 
 Keywords = dict[str, Any]
 
@@ -31,7 +32,7 @@ class ModuleTrace:
         self.users: dict[Event, str] = {}  # the module whose code takes it from there
         self._calls: Counter[str] = Counter()
         self._recording = True
-        self._names = {module: name for name, module in model.named_modules()}
+        self._names = {module: name for name, module in owners(model)}
         for module in self._names:
             module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True)
             module.register_forward_hook(self._leave)
