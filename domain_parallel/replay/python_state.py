@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 from .._torch import private
+from ..api import auto_split
 from ..autograd import agreement
 from ..callsite import is_ours
 
@@ -54,6 +55,8 @@ _UNSEEN_MODULES = {"torch.serialization", "torch.nn.utils.rnn"}  # like `tensor_
 _SETS_FLAG = re.compile("_set_.*(tf32|precision|deterministic|mkldnn_enabled|cudnn_enabled|cudnn_benchmark).*")
 _COMMON = {*sys.stdlib_module_names, "numpy", "namedtuple"} - {"__main__"}
 _MISSING = object()
+# No replay repeats these: the comparison of the ranks, and the cutting of weights with its line in the log.
+_ASIDE = {*agreement.ENTRIES, auto_split.AutoSplit._first_call.__code__}
 
 
 class Unreplayable(Exception):
@@ -76,12 +79,12 @@ class Executed:
     def watching(self, refuse: Callable[[str], None]) -> Iterator[None]:
         """Note the code that runs in the block, and `refuse` compiled functions whose work no recording would see."""
 
-        aside = 0  # the depth in imports, and in the comparison of the ranks
+        aside = 0  # the depth in imports, and in `_ASIDE`
 
         def profile(frame: types.FrameType, event: str, function: Any) -> None:
             nonlocal aside
             code = frame.f_code
-            if event in ("call", "return") and (code.co_name == "_find_and_load" or code in agreement.ENTRIES):
+            if event in ("call", "return") and (code.co_name == "_find_and_load" or code in _ASIDE):
                 aside += 1 if event == "call" else -1
             if aside or event not in ("call", "c_call") or not private.has_dispatch_mode():  # a plan or a kernel
                 return
