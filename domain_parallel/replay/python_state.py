@@ -247,7 +247,7 @@ class Snapshot:
                 return (
                     f"`{self._keys[at]}`"
                     if is_named
-                    else f"a variable or an attribute, which holds a {type(new).__name__},"
+                    else f"a variable or an attribute that holds a value of type {type(new).__name__}"
                 )
         return None
 
