@@ -9,6 +9,18 @@ defaults:
 
 seed: 0
 
+loss:  # with _target_, your own function or class, whose arguments are the other keys
+  name: null  # sobolev, mse, l1 or relative_l2; by default sobolev, or for diffusion mse
+  weights: {}  # by field or channel, such as {z:2,t850:0.5}; the others have 1
+
+schedule: {}  # with _target_, a scheduler of torch's or your own in place of the cosine
+
+callbacks: null  # a list of objects that hear of the steps, each with a _target_
+
+report:
+  channels: []  # those that get maps and curves, such as [t2m,z500]; by default the first of each field
+  leads: []  # the steps ahead that get maps; by default the first and the last
+
 train:
   epochs: 20  # the learning rate's schedule spans these
   steps: null  # stop after this many steps, if that is sooner
@@ -16,6 +28,9 @@ train:
   gradient_weight: 4.0  # in the loss, of the error's differences between neighbours
   checkpoint_every: 1000  # in steps; the last step is always saved
   keep_checkpoints: 3  # the newest ones
+  validate_every: null  # in steps; by default once an epoch, if there is a validation split
+  patience: null  # stop after this many validations in a row without a new best
+  init_from: null  # the folder of an earlier run, whose weights and statistics this one starts from
   accumulate: 1  # micro-batches that a batch is computed in, one after the other
   precision: fp32  # or bf16, by autocast
   tf32: null  # whether a GPU rounds float32 products and convolutions to TF32; by default only convolutions, as in torch

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import TYPE_CHECKING
 
 from . import ops as ops  # registers the rules
 from .api import ddp as _ddp  # noqa: F401  (patches DistributedDataParallel)
@@ -28,6 +29,12 @@ from .tools.debug import follow_environment as _follow_environment
 from .tools.explain import explain
 from .tools.hardware import Hardware
 
+if TYPE_CHECKING:
+    from .training.exported import load_model
+    from .training.from_python import train
+
+_OF_THE_COMMAND = {"load_model": ".training.exported", "train": ".training.from_python"}  # imported when first used
+
 __all__ = [
     "DivergenceError",
     "GatherWarning",
@@ -46,6 +53,7 @@ __all__ = [
     "full_state_dict",
     "init_mesh",
     "knn",
+    "load_model",
     "matmul",
     "neighborhood_attention",
     "parallelize",
@@ -58,6 +66,7 @@ __all__ = [
     "shard_alike",
     "strict",
     "sync_module_over_mesh",
+    "train",
 ]
 
 _follow_environment()
@@ -65,7 +74,9 @@ _watch_for_other_packages()
 
 
 def __getattr__(name: str) -> object:
-    """opt_einsum takes the package of a tensor's class for its backend, and looks for these three there."""
+    if name in _OF_THE_COMMAND:
+        return getattr(importlib.import_module(_OF_THE_COMMAND[name], __name__), name)
+    # opt_einsum takes the package of a tensor's class for its backend, and looks for these three there.
     if name in ("einsum", "tensordot", "transpose") and "opt_einsum" in sys.modules:
         return getattr(importlib.import_module("opt_einsum.backends.torch"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

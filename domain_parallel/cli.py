@@ -1,9 +1,10 @@
 """The `domain-parallel` command."""
 
 import argparse
+import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,8 +15,9 @@ from .errors import UserError
 from .runtime import job, launcher
 from .training.config.arguments import Arguments, read_arguments, sweep, value_of
 from .training.config.compose import as_yaml, load_config
+from .training.config.files import SUFFIXES
 from .training.config.request import read_request
-from .training.config.schema import Config, on_points, ranks_wanted
+from .training.config.schema import Config, on_points, ranks_wanted, validates
 
 TRAIN_HELP = """\
 [CONFIG.yaml] [model=fno|dit|gno|...] [task=regression|forecast|diffusion] [key=value ...]
@@ -28,22 +30,41 @@ examples:
 PREDICT_HELP = """\
 run.dir=FOLDER data.path=FILE output=FILE.nc|FILE.zarr [key=value ...]
 
-Applies the newest checkpoint of a run to a file, which need not hold targets. Any mesh gives the same output.
+Applies a run's best or newest checkpoint to a file, which need not hold targets. Any mesh gives the same output.
 For points, output may also be a folder, a .npz, .pt, .h5 or .vtu file, or a pattern such as 'out/*.vtu'.
 
 keys:
   mesh.domain=1, mesh.data=1     as for train
   steps=1                        the frames that a forecast predicts, each from the one before
-  start=all                      a forecast starts from every time in the file, or with start=last from its end
+  start=all                      a forecast starts from every time in the file, from its end with start=last,
+                                 or from a date, such as start=2019-03-25T06
+  checkpoint=best|last           which weights, if the run has validated
   coarse=true|false              whether a file to downscale is on the coarse grid; by default its size tells
   seed, task.members, task.sampler_steps, train.batch_size, train.tf32, train.capture,
-  data.positions, data.axes, data.join, data.limit_gb
+  data.positions, data.axes, data.join, data.select, data.limit_gb
                                  by default the run's own
 
 examples:
   domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc
   domain-parallel predict run.dir=runs/t2m data.path=today.nc start=last steps=24 output=tomorrow.zarr mesh.domain=4
   domain-parallel predict run.dir=runs/cars data.path=new_cars output=predicted"""
+EVALUATE_HELP = """\
+run.dir=FOLDER [data.path=FILE] [output=FILE.nc|FILE.zarr] [key=value ...]
+
+Scores a run on a file, or else on its own test split: RMSE, bias and ACC, and for ensembles CRPS and spread,
+by channel and lead time, beside those of the baselines. Any mesh gives the same scores.
+
+keys:
+  steps=6                        the lead times of a forecast; by default the run's task.rollout
+  climatology=FILE               for the ACC: by dayofyear, month or hour, or frames to average;
+                                 by default each point's mean over the scored frames
+  data.select={time:[FROM,TO]}   score only these dates
+  page=FILE.html                 also write a report, for report.channels and report.leads
+  checkpoint, task.test_examples, and the other keys of predict
+
+examples:
+  domain-parallel evaluate run.dir=runs/t2m output=scores.nc
+  domain-parallel evaluate run.dir=runs/t2m data.path=2020.nc steps=40 output=2020.zarr page=2020.html mesh.domain=4"""
 EXPLAIN_HELP = """\
 [the keys of train] [grid=[721,1440]] [channels=73] [page=explain.html]
 
@@ -63,12 +84,13 @@ examples:
   domain-parallel check model=unet 'mesh.domain=[2,2]'
   domain-parallel check model._target_=my_models.Net channels=3"""
 INSPECT_HELP = """\
-FILE [key=value ...]
+FILE|CONFIG.yaml [key=value ...]
 
 Shows what a file, a folder or a quoted glob holds, and how `train` with the same keys would read it.
 
 examples:
   domain-parallel inspect t2m.nc
+  domain-parallel inspect forecast.yaml
   domain-parallel inspect 'cars/*.vtu' data.targets=pressure
   domain-parallel inspect 'era5/*.nc' task=forecast 'data.inputs=[t2m,orography]'"""
 
@@ -86,6 +108,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     for run, purpose, usage in (
         (train, "train a model", TRAIN_HELP),
         (predict, "write a trained model's predictions for a data file", PREDICT_HELP),
+        (evaluate, "score a trained model by channel and lead time", EVALUATE_HELP),
         (explain, "show what a run would hold and send, on any mesh", EXPLAIN_HELP),
         (check, "compare a model on pieces with the model whole", CHECK_HELP),
         (inspect, "show how a data file will be read", INSPECT_HELP),
@@ -95,7 +118,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
         )
         own.set_defaults(run=run, parser=own)
         own.add_argument("-h", "--help", action="store_true", help="show this text")
-        if run is not predict:
+        if run not in (predict, evaluate):
             folder_flags = "-cd", "--config-dir", "-cp", "--config-path"
             own.add_argument(*folder_flags, dest="folder", type=Path, help="your own configuration files")
             own.add_argument("-cn", "--config-name", dest="name", help="the main one among them")
@@ -157,9 +180,19 @@ def train_one(config: Config, title: str) -> None:
 def predict(options: argparse.Namespace) -> int:
     from .training.predict import run
 
+    return with_trained_run(run, options)
+
+
+def evaluate(options: argparse.Namespace) -> int:
+    from .training.evaluate import run
+
+    return with_trained_run(run, options)
+
+
+def with_trained_run(run: Callable[[Sequence[str]], None], options: argparse.Namespace) -> int:
     if is_launched():
         return launcher.run_rank(run, options.words)
-    return launcher.launch(ranks_wanted(read_request(options.words).own), run, options.words)
+    return launcher.launch(ranks_wanted(read_request(options.words, options.command).own), run, options.words)
 
 
 def with_shortcuts(arguments: Arguments) -> Arguments:
@@ -208,12 +241,15 @@ def inspect(options: argparse.Namespace) -> int:
     from .data import inspection
     from .data.points.cloud_loading import holds_points
 
-    if not options.words:
+    if not (options.words or options.folder or options.name):
         raise UserError(f"inspect needs a file.\n{options.parser.format_usage().splitlines()[0]}")
-    path, *words = options.words
+    path, *words = options.words or [""]
     if words and Path(words[0]).exists() and Path(words[0]).suffix == Path(path).suffix:
         raise UserError("inspect takes one path. Put a glob in quotes, so that the shell leaves it alone.")
-    arguments = read_arguments([f"data.path={path.removeprefix('data.path=')}", *words], options.folder, options.name)
+    is_data = path and not path.lower().endswith(SUFFIXES) and (Path(path).exists() or not re.match(r"[\w.]+=", path))
+    arguments = read_arguments(
+        [f"data.path={path}", *words] if is_data else options.words, options.folder, options.name
+    )
     config, has_task = load_config(arguments), arguments.file or "task" in arguments.overrides
     if on_points(config) or (not has_task and "model" not in arguments.overrides and holds_points(config.data)):
         report, readable = inspection.inspect_points(config.data, config.task)
@@ -221,7 +257,7 @@ def inspect(options: argparse.Namespace) -> int:
         tasks = {f"task={config.task.name}": config.task}
         if not (has_task or config.data.targets or config.data.coarsen > 1):  # the file may be meant for either task
             tasks["task=forecast"] = load_config(arguments.plus({"task": "forecast"})).task
-        report, readable = inspection.inspect(config.data, tasks)
+        report, readable = inspection.inspect(config.data, tasks, validates(config))
     print(report)
     return int(not readable)
 

@@ -35,6 +35,14 @@ class UserError(Exception):
     Raise it on all ranks alike, or else inside `job.together`.
     """
 
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey. Names and units in a file can hold any."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
 
 class GatherWarning(UserWarning):
     """An op put a whole tensor on every rank."""

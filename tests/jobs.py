@@ -23,6 +23,7 @@ import domain_parallel as dp
 from domain_parallel import cli
 from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
+from domain_parallel.training.evaluate import run as evaluate_on_rank
 from domain_parallel.training.predict import run as predict_on_rank
 from domain_parallel.training.report import page
 
@@ -105,10 +106,19 @@ def predict(*words):
     return train(*words, command=predict_on_rank)
 
 
-def losses(folder):
+def evaluate(*words):
+    return train(*words, command=evaluate_on_rank)
+
+
+def within(folder, command, *words):
+    with contextlib.chdir(folder):
+        return command(*words)
+
+
+def losses(folder, key="loss"):
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    return [line["loss"] for line in lines]
+    return [line[key] for line in lines if key in line]
 
 
 def summary(folder):
@@ -174,7 +184,7 @@ def _nursery():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _preload)
 
 
-def _fork(overrides, logs, environment, prepare):
+def _fork(overrides, logs, environment, prepare, cwd):
     if pid := os.fork():
         until(lambda: os.getsid(pid) == pid)
         return pid
@@ -184,6 +194,7 @@ def _fork(overrides, logs, environment, prepare):
         for descriptor in (1, 2):
             os.dup2(os.open(f"{logs}/{descriptor}", os.O_WRONLY | os.O_APPEND), descriptor)
         os.environ.update(environment)
+        os.chdir(cwd)
         if prepare:
             prepare()
         with _quick(overrides):
@@ -198,11 +209,11 @@ def _fork(overrides, logs, environment, prepare):
 class Job:
     """The command in a session of its own. As a context, it ends what is left of it."""
 
-    def __init__(self, *overrides, prepare=None, command="train", **environment):
+    def __init__(self, *overrides, prepare=None, command="train", cwd=".", **environment):
         self._logs, self.status = tempfile.TemporaryDirectory(), None
         for name in "12":
             Path(self._logs.name, name).touch()
-        self.pid = _nursery().submit(_fork, (command, *overrides), self._logs.name, environment, prepare).result()
+        self.pid = _nursery().submit(_fork, (command, *overrides), self._logs.name, environment, prepare, cwd).result()
 
     @property
     def stdout(self):

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 import xarray
 from harness import assert_same, mesh_of
-from jobs import losses, predict, summary, train
+from jobs import losses, predict, summary, train, within
 from test_examples import ROOT, run_example
 
 from domain_parallel.data.loading import load_examples
@@ -81,11 +81,6 @@ def test_a_run_predicts_the_same_values_and_resumes_with_the_same_losses(ranks, 
     assert "resuming" in printed and losses(run) == pytest.approx(logged(stored / "resumed.jsonl"), rel=1e-4)
 
 
-def within(folder, command, *words):
-    with contextlib.chdir(folder):
-        return command(*words)
-
-
 @pytest.mark.parametrize(
     ("name", "keys", "suffix"),
     [("forecast", ["data.path=weather.nc", "steps=2"], ".nc"), ("points", ["data.path=clouds/s1.npz"], ".npz")],
@@ -94,7 +89,8 @@ def test_a_run_on_files_predicts_resumes_and_scores_the_same(ranks, stored, name
     assert "error" not in ranks.run(within, stored, predict, f"run.dir={name}", *keys, f"output=new{suffix}")[0]
     found, expected = (stored / f"{stem}{suffix}" for stem in ("new", name))
     if suffix == ".nc":
-        xarray.testing.assert_allclose(xarray.load_dataset(found), xarray.load_dataset(expected), atol=1e-4)
+        found = xarray.load_dataset(found).drop_vars("valid_time")
+        xarray.testing.assert_allclose(found, xarray.load_dataset(expected), atol=1e-4)
     else:
         torch.testing.assert_close(dict(np.load(found)), dict(np.load(expected)), atol=1e-4, rtol=1e-4)
 

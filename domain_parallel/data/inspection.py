@@ -1,35 +1,40 @@
 """Says what a data set holds and how a task would read it."""
 
+import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-import cftime
+import numpy as np
 
-from ..errors import UserError
+from ..errors import UserError, printable
 from ..tools.text import size_text
-from .grid.examples import Examples
+from .grid.examples import Examples, finite, tiles
 from .grid.fields import Field
 from .grid.source import Source
-from .io.arrays import AxisValues, LazyArray, Limit, listed
-from .loading import DataKeys, TaskKeys, examples_in, open_source
+from .io.arrays import MOST_LISTED, AxisValues, LazyArray, Limit, listed
+from .io.dates import interval, span_text, step_text, tick
+from .keys import DataKeys, TaskKeys
+from .loading import open_source, splits_in
 from .points.cloud_loading import FOR_POINTS, load_clouds
 from .points.samples import Clouds, Shapes
+from .splits import Splits
+from .statistics import evenly_spaced
 
 Row = tuple[str, str]  # a label and plain text
 
 UNNAMED_AXES = ("", "(the file does not name its axes; if they mean something else, set data.axes)")
+SAMPLED_FRAMES, SAMPLED_VALUES = 16, 1 << 24  # of a field, at most
 
 
-def inspect(data: DataKeys, tasks: Mapping[str, TaskKeys]) -> tuple[str, bool]:
+def inspect(data: DataKeys, tasks: Mapping[str, TaskKeys], validates: bool = False) -> tuple[str, bool]:
     """Return the report, with a part for each of `tasks`, and whether any of them can read the data."""
-    source = open_source(data.path, data, limit := Limit(data.limit_gb))
+    source = open_source(data.path, data, limit := Limit(data.limit_gb), all(task.history for task in tasks.values()))
     holds, readable = "first holds" if len(source.files) > 1 else "holds", False
     parts = [contents(source.path, source.arrays, holds, list(source.files))]
     for title, task in tasks.items():
         try:
-            rows = list(grid_rows(source, *examples_in(source, data, task, limit), data))
+            rows = list(grid_rows(source, splits_in(source, data, task, limit, validates), data))
             readable = True
         except UserError as error:
             rows = [("not possible", str(error).partition(f"\n{source.path} holds:")[0])]
@@ -58,7 +63,7 @@ def report(*parts: Sequence[Row]) -> str:
 
 def line(label: str, text: str) -> str:
     """Format a row. Control characters in a file's names are shown, not obeyed."""
-    return f"{label:<16}{''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)}".rstrip()
+    return f"{label:<16}{printable(text)}".rstrip()
 
 
 def rows_of(label: str, texts: Sequence[str]) -> list[Row]:
@@ -78,7 +83,35 @@ def not_used(arrays: Iterable[str], used: Container[str]) -> list[Row]:
     return [("not used", ", ".join(listed(unused)))] if unused else []
 
 
-def grid_rows(source: Source, train: Examples, test: Examples, data: DataKeys) -> Iterator[Row]:
+def values_text(field: Field) -> str:
+    """Give a field's range and missing share, from evenly spaced frames if it is large."""
+    count, region = field.size("n") * field.size("t"), tuple(slice(0, 1 if field.is_scalar else n) for n in field.grid)
+    size = field.size("c") * math.prod(part.stop for part in region)
+    chosen = evenly_spaced(count, min(SAMPLED_FRAMES, max(SAMPLED_VALUES // size, 1)))
+    # Of a huge frame, a few of its tiles.
+    parts = list(itertools.islice(tiles(field, slice(0, 0), region, SAMPLED_VALUES / 16), 1 << 12))
+    parts = parts if size <= SAMPLED_VALUES else [parts[index] for index in evenly_spaced(len(parts), 16)]
+    lowest, highest, known, seen = math.inf, -math.inf, 0, 0
+    for (sample, time), tile in itertools.product((divmod(index, field.size("t")) for index in chosen), parts):
+        if not field.array.frames or time < field.array.frames[sample]:
+            values = finite(tile.read(field, sample, range(time, time + 1)))
+            lowest, highest = (
+                np.fmin.reduce(values, None, initial=lowest),
+                np.fmax.reduce(values, None, initial=highest),
+            )
+            known, seen = known + np.isfinite(values).sum(), seen + values.size
+    text = f"{lowest:.5g} to {highest:.5g} {field.array.units}".rstrip() + ", " if known else ""
+    text += f"{1 - known / seen:.1%} missing" if known < seen else "none missing"
+    return f"{field.name}: {text}" + (f" (in {len(chosen)} of {count:,} frames)" if len(chosen) < count else "")
+
+
+def counts_text(splits: Splits[Examples] | Splits[Clouds]) -> str:
+    parts = zip(splits, ("train", "validate", "test"))
+    return ", ".join(f"{len(part):,} to {verb} on" for part, verb in parts if part is not None)
+
+
+def grid_rows(source: Source, splits: Splits[Examples], data: DataKeys) -> Iterator[Row]:
+    train, parts = splits.train, [part for part in splits if part]
     first = max(train.targets, key=lambda field: len(field.axes))
 
     def describe(field: Field) -> str:
@@ -93,10 +126,17 @@ def grid_rows(source: Source, train: Examples, test: Examples, data: DataKeys) -
     if not first.array.dims and data.axes is None:
         yield UNNAMED_AXES
     yield from not_used(source.arrays, {own.name for own in (*train.inputs, *train.targets)})
+    train.check_size(tuple(slice(0, 1 if axis == 0 else n) for axis, n in enumerate(train.grid)))
+    read = [field for field in (*train.given, *train.targets) if not field.computed]
+    yield from rows_of("values", [values_text(field) for field in read[:MOST_LISTED]])
 
     axes, periodic = [], dict(zip(first.where("x"), train.periodic))
     for i, dim in enumerate(first.dims):
         notes = [span(coordinate)] if (coordinate := first.array.coordinate(i)) else []
+        if first.axes[i] == "t" and first.time and (step := interval(first.time)):
+            notes.append(f"a time step of {step_text(first.time, step)}")
+        if first.axes[i] == "t" and (frames := first.array.frames):
+            notes.append(f"{min(frames)} to {max(frames)} frames in a sample")
         if dim == first.array.flipped:
             notes.append("stored in reverse")
         if periodic.get(i):
@@ -107,19 +147,18 @@ def grid_rows(source: Source, train: Examples, test: Examples, data: DataKeys) -
             axes.append(f"{dim}: {', '.join(notes)}")
     yield from rows_of("axes", axes)
     yield "channels", f"{train.in_channels} in, {train.out_channels} out"
-    skipped = sum(len(part.samples) * len(part.times) - len(part) for part in (train, test))
+    skipped = sum(len(part.samples) * len(part.times) - len(part) for part in parts if not first.array.frames)
     gaps = f"; {skipped:,} more would reach across gaps in time" if skipped else ""
-    yield "examples", f"{len(train):,} to train on, {len(test):,} to test on{gaps}"
+    yield "examples", counts_text(splits) + gaps
     size = 4 * (train.in_channels + train.out_channels) * math.prod(train.grid)
     yield "one example", f"{size_text(size)} in float32"
+    yield from (("warning", text) for text in dict.fromkeys(text for part in parts for text in part.warnings))
 
 
 def span(coordinate: AxisValues) -> str:
+    if tick(coordinate):
+        return f"{span_text(coordinate)} ({coordinate.attrs.get('calendar', 'standard')} calendar)"
     ends, note = coordinate.values[[0, -1]], coordinate.units
-    if coordinate.is_dated:
-        with suppress(ValueError, OverflowError):  # such as "months since", which have no fixed length
-            calendar = str(coordinate.attrs.get("calendar", "standard"))
-            ends, note = cftime.num2date(ends, coordinate.units, calendar), f"({calendar} calendar)"
     texts = [f"{end:.6g}" if ends.dtype.kind == "f" else str(end) for end in ends]
     return f"{' to '.join(dict.fromkeys(texts))} {note}".rstrip()
 

@@ -1,91 +1,142 @@
-"""From the `data` and `task` keys to examples: to train on, to test on, and to predict for."""
+"""From the `data` and `task` keys to examples: to train on, to validate and test on, and to predict for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
 
 from ..errors import UserError
+from ..instantiation import arguments_of, built
+from .alignment import fields_like, in_order_of, objections, overlap, step_of
 from .grid.examples import Examples
-from .grid.fields import Field, difference, grids_are_crossed, units_differ
+from .grid.fields import Field
+from .grid.forcings import COMPUTED, computed_field
 from .grid.geometry import area_weights, periodic_axes
+from .grid.joining import join_levels
 from .grid.pde import pde_arrays
+from .grid.selection import Selection, Step
 from .grid.source import Source, split_static
-from .io.arrays import UNNAMED, Arrays, Limit
+from .io.arrays import Arrays, Limit
+from .io.dates import Label, between, seconds_in, span_text
 from .io.readers import find_files, open_arrays
+from .io.readers.datasets import dataset_arrays
 from .io.transforms import block_means, repeated
-from .outline import Outline, on_grid_of, outlined_field
+from .keys import DataKeys, TaskKeys, completed
+from .outline import Outline, on_grid_of, outline_of, outlined_examples
+from .splits import Splits, split
 
 USUAL_HISTORY = 4
 
 
-class PdeKeys(Protocol):
-    grid: tuple[int, ...]
-    channels: int | tuple[int, int] | None
-    samples: int
-    points: int
-
-
-class DataKeys(Protocol):
-    """The `data` section of a configuration, which the trainer declares and checks."""
-
-    path: str | None
-    test_path: str | None
-    inputs: tuple[str, ...]
-    targets: tuple[str, ...]
-    positions: str | tuple[str, ...] | None
-    axes: str | dict[str, str] | None
-    join: Literal["time", "samples"] | None
-    coarsen: int
-    periodic: tuple[int | str, ...]
-    latitude_weights: bool
-    limit_gb: float
-
-    @property
-    def pde(self) -> PdeKeys: ...
-
-
-class TaskKeys(Protocol):
-    history: int | None
-
-
 def load_examples(data: DataKeys, task: TaskKeys) -> tuple[Examples, Examples]:
     """Open the training and the test examples."""
-    limit = Limit(data.limit_gb)
-    return examples_in(open_source(data.path, data, limit), data, task, limit)
+    train, _, test = load_splits(data, task)
+    return train, test
 
 
-def open_source(name: str | None, data: DataKeys, limit: Limit) -> Source:
+def load_splits(
+    data: DataKeys, task: TaskKeys, validates: bool = False, like: Outline | None = None
+) -> Splits[Examples]:
+    """Open a run's examples, with some for validation if it `validates`. They may be `like` an earlier run's."""
+    data, limit = completed(data), Limit(data.limit_gb)
+    source = open_source(data.path, data, limit, bool(getattr(task, "history", 0)))
+    return splits_in(source, data, task, limit, validates, like)
+
+
+def open_source(
+    name: str | None, data: DataKeys, limit: Limit, is_series: bool = False, from_files: bool = False
+) -> Source:
+    step, source = data.time_step, f"data.time_step={data.time_step}"
+    size = seconds_in(step) if isinstance(step, str) else step
+    selection = Selection(data.select, Step(size, isinstance(step, str), source) if size else None)
+    if (keys := data.dataset) and not from_files:
+        if name and "path" not in arguments_of("data", keys["_target_"]):
+            raise UserError(f"{keys['_target_']} has no argument `path`, so it cannot be given {name}.")
+        arrays = dataset_arrays(built("data", {**keys, "path": name} if name else keys), keys["_target_"], is_series)
+        return Source(Path(name or keys["_target_"]), arrays, data.axes, selection=selection)
     if not name:
         embedded = pde_arrays(data.pde.samples, data.pde.grid, data.pde.channels)
-        return Source(Path("the embedded data set"), embedded, data.axes)
+        return Source(Path("the embedded data set"), embedded, data.axes, selection=selection)
     path = Path(name).expanduser()
     files = {file: open_arrays(file, limit) for file in find_files(path)}
-    arrays: Arrays = {}
-    for content in files.values():
-        arrays |= {key: array for key, array in content.items() if key not in arrays}
-    return Source(path, arrays, data.axes, files, data.join)
+    joined = files if data.axes or data.join == "samples" else join_levels(files, dates=not data.join)
+    found: Arrays = {}
+    for content in joined.values():
+        found |= {key: array for key, array in content.items() if key not in found}
+    return Source(path, found, data.axes, joined, data.join, selection)
 
 
-def examples_in(source: Source, data: DataKeys, task: TaskKeys, limit: Limit) -> tuple[Examples, Examples]:
+def splits_in(
+    source: Source, data: DataKeys, task: TaskKeys, limit: Limit, validates: bool = False, like: Outline | None = None
+) -> Splits[Examples]:
+    whole = examples_in(source, data, task, limit)
+    if like:
+        earlier = outlined_examples(like, whole.refines)
+        names = [
+            [field.name for field in (*own.inputs, *own.targets)] + [f"{own.history} frame(s)"]
+            for own in (whole, earlier)
+        ]
+        if names[0] != names[1]:
+            raise UserError(
+                f"train.init_from has a model for {', '.join(names[1])}, but this run has {', '.join(names[0])}."
+            )
+        selection = replace(source.selection, step=source.selection.step or step_of(like))
+        whole = examples_like(like, replace(source, selection=selection), data, limit)
+    paths = {"valid": data.valid_path, "test": data.test_path}
+    wanted = [name for name, path in paths.items() if not path and (name == "test" or validates)]
+    parts = split(whole, data.split, wanted, data.shuffle_split)
+    outline = outline_of(parts["train"]) if any(paths.values()) else {}
+    parts |= {name: load_labelled(data, outline, path, limit, True) for name, path in paths.items() if path}
+    return Splits(parts["train"], parts.get("valid"), parts["test"])
+
+
+def examples_in(source: Source, data: DataKeys, task: TaskKeys, limit: Limit) -> Examples:
+    """Give the fields their roles. What is only given ends with the forcings, and then the conditions."""
     history = getattr(task, "history", 0)
     if history is None:  # a diffusion model forecasts where nothing else is there to be predicted
         history = 0 if data.coarsen > 1 or data.targets or source.has_pair(data.inputs) else USUAL_HISTORY
+    if data.diagnostics and not history:
+        raise UserError("data.diagnostics is for a forecast. In this task, name them in data.targets.")
+    computed = [name for name in data.forcings if name in COMPUTED and name not in source.arrays]
+    for name in (name for name in data.forcings if name not in (*source.arrays, *computed)):
+        raise source.error(
+            f"there is no forcing '{name}', neither here nor among those computed: {', '.join(COMPUTED)}."
+        )
+    further = [*(name for name in data.forcings if name not in computed), *data.conditions]
+    inputs = [name for name in data.inputs if name not in computed]
     if history:
-        given, targets = split_static(source.forecast_fields(data.inputs))
+        fields = source.forecast_fields(inputs, further, data.diagnostics)
+        first, last = len(fields) - len(further) - len(data.diagnostics), len(fields) - len(data.diagnostics)
+        given, targets = split_static(fields[:first])
+        given, targets = given + fields[first:last], targets + fields[last:]
     elif data.coarsen > 1:
-        given, targets = source.downscaling_fields(data.inputs, data.targets)
+        given, targets = source.downscaling_fields([*(n for n in inputs if n not in further), *further], data.targets)
     else:
-        given, targets = source.regression_fields(data.inputs, data.targets)
+        given, targets = source.regression_fields(inputs, data.targets, further)
+    for field in (field for field in targets if field.is_scalar):
+        raise source.error(f"{field.name} has no grid, so it cannot be predicted.")
+    for field in (field for field in given if field.name in data.conditions and not field.is_scalar):
+        raise source.error(f"a condition is a few numbers for a sample or a time, but {field} has a grid.")
+    cut = len(given) - len(data.conditions)
+    given[cut:cut] = [computed_field(name, targets[0]) for name in computed]
+    examples = Examples.of(inputs_of(given, targets, data, history, len(data.diagnostics)), targets, history)
+    return configured(
+        replace(examples, diagnostics=len(data.diagnostics), conditions=len(data.conditions)), data, limit
+    )
 
-    def examples(given: Sequence[Field], targets: Sequence[Field]) -> Examples:
-        return configured(Examples.of(inputs_of(given, targets, data, history), targets, history), data, limit)
 
-    train, direct = examples(given, targets), not history and data.coarsen == 1
-    if not data.test_path:
-        return train.split()
-    return train, examples(*fields_like(given, targets, open_source(data.test_path, data, limit), direct))
+def _step_for(outline: Outline, source: Source, start: Label = None) -> Step | None:
+    return step_of(outline, start) or (source.selection.step if outline.get("history") else None)
+
+
+def load_labelled(
+    data: DataKeys, outline: Outline, name: str | None, limit: Limit, is_held_out: bool = False
+) -> Examples:
+    """Open examples to score, for a run with this outline. A file that `is_held_out` is not cut to the run's dates."""
+    source = open_source(name, data, limit, bool(outline.get("history")))
+    selection = source.selection.without_time() if is_held_out else source.selection
+    source = replace(source, selection=replace(selection, step=_step_for(outline, source)))
+    examples = examples_like(outline, source, data, limit)
+    return replace(examples, warnings=(*examples.warnings, *overlap(outline, examples)))
 
 
 def load_unlabelled(
@@ -95,31 +146,74 @@ def load_unlabelled(
     steps: int = 1,
     every_window: bool = False,
     coarse: bool | None = None,
+    start: Label = None,
 ) -> Examples:
     """Open examples without targets from `data.path`, for a run that trained on fields with this outline.
 
-    A forecast starts from the last frames, or from every run of `task.history` frames. A file to downscale may be
-    `coarse` already.
+    A forecast starts from the last frames, from those that end at the date `start`, or from every run of `task.history`
+    frames. A file to downscale may be `coarse` already.
     """
-    history, limit = outline.get("history", getattr(task, "history", 0)), Limit(data.limit_gb)
-    source = open_source(data.path, data, limit)
-    given, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
-    if history or data.coarsen > 1:  # the first inputs are made of the targets' own arrays
-        adapt = None if history else partial(on_fine_grid, factor=data.coarsen, coarse=coarse)
-        given, targets = fields_like(given[len(targets) :], targets, source, adapt=adapt)
-    else:
-        given, _ = fields_like(given, [], source)
-        model = max(given, key=lambda field: len(set(field.axes) & set("nt")))
-        targets = [on_grid_of(model, target) for target in targets]
+    data, outline, limit = completed(data), {"history": getattr(task, "history", 0), **outline}, Limit(data.limit_gb)
+    source = open_source(data.path, data, limit, bool(outline["history"]))
+    source = replace(source, selection=Selection(data.select, _step_for(outline, source, start), is_complete=False))
+    examples = examples_like(outline, source, data, limit, labelled=False, coarse=coarse)
+    first, times, history = examples.targets[0], examples.times, examples.history
+    if start is not None:
+        frames = between(first.time, start, start, "start")
+        if not frames or frames[0] + bool(history) not in times:
+            problem = f"leaves too few frames for task.history={history}" if frames else "is no frame"
+            raise UserError(f"start={start} {problem} in {source.path}, which runs from {span_text(first.time)}.")
+        times = range(frames[0] + bool(history), frames[0] + bool(history) + 1)
+    elif history and not every_window:
+        if first.array.frames:
+            raise UserError(f"the samples in {source.path} end at different times. Give start=all, or a time.")
+        times = times[-1:]
+    examples = replace(examples, times=times)
+    if len(longer := examples.ahead(steps)) < len(examples):
+        note = f"the forcings in {source.path} end too soon, so {len(examples) - len(longer):,} starts are left out."
+        return replace(longer, warnings=(*longer.warnings, note))
+    return longer
 
-    first = targets[0]
-    frames = first.size("t")
-    if frames < history:
-        raise source.error(f"the model starts from {history} frames (task.history), but is given {first}.")
-    times = range(history if every_window else frames, frames + 1) if history else range(frames)
-    inputs = inputs_of(given, targets, data, history)
-    examples = Examples(inputs, targets, history, range(first.size("n")), times, labelled=False)
-    return configured(examples, data, limit).ahead(steps)
+
+def examples_like(
+    outline: Outline, source: Source, data: DataKeys, limit: Limit, labelled: bool = True, coarse: bool | None = None
+) -> Examples:
+    """Open the recorded fields in another source. Without labels, those that are never given need not be there."""
+    old = outlined_examples(outline, data.coarsen > 1)
+    history, wanted = old.history, old.targets if labelled else old.state
+    given, found = fields_like([own for own in old.given if not own.computed], wanted, source, outline, not old.state)
+    lead = max(found or given, key=lambda field: (not field.is_scalar, len(set(field.axes) & set("nt"))))
+    if old.refines and not labelled:
+        found = [
+            on_fine_grid(before, in_order_of(old.targets[0], lead)(own), data.coarsen, coarse)
+            for before, own in zip(wanted, found)
+        ]
+        given = [in_order_of(old.targets[0], own)(own) for own in given]
+        source.check_alike(given, found)
+    else:
+        source.check_alike(given, found)
+        given, found = ([*map(in_order_of(old.targets[0], lead), side)] for side in (given, found))
+    lead = max(found or given, key=lambda field: (not field.is_scalar, len(set(field.axes) & set("nt"))))
+    targets, read = [*found, *(on_grid_of(lead, target) for target in old.targets[len(found) :])], iter(given)
+    given = [computed_field(own.name, targets[0]) if own.computed else next(read) for own in old.given]
+    inputs, frames = inputs_of(given, targets, data, history, old.diagnostics), targets[0].size("t")
+    if labelled:
+        examples = Examples.of(inputs, targets, history)
+    elif frames < history:
+        raise source.error(f"the model starts from {history} frames (task.history), but is given {targets[0]}.")
+    else:
+        examples = Examples(
+            inputs,
+            targets,
+            history,
+            range(targets[0].size("n")),
+            range(history, frames + bool(history)),
+            labelled=False,
+        )
+    warnings = tuple(objections(outline, old.targets[0], targets[0]))
+    return configured(
+        replace(examples, diagnostics=old.diagnostics, conditions=old.conditions, warnings=warnings), data, limit
+    )
 
 
 def on_fine_grid(old: Field, new: Field, factor: int, coarse: bool | None) -> Field:
@@ -136,63 +230,29 @@ def on_fine_grid(old: Field, new: Field, factor: int, coarse: bool | None) -> Fi
     return replace(new, array=repeated(new.array, dict(zip(new.where("x"), grid)), factor))
 
 
-def inputs_of(given: Sequence[Field], targets: Sequence[Field], data: DataKeys, history: int) -> list[Field]:
+def inputs_of(
+    given: Sequence[Field], targets: Sequence[Field], data: DataKeys, history: int, diagnostics: int
+) -> list[Field]:
     def coarse(field: Field) -> Field:
         array = block_means(field.array, field.where("x"), data.coarsen)
         return replace(field, name=f"{field.name} in blocks of {data.coarsen}", array=array)
 
-    return [*(targets if history else map(coarse, targets) if data.coarsen > 1 else ()), *given]
+    state = targets[: len(targets) - diagnostics]
+    return [*(state if history else map(coarse, state) if data.coarsen > 1 else ()), *given]
 
 
 def configured(examples: Examples, data: DataKeys, limit: Limit) -> Examples:
     first = examples.targets[0]
     limit.check(40 * first.size("n") * first.size("t"), f"a list of the examples of {first} in {first.path}")
+    limit.check(200 * (examples.in_channels + examples.out_channels), f"a list of the channels of {first.path}")
     if data.coarsen > max(first.grid):
         raise UserError(f"data.coarsen={data.coarsen} is more than the grid of {first} has points along any axis.")
     area = area_weights(first) if data.latitude_weights and examples.labelled else None
     periodic = periodic_axes(first, data.periodic)
-    return replace(examples, refines=data.coarsen > 1, periodic=periodic, area=area, limit=limit).ahead(1)
-
-
-def fields_like(
-    given: Sequence[Field],
-    targets: Sequence[Field],
-    source: Source,
-    direct: bool = False,
-    adapt: Callable[[Field, Field], Field] | None = None,
-) -> tuple[list[Field], list[Field]]:
-    """Find the training file's fields in another, even where its other sizes would suggest another reading.
-
-    With `direct`, the targets are mapped from `given` alone. `adapt` gets each target as it was and as it is found.
-    """
-    seen, inputs = [*given, *targets], len(given)
-    names = [field.name for field in seen]
-    if len(names) == 1 and list(source.arrays) == [UNNAMED]:
-        files = {path: {names[0]: arrays[UNNAMED]} for path, arrays in source.files.items()}
-        source = replace(source, arrays={names[0]: source.arrays[UNNAMED]}, files=files)
-    if isinstance(source.axes, Mapping):
-        source = replace(source, axes={name: axes for name, axes in source.axes.items() if name in source.arrays})
-
-    def misfit(old: Field, new: object, problem: str) -> UserError:
-        return source.error(f"{new} does not fit the training field {old}: they differ in {problem}.")
-
-    conventions = [field.axes[field.stacked :] for field in seen]
-    for field, axes in zip(seen, conventions):
-        array = source.array(field.name)
-        if not (array.dims or source.axes) and len(array.shape) != len(axes):
-            raise misfit(field, f"{field.name} {array}", "the number of axes")
-    fields = source.fields(names, conventions)
-    if adapt:
-        fields[inputs:] = map(adapt, seen[inputs:], fields[inputs:])
-    if direct:
-        fields[inputs:] = source.paired(fields[:inputs], fields[inputs:])[1]
-    else:
-        source.check_alike(fields[:inputs], fields[inputs:])
-    for old, new in zip(seen, fields):
-        if len(old.grid) != len(new.grid) or grids_are_crossed(old, new):
-            raise misfit(old, new, "the number or order of the grid axes")
-        if units_differ(old, new):
-            raise misfit(old, new, f"the units, {new.array.units} and {old.array.units}")
-        if problem := difference(old, new, "c"):
-            raise misfit(old, new, problem)
-    return fields[:inputs], fields[inputs:]
+    remarks = (
+        f"{own.name} in {own.path} {own.array.remark}"
+        for own in (*examples.given, *examples.targets)
+        if own.array.remark
+    )
+    examples = replace(examples, refines=data.coarsen > 1, periodic=periodic, area=area, limit=limit)
+    return replace(examples, warnings=(*examples.warnings, *remarks)).ahead(1)

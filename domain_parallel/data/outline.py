@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 from .grid.examples import Examples
-from .grid.fields import Field
+from .grid.fields import Field, scalar_coordinates
 from .io.arrays import REAL, Attributes, AxisValues, missing
+from .io.dates import interval
+from .io.readers.conventions import is_level
 
-Outline = dict[str, Any]  # JSON
+Outline = dict[str, Any]  # JSON. Runs of release 0.1.0 have only its `inputs`, `targets` and `history`.
+
+MOST_RECORDED = 20_000  # values of a coordinate
 
 
 def outline_of(examples: Examples) -> Outline:
-    """Record the names, axes, attributes and levels, in JSON's types."""
+    """Record the names, roles, axes, attributes, levels, coordinates and times, in JSON's types."""
 
     def entry(field: Field) -> Outline:
         levels = {field.dims[axis]: found for axis in field.where("c") if (found := field.array.coordinate(axis))}
@@ -25,16 +29,77 @@ def outline_of(examples: Examples) -> Outline:
             "dims": list(field.array.dims or ()),
             "stacked": field.stacked,
             "attrs": plain_attrs(field.array.attrs),
-            "levels": {dim: [plain_values(own.values).tolist(), plain_attrs(own.attrs)] for dim, own in levels.items()},
+            "levels": {dim: stored(own) for dim, own in levels.items()},
         }
 
     inputs, targets = list(map(entry, examples.inputs)), list(map(entry, examples.targets))
-    return {"inputs": inputs, "targets": targets, "history": examples.history}
+    first, times = examples.targets[0], None
+    if (time := first.time) and np.isfinite(time.values).all():
+        ends = time.values[
+            [max(examples.times.start - examples.history, 0), min(examples.times.stop, len(time.values)) - 1]
+        ]
+        times = {"ends": stored(replace(time, values=ends)), "step": interval(time), "samples": first.size("n")}
+    axes = [first.array.coordinate(axis) for axis in first.where("x")]
+    return {
+        "inputs": inputs,
+        "targets": targets,
+        "history": examples.history,
+        "roles": {
+            "diagnostics": examples.diagnostics,
+            "conditions": examples.conditions,
+            "computed": [field.name for field in examples.given if field.computed],
+            "scalars": [field.name for field in examples.given if field.is_scalar],
+        },
+        "coordinates": [stored(own) if own and _is_recorded(own) else None for own in axes],
+        "single_levels": {
+            field.name: {name: stored(own) for name, own in single_levels(field).items()}
+            for field in (*examples.given, *examples.targets)
+        },
+        "time": times,
+        "path": str(examples.path.resolve()),
+    }
+
+
+def _is_recorded(coordinate: AxisValues) -> bool:
+    return coordinate.is_numeric and len(coordinate.values) <= MOST_RECORDED and np.isfinite(coordinate.values).all()
+
+
+def single_levels(field: Field) -> dict[str, AxisValues]:
+    """Return the level of a field that has no axis for it."""
+    return {
+        name: own for name, own in scalar_coordinates(field.array).items() if is_level(name, own) and _is_recorded(own)
+    }
+
+
+def stored(coordinate: AxisValues) -> list[Any]:
+    return [plain_values(coordinate.values).tolist(), plain_attrs(coordinate.attrs)]
+
+
+def restored(entry: list[Any]) -> AxisValues:
+    return AxisValues(np.array(entry[0]), entry[1])
+
+
+def outlined_examples(outline: Outline, refines: bool) -> Examples:
+    """Make one example of the fields that were recorded, on the grid of training. All its values are missing."""
+    inputs, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
+    roles, history, first = outline.get("roles", {}), outline.get("history", 0), targets[0]
+    inputs = [
+        replace(
+            field, computed=field.name in roles.get("computed", ()), is_scalar=field.name in roles.get("scalars", ())
+        )
+        for field in inputs
+    ]
+    axes = {
+        first.dims[axis]: restored(own) for axis, own in zip(first.where("x"), outline.get("coordinates", ())) if own
+    }
+    targets[0] = replace(first, array=replace(first.array, coordinates={**first.array.coordinates, **axes}))
+    counts = {name: roles.get(name, 0) for name in ("diagnostics", "conditions")}
+    return Examples(inputs, targets, history, range(1), range(history, history + 1), refines=refines, **counts)
 
 
 def outlined_field(entry: Outline) -> Field:
     """Make the field that was recorded, of which all values are missing."""
-    levels = {dim: AxisValues(np.array(values), attrs) for dim, (values, attrs) in entry["levels"].items()}
+    levels = {dim: restored(own) for dim, own in entry["levels"].items()}
     array = replace(missing(tuple(entry["shape"])), dims=tuple(entry["dims"]) or None, attrs=entry["attrs"])
     return Field(entry["name"], replace(array, coordinates=levels), entry["axes"], Path(), entry["stacked"])
 
@@ -46,9 +111,11 @@ def on_grid_of(model: Field, target: Field) -> Field:
     for axis in target.where("c"):
         axes.insert(axis, ("c", target.dims[axis], target.array.shape[axis]))
     letters, dims, shape = zip(*axes)
-    coordinates.update(target.array.coordinates)
+    coordinates |= {target.dims[axis]: own for axis in target.where("c") if (own := target.array.coordinate(axis))}
     array = replace(model.array, shape=shape, read=missing(shape).read, dims=dims, axes=None, coordinates=coordinates)
-    return Field(target.name, replace(array, attrs=target.array.attrs), "".join(letters), model.path)
+    companions = {name: own for name, own in array.companions.items() if name not in single_levels(model)}
+    array = replace(array, attrs=target.array.attrs, chunks=None, companions=companions)
+    return Field(target.name, array, "".join(letters), model.path)
 
 
 def plain_values(values: np.ndarray) -> np.ndarray:

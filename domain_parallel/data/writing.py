@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import UserError
 from .grid.examples import Examples, with_channels
-from .grid.variables import variables_of
+from .grid.variables import VALID_TIME, valid_times, variables_of
 from .io.arrays import Attributes, LazyArray, Region
 from .io.output import Output
 from .io.writers import CHUNK_VALUES, LABELLED, WRITERS, Create, NewArray, Put, write_vector
@@ -26,32 +26,47 @@ class PredictionWriter(Output):
     """Writes a variable for each target of `examples`. All ranks enter it as a context manager, and call it alike.
 
     `members` adds an axis `member`. A forecast of several steps has an axis `lead_time`, as has one that asks for it.
+    `attrs` are those of the whole file.
     """
 
     def __init__(
-        self, path: str | Path, examples: Examples, slabs: Slabs, members: int | None = None, lead_time: bool = False
+        self,
+        path: str | Path,
+        examples: Examples,
+        slabs: Slabs,
+        members: int | None = None,
+        lead_time: bool = False,
+        attrs: Attributes | None = None,
     ) -> None:
         path = Path(path).expanduser()
         if path.suffix.lower() not in LABELLED:
             raise UserError(f"cannot tell a format from the name {path}. End it in .nc or .zarr.")
         super().__init__(path, [path])
-        self.examples, self.slabs, self.members = examples, slabs, members
+        self.examples, self.slabs, self.members, self._attrs = examples, slabs, members, attrs
         self._lead_time = bool(examples.history) and (lead_time or examples.steps > 1)
         self._puts: list[Put] = []
 
     def begin(self) -> None:
-        create = self.opened.enter_context(WRITERS[self.path.suffix.lower()](self.folder / self.path.name))
+        create = self.opened.enter_context(WRITERS[self.path.suffix.lower()](self.folder / self.path.name, self._attrs))
         self._variables = variables = variables_of(self.examples, self.members, self._lead_time)
         for name, axis in {axis.name: axis for variable in variables for axis in variable.axes}.items():
             if axis.coordinate:
                 write_vector(create, name, name, plain_values(axis.coordinate.values), copied(axis.coordinate.attrs))
         for name, array in {name: array for own in variables for name, array in own.companions.items()}.items():
             copy_array(create, name, array)
+        dims = {axis.letter: axis for axis in variables[0].axes}
+        taken = {name for own in variables for name in (own.name, *own.companions, *(axis.name for axis in own.axes))}
+        if valid := valid_times(self.examples) if self._lead_time and VALID_TIME not in taken else None:
+            sizes, values = {dims[letter].name: dims[letter].size for letter in "lt"}, plain_values(valid.values)
+            attrs = {key: value for key, value in copied(valid.attrs).items() if key in ("units", "calendar")}
+            create(NewArray(VALID_TIME, sizes, values.dtype, attrs | {"standard_name": "time"}))(
+                (slice(None),) * 2, values
+            )
         for variable in variables:
             attrs, projection = copied(variable.field.array.attrs), variable.field.array.attrs.get("grid_mapping")
             if projection in variable.companions:
                 attrs["grid_mapping"] = projection
-            if others := [name for name in variable.companions if name != projection]:
+            if others := [name for name in variable.companions if name != projection] + [VALID_TIME] * bool(valid):
                 attrs["coordinates"] = " ".join(others)
             sizes = {axis.name: axis.size for axis in variable.axes}
             self._puts.append(create(NewArray(variable.name, sizes, np.dtype("f4"), attrs, variable.chunks)))
@@ -70,10 +85,11 @@ class PredictionWriter(Output):
 
         def write_slab(slab: np.ndarray, note: tuple[list[int], Region]) -> None:
             for index, example in zip(note[0], slab):
-                sample, time = divmod(index, len(self.examples.starts))
+                sample, time = self.examples.position(index)
                 place = {"m": member, "l": step, "n": sample, "t": time}
                 for variable, put, (_, own) in zip(self._variables, self._puts, with_channels(self.examples.targets)):
-                    put(*variable.as_stored(example[own], place, note[1]))
+                    for where, block in variable.as_stored(example[own], place, note[1]):
+                        put(where, block)
 
         self.gather(values.astype(np.float32, copy=False), (own, region), write_slab)
 

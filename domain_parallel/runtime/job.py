@@ -1,6 +1,7 @@
 """What the ranks of a job do together: adding up small results, and failing with one message instead of one a rank."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from ..comm.backends import host_group
 from ..comm.mesh import is_playing
 from ..comm.mesh import this_rank as rank  # noqa: F401
 from ..comm.mesh import world_size as size
-from ..errors import UserError
+from ..errors import UserError, printable
 from . import watchdog
 
 T = TypeVar("T")
@@ -40,6 +41,12 @@ def collect(value: T) -> list[T]:
     if _has_peers():
         dist.all_gather_object(values, value)
     return values
+
+
+def warn(text: str) -> None:
+    """Print a warning that all ranks have, once."""
+    if rank() == 0:
+        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def background_group() -> dist.ProcessGroup:

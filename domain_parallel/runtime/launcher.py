@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import traceback
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,11 @@ from .watchdog import Outcome
 
 INTERRUPTED = 128 + signal.SIGINT
 GRACE = 5  # seconds that the launcher leaves the other ranks, once one has exited with a failure
+SMALLEST_RANK = 10**8  # bytes that a process with torch takes, at the least
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def run_rank(function: Callable[..., None], *args: object) -> int:
@@ -33,7 +39,7 @@ def run_rank(function: Callable[..., None], *args: object) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         watchdog.die_with(os.getppid())
     try:  # with no handler for SIGTERM yet, which could not run while torch connects
-        _join()
+        join()
         heartbeat = watchdog.Heartbeat() if job.size() > 1 else None
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -55,7 +61,7 @@ def run_rank(function: Callable[..., None], *args: object) -> int:
     return outcome.status
 
 
-def _join() -> None:
+def join() -> None:
     """Call `rendezvous.join` as a command does: on loopback if the job has one machine, and with plain warnings."""
     if dist.is_initialized():
         return
@@ -89,6 +95,10 @@ def launch(ranks: int, function: Callable[..., None], *args: object, **options: 
     """
     if ranks == 1:
         return run_rank(function, *args)
+    if ranks * SMALLEST_RANK > host_memory():
+        raise UserError(
+            f"{ranks:,} ranks do not fit on this machine. Start them with torchrun on several, or try `explain`."
+        )
     # A store listens on every interface unless it is handed a socket. Binding first also leaves no race for the port.
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
@@ -113,6 +123,16 @@ def launch(ranks: int, function: Callable[..., None], *args: object, **options: 
             process.kill()
         for process in processes:
             process.join()
+
+
+@contextmanager
+def without_main() -> Iterator[None]:
+    """Hide the user's script, or each new process would run it again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 @contextmanager

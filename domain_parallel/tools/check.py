@@ -8,8 +8,7 @@ import math
 import pickle
 import sys
 import tempfile
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -290,22 +289,12 @@ def _in_new_rank(work: Callable[[], Verdict] | bytes, file: Path) -> None:
         file.write_bytes(cloudpickle.dumps(outcome))
 
 
-@contextlib.contextmanager
-def _without_main() -> Iterator[None]:
-    """Hide the user's script, or each new process would run it again."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
 def _on_new_ranks(ranks: int, work: Callable[[], Verdict]) -> Verdict:
     """Start ranks for `work`, by a fork where that is safe: it is quick, and takes along the user's ops and rules."""
     may_fork = sys.platform == "linux" and not dist.is_initialized() and not torch.accelerator.is_available()
     with tempfile.TemporaryDirectory() as folder:
         file, task = Path(folder) / "verdict", work if may_fork else cloudpickle.dumps(work)
-        with contextlib.nullcontext() if may_fork else _without_main():
+        with contextlib.nullcontext() if may_fork else launcher.without_main():
             status = launcher.launch(ranks, _in_new_rank, task, file, start_method="fork" if may_fork else "spawn")
         if status == launcher.INTERRUPTED:
             raise KeyboardInterrupt

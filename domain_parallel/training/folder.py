@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import itertools
 import json
+import math
 import os
 import re
 import time
@@ -104,7 +105,7 @@ class RunFolder:
             suffixes = itertools.chain([".damaged"], (f".damaged-{n}" for n in itertools.count(2)))
             path.rename(next(name for name in map(path.with_suffix, suffixes) if not name.exists()))
         with open(self.path / METRICS, "ab") as file:
-            file.truncate(max((end for end, logged, _ in self._logged() if logged <= step), default=0))
+            file.truncate(max((end for end, line in self._logged() if line["step"] <= step), default=0))
         if config.run.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -113,11 +114,14 @@ class RunFolder:
             self._add_scalar = board.add_scalar
 
     @on_rank_0
-    def log(self, step: int, loss: float) -> None:
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
         with open(self.path / METRICS, "a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, "loss": loss}) + "\n")
+            file.write(
+                json.dumps({"step": step} | {k: v if math.isfinite(v) else None for k, v in metrics.items()}) + "\n"
+            )
         if self._add_scalar:
-            self._add_scalar("loss", loss, step)
+            for name, value in metrics.items():
+                self._add_scalar(name, value, step)
 
     @on_rank_0
     def plot(self, step: int, metrics: Mapping[str, object]) -> None:
@@ -126,17 +130,17 @@ class RunFolder:
             if self._add_scalar and isinstance(value, float):
                 self._add_scalar(name, value, step)
 
-    def _logged(self) -> Iterator[tuple[int, int, float]]:
-        """Yield where each whole line of the log ends, with its step and its loss."""
+    def _logged(self) -> Iterator[tuple[int, dict[str, float]]]:
+        """Yield where each whole line of the log ends, with what it holds."""
         with open(self.path / METRICS, "rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     if line.endswith(b"\n") and (metrics := json.loads(line)):
-                        yield file.tell(), int(metrics["step"]), float(metrics["loss"])
+                        yield file.tell(), metrics | {"step": int(metrics["step"]), "loss": float(metrics["loss"])}
 
-    def losses(self) -> dict[int, float]:
-        """Read the losses, by step. Only rank 0 calls this."""
-        return {step: loss for _, step, loss in self._logged()}
+    def logged(self) -> list[dict[str, float]]:
+        """Read the log. Only rank 0 calls this."""
+        return [line for _, line in self._logged()]
 
     @on_rank_0
     def write(self, name: str, content: Callable[[BinaryIO], object]) -> None:

@@ -22,8 +22,9 @@ from .config.schema import Config
 from .schedule import batches
 from .state import TrainState, accumulate
 from .tasks.base import AnyBatch, Task
+from .validation import Validation
 
-Log = Callable[[float], None]
+Log = Callable[[dict[str, float]], None]
 
 
 def micro_batches(indices: list[int], count: int) -> list[list[int]]:
@@ -31,9 +32,17 @@ def micro_batches(indices: list[int], count: int) -> list[list[int]]:
 
 
 def fit(
-    config: Config, mesh: DeviceMesh, state: TrainState, task: Task[AnyBatch], last: int, saver: Saver, log: Log
+    config: Config,
+    mesh: DeviceMesh,
+    state: TrainState,
+    task: Task[AnyBatch],
+    last: int,
+    saver: Saver,
+    log: Log,
+    validation: Validation | None = None,
+    tell_callbacks: Log = lambda metrics: None,
 ) -> None:
-    """Take the steps up to `last`, and save that one. `log` gets each loss, and may communicate only by `together`."""
+    """Take the steps up to `last`, and save that one. Unlike `tell_callbacks`, `log` may send only by `together`."""
     remaining = itertools.islice(
         batches(len(task), config.train.batch_size, config.seed, state.step), last - state.step
     )
@@ -56,12 +65,23 @@ def fit(
                 raise UserError(
                     f"the loss or its gradient is not finite at step {state.step + 1}. Try a lower optimizer.lr."
                 )
-            state.update()
+            metrics = {"loss": metrics["loss"], "lr": state.update(), "grad_norm": metrics["norm"]}
+            if validation and validation.is_due:
+                metrics["valid_loss"] = validation.run()
+                state.rates.after(metrics["valid_loss"])
             with failure.held():
-                log(metrics["loss"])
-            if stop or state.step == last or state.step % config.train.checkpoint_every == 0:
+                log(metrics)
+            tell_callbacks(metrics)
+            is_best = validation and validation.record["best_step"] == state.step
+            is_last = state.step == last or (validation and validation.is_exhausted)
+            if stop or is_best or is_last or state.step % config.train.checkpoint_every == 0:
+                with failure.held():
+                    tensors = state.state_dict()
                 failure.settle()  # no checkpoint may be ahead of the log
-                saver.save(state.step, state.state_dict(), state.learned())
+                saver.save(state.step, tensors, state.learned(), validation.record if validation else None)
+                del tensors
+            if is_last and not stop:
+                break
             if stop:
                 saver.wait()
                 note = f"stopped after step {state.step}, which is saved. To resume, give run.dir={config.run.dir}"

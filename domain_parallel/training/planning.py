@@ -23,7 +23,7 @@ from ..tools.explain import explain_stage, fake_copy, stand_in, take_first_step
 from ..tools.explanation import Explanation
 from ..tools.hardware import Hardware
 from ..tools.sharded_parameters import play_fsdp
-from .config.schema import AUTO, Config, domain_shape, on_points
+from .config.schema import AUTO, Config, OpenKeys, domain_shape, on_points
 from .loop import micro_batches, tell
 from .recompute import recompute_blocks
 from .schedule import Schedule
@@ -108,7 +108,7 @@ class Planner:
         def stage(mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
             task, model = open_task(config, mesh), fake_copy(self._model, mesh)
             play_fsdp(parallelize(model, mesh, split=own_splits(model, mesh)), mesh, config.train.shard_parameters)
-            state = TrainState(config, model, Schedule(config.optimizer.lr, 2), "cpu")
+            state = TrainState(config.replace(schedule=OpenKeys()), model, Schedule(config.optimizer.lr, 2), "cpu")
             take_first_step(state.optimizer)
 
             def tensor(shape: tuple[int, ...]) -> Tensor:

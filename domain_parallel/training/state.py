@@ -1,8 +1,9 @@
 """All that a step changes: the model, its optimizer, the average of its weights and the random state."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from .checkpoint.store import Checkpoint, State, is_plain
 from .config.schema import Config
+from .optimizers import Rates, build_optimizer, make_room, optimizer_state
 from .schedule import Schedule
 
 Batch = TypeVar("Batch")
@@ -27,13 +29,6 @@ def accumulate(passes: Passes[Batch], sizes: Sequence[int], batch_of: Callable[[
     return {"loss": sum(losses[1:], losses[0]), "norm": norm}
 
 
-def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
-    weights = [parameter for parameter in model.parameters() if parameter.dim() > 1]
-    biases = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
-    groups = [{"params": weights, "weight_decay": weight_decay}, {"params": biases, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=not any(map(torch.is_complex, model.parameters())))
-
-
 def weights_of(model: nn.Module) -> State:
     """Return the `state_dict`, without the notes that some classes add to it, such as their own arguments."""
     weights = model.state_dict()
@@ -49,14 +44,25 @@ def weights_of(model: nn.Module) -> State:
 
 
 class TrainState:
-    def __init__(self, config: Config, model: nn.Module, schedule: Schedule, device_type: str) -> None:
-        """`model` is parallelized already."""
-        self.model, self.schedule, self.device_type = model, schedule, device_type
-        self.optimizer = build_optimizer(model, config.optimizer.weight_decay)
-        self.step = 0
+    def __init__(
+        self,
+        config: Config,
+        model: nn.Module,
+        schedule: Schedule,
+        device_type: str,
+        parts: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`model` is parallelized already. `parts` are the user's objects with a `state_dict`. A `loss` may learn."""
+        self.model, self.schedule, self.device_type, self._parts = model, schedule, device_type, dict(parts or {})
+        self._parameters = dict(model.named_parameters())
+        if isinstance(loss := self._parts.get("loss"), nn.Module):
+            self._parameters |= {f"loss:{name}": parameter for name, parameter in loss.named_parameters()}
+        self.optimizer = build_optimizer(model, self._parameters, config.optimizer)
+        self.rates, self.step = Rates(config, self.optimizer, schedule), 0
+        if config.optimizer.own or config.schedule.own:
+            self._parts["rates"] = self.rates
         self._clip, self._decay = config.optimizer.clip or torch.inf, config.train.ema or 0.0
         self._is_bf16 = config.train.precision == "bf16"
-        self._parameters = dict(model.named_parameters())
         self._averages = {p: p.detach().clone() for p in model.parameters() if self._decay and p.requires_grad}
         self._names = dict(model.named_parameters(remove_duplicate=False))  # a tied parameter has several
 
@@ -75,15 +81,31 @@ class TrainState:
         return passes
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self) -> float:
+        """Take the optimizer's step, and return its learning rate."""
         self.step += 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.schedule.learning_rate(self.step)
+        rate = self.rates.before(self.step)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.rates.after()
         for parameter, average in self._averages.items():
             # The weights of the steps so far add up to one, so the random start has no share.
             average.lerp_(parameter, (1 - self._decay) / (1 - self._decay**self.step))
+        return rate
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Swap the parameters with their averages for a while. The caller has turned gradients off."""
+
+        def swap() -> None:
+            for parameter, average in self._averages.items():
+                kept = parameter.clone()
+                parameter.copy_(average)
+                average.copy_(kept)
+
+        swap()
+        yield
+        swap()
 
     @torch.no_grad()
     def adopt_averages(self) -> None:
@@ -98,22 +120,25 @@ class TrainState:
     def state_dict(self) -> State:
         state: State = {f"model.{name}": value for name, value in weights_of(self.model).items()}
         state |= {f"ema.{name}": self._averages[p] for name, p in self._names.items() if p in self._averages}
-        for name, parameter in self._parameters.items():
-            state |= {f"optimizer.{name}.{key}": v for key, v in self.optimizer.state.get(parameter, {}).items()}
+        state |= optimizer_state(self.optimizer, self._parameters)
+        state |= {name: dict(part.state_dict()) for name, part in self._parts.items()}
+        for name in (name for name, value in state.items() if not isinstance(value, Tensor) and not is_plain(value)):
+            raise UserError(
+                f"the state of {name} holds more than tensors, numbers, text, lists and dicts, so a checkpoint of it "
+                "could not be read without running code."
+            )
         return state | {f"random.{kind}": generator.get_rng_state() for kind, generator in self._generators().items()}
 
     def _generators(self) -> dict[str, ModuleType]:
         return {"cpu": torch} | ({} if self.device_type == "cpu" else {self.device_type: torch.get_device_module()})
 
     def restore(self, saved: Checkpoint) -> None:
-        for name, parameter in self._parameters.items():
-            if f"optimizer.{name}.step" in saved.entries:  # only those that have had a gradient
-                device = parameter.device if self.optimizer.defaults["fused"] else "cpu"
-                moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-                self.optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+        make_room(self.optimizer, self._parameters, saved)
         state = self.state_dict()
-        # The run may have moved to another kind of device.
-        if other := sorted(key for key in state.keys() ^ saved.entries.keys() if not key.startswith("random.")):
+        # The run may have moved to another kind of device, or have other callbacks.
+        if other := sorted(
+            key for key in state.keys() ^ saved.entries.keys() if not key.startswith(("random.", "callback."))
+        ):
             raise UserError(
                 f"the checkpoint {saved.path} does not fit the model: only one of them has {other[0]}. "
                 "Has the model's code changed?"
@@ -123,7 +148,31 @@ class TrainState:
         weights = weights_of(self.model)  # which also tells `load_state_dict` the modules' versions
         weights.update({name: state[f"model.{name}"] for name in weights})
         self.model.load_state_dict(weights)
+        for name, parameter in self._parameters.items():  # values that are no tensors have been replaced, not filled
+            for key in (own := self.optimizer.state.get(parameter, {})):
+                own[key] = state[f"optimizer.{name}.{key}"]
+        for name in self._parts.keys() & state.keys():
+            self._parts[name].load_state_dict(state[name])
         for kind, generator in self._generators().items():
             if f"random.{kind}" in state:
                 generator.set_rng_state(state[f"random.{kind}"])
         self.step = saved.step
+
+    def load_weights(self, saved: Checkpoint) -> None:
+        """Take only the weights of a checkpoint, averaged if it has them so."""
+        weights = weights_of(self.model)
+        stored = {key.removeprefix("model."): entry for key, entry in saved.entries.items() if key.startswith("model.")}
+        for name in {**weights, **stored}:
+            if (
+                name not in weights
+                or name not in stored
+                or getattr(stored[name], "size", None) != getattr(weights[name], "shape", None)
+            ):
+                keys = " ".join(f"model.{key}={value}" for key, value in saved.record["config"]["model"].items())
+                raise UserError(
+                    f"the weights in {saved.path} do not fit this model, as {name} shows. They are of: {keys}"
+                )
+        sources = {name: f"{'ema' if f'ema.{name}' in saved.entries else 'model'}.{name}" for name in weights}
+        saved.read_into(state := {sources[name]: value for name, value in weights.items()})
+        weights.update({name: state[key] for name, key in sources.items()})
+        self.model.load_state_dict(weights)

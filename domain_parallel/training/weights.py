@@ -14,9 +14,9 @@ from ..api import meta_init
 from ..api.meta_recording import placeholder_of
 from ..comm.mesh import mesh_info
 from ..errors import LayoutError, UserError
+from ..instantiation import imported
 from ..runtime import job
 from .config.schema import Config
-from .model import arguments_of
 
 
 def own_splits(model: nn.Module, mesh: DeviceMesh) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def build_on_meta(config: Config, build: Callable[[], nn.Module]) -> nn.Module:
     if not (target := config.model.as_dict().get("_target_")):
         with torch.device("meta"):
             return build()
-    arguments_of(target)  # what its modules compute when they are imported needs values
+    imported("model", target)  # what its modules compute when they are imported needs values
     known, model, reason = _recorded(), None, None
     try:
         with torch.device("meta"), warnings.catch_warnings():

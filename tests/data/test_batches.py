@@ -173,7 +173,7 @@ def _peak_in_shares(path, history):
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
-@pytest.mark.parametrize(("name", "history"), [("a.nc", 2), ("a.zarr", 0), ("a.h5", 2)])
+@pytest.mark.parametrize(("name", "history"), [("a.nc", 2), ("a.zarr", 0), ("a.h5", 1)])
 def test_a_ranks_memory_follows_its_share_of_a_sample(traced_ranks, tmp_path, name, history):
     u = np.ones((3, 4, 256, 256), "f4")
     data = xarray.Dataset({"u": (("time", "level", "lat", "lon"), u)})
@@ -184,5 +184,5 @@ def test_a_ranks_memory_follows_its_share_of_a_sample(traced_ranks, tmp_path, na
     else:
         with h5py.File(tmp_path / name, "w") as file:
             file["u"] = u
-    # The slab in float64 is 2 shares, the model's copy 1, and the mask up to a half.
-    assert max(traced_ranks.run(_peak_in_shares, tmp_path / name, history)) < 5
+    # The model's copy is one share, and the weights up to a half.
+    assert max(traced_ranks.run(_peak_in_shares, tmp_path / name, history)) < 2

@@ -17,6 +17,7 @@ from domain_parallel.errors import UserError
 from domain_parallel.runtime import job
 from domain_parallel.training import loop, trainer
 from domain_parallel.training.checkpoint.store import Checkpoint
+from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.recompute import recompute_blocks
 from domain_parallel.training.schedule import Schedule
 from domain_parallel.training.state import TrainState
@@ -184,9 +185,7 @@ def _messages(folder, steps):
 
 def _collectives_after_the_passes(sharded):
     """Torch's and ours, from the clipping to the update of the average."""
-    config = SimpleNamespace(
-        optimizer=SimpleNamespace(weight_decay=0, clip=1), train=SimpleNamespace(ema=0.5, precision="fp32")
-    )
+    config = load_config(["optimizer.weight_decay=0", "train.ema=0.5"])
     mesh, model = mesh_of((3, 3)), FNO(1, 1, 2, modes=2, width=4, depth=2)
     parallelize(
         model, mesh, split=model.parameter_splits if "split" in sharded else None, shard_parameters="all" in sharded

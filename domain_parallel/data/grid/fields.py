@@ -3,21 +3,20 @@
 Axes are spelled with a letter each: n for samples, t for time, c for channels, and x, y or z for an axis of the grid.
 """
 
+import itertools
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ..io.arrays import AxisValues, LazyArray, Region, reading
+from ..io.dates import calendar, in_units_of
+from ..io.readers.conventions import is_level
+from ..io.transforms import taken
 
 WORDS = {"n": "sample", "t": "time", "c": "channel", "x": "grid"}
-SAME_CALENDAR = {
-    **dict.fromkeys(["gregorian", "proleptic_gregorian"], "standard"),
-    "365_day": "noleap",
-    "366_day": "all_leap",
-}
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,9 @@ class Field:
     axes: str  # with x for every grid axis
     path: Path
     stacked: bool = False  # whether the first axis comes from joining files, which lack it
+    runs_on: bool = False  # whether it has the frames of the series that it is given with, and perhaps later ones
+    computed: bool = False
+    is_scalar: bool = False  # whether it has no grid in the file, and is only repeated at each point
 
     def size(self, letter: str) -> int:
         return math.prod(self.array.shape[axis] for axis in self.where(letter))
@@ -56,18 +58,64 @@ class Field:
         found = self.array.coordinate(self.axes.index("t")) if "t" in self.axes else None
         return found if found and found.is_numeric else None
 
-    def read(self, sample: int, times: range, region: Region) -> np.ndarray:
-        """Read a block (time, channel, *region) in the stored type. It is constant along an axis that it lacks."""
-        parts = iter(region)
-        fixed = {"n": slice(sample, sample + 1), "t": slice(times.start, times.stop), "c": slice(None)}
+    @property
+    def labels(self) -> list[str]:
+        """A name for each channel, such as t2m, z500 or velocity_0."""
+
+        def along(axis: int) -> list[str]:
+            own, size = self.array.coordinate(axis), self.array.shape[axis]
+            if own is None:
+                return [f"_{i}" for i in range(size)] if size > 1 else [""]
+            if not own.is_numeric:
+                return [f"_{v.decode(errors='replace') if isinstance(v, bytes) else v}" for v in own.values.tolist()]
+            joint = "" if is_level(self.dims[axis], own) and not self.name[-1:].isdigit() else "_"
+            return [f"{joint}{value:g}" for value in levels_of(own)]
+
+        return [self.name + "".join(parts) for parts in itertools.product(*map(along, self.where("c")))]
+
+    def taken(self, axis: int, indices: np.ndarray) -> "Field":
+        """Keep these elements along an axis, of the other coordinates too."""
+        array, dim, frames = taken(self.array, axis, indices), self.dims[axis], self.array.frames
+        stored = (self.array.shape[axis] - 1 - indices)[::-1] if dim == array.flipped else indices
+        companions = {
+            name: taken(own, own.dims.index(dim), stored) if own.dims and dim in own.dims else own
+            for name, own in array.companions.items()
+        }
+        if frames and self.axes[axis] in "nt":
+            frames = tuple(
+                (np.take(frames, indices) if self.axes[axis] == "n" else indices.searchsorted(frames)).tolist()
+            )
+        return replace(self, array=replace(array, companions=companions, frames=frames))
+
+    def read(self, sample: int, times: range, region: Region, rows: slice = slice(None)) -> np.ndarray:
+        """Read a block (time, channel, *region) in the stored type. It is constant along an axis that it lacks.
+
+        `rows` are of the first axis of channels.
+        """
+        parts, channels = iter(region), iter([rows])
+        fixed = {"n": slice(sample, sample + 1), "t": slice(times.start, times.stop)}
+        index = [next(parts) if axis == "x" else fixed.get(axis) or next(channels, slice(None)) for axis in self.axes]
         with reading(self.path):
-            block = self.array.read(tuple(next(parts) if axis == "x" else fixed[axis] for axis in self.axes))
+            block = self.array.read(tuple(index))
         order = sorted(range(len(self.axes)), key=lambda i: "ntcx".index(self.axes[i]))
-        shape = (self.size("c"), *(part.stop - part.start for part in region))
+        shape = (math.prod(block.shape[i] for i in self.where("c")), *(part.stop - part.start for part in region))
         return np.broadcast_to(block.transpose(order).reshape(-1, *shape), (len(times), *shape))
 
     def __str__(self) -> str:
+        if self.computed:
+            return f"{self.name} (computed)"
         return f"{self.name} ({', '.join(f'{WORDS[axis]} {n}' for axis, n in zip(self.axes, self.array.shape))})"
+
+
+def levels_of(coordinate: AxisValues) -> np.ndarray:
+    """Return the labels of an axis, with pressures in hPa."""
+    return coordinate.values / 100 if coordinate.is_numeric and coordinate.units == "Pa" else coordinate.values
+
+
+def scalar_coordinates(array: LazyArray) -> dict[str, AxisValues]:
+    """Read the coordinates without an axis, such as the level of a file that holds one."""
+    scalars = {name: own for name, own in array.companions.items() if not own.shape}
+    return {name: AxisValues(np.reshape(own.read(()), 1), own.attrs) for name, own in scalars.items()}
 
 
 def difference(one: Field, other: Field, letters: str) -> str | None:
@@ -101,20 +149,8 @@ def agree(one: AxisValues | None, other: AxisValues | None) -> bool:
         return False
     if not (one.is_numeric and other.is_numeric):
         return one.values.tolist() == other.values.tolist()
-    step = np.abs(np.diff(one.values.astype(float))).min() if len(one.values) > 1 else 0.01
-    return np.allclose(one.values, in_units_of(one, other), rtol=0, atol=step / 100, equal_nan=True)
-
-
-def calendar(coordinate: AxisValues) -> str:
-    name = str(coordinate.attrs.get("calendar", "standard")).lower()
-    return SAME_CALENDAR.get(name, name)
-
-
-def in_units_of(model: AxisValues, coordinate: AxisValues) -> np.ndarray:
-    """Convert dates to the units of `model`. Files of one series often count their times from different dates."""
-    if model.units == coordinate.units or not (model.is_dated and coordinate.is_dated):
-        return coordinate.values
-    import cftime
-
-    name = str(model.attrs.get("calendar", "standard")).lower()
-    return np.asarray(cftime.date2num(cftime.num2date(coordinate.values, coordinate.units, name), model.units, name))
+    ours, theirs = levels_of(one), in_units_of(one, other) if one.is_dated else levels_of(other)
+    if not (one.units and other.units):
+        ours, theirs = one.values, other.values
+    step = np.abs(np.diff(ours.astype(float))).min() if len(ours) > 1 else 0.01
+    return np.allclose(ours, theirs, rtol=0, atol=step / 100, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Joins the files of a glob along their samples or their time."""
+"""Joins the files of a glob along their levels, and their samples or their time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,13 +8,89 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import UserError
-from ..io.arrays import LazyArray, reading
-from ..io.transforms import broadcast, concatenated, with_axis
-from .fields import WORDS, Field, agree, calendar, difference, in_units_of, units_differ
+from ..io.arrays import AxisValues, LazyArray, reading
+from ..io.dates import as_dates, calendar, in_units_of
+from ..io.readers.conventions import is_level, kind_of
+from ..io.transforms import broadcast, concatenated, padded, with_axis
+from .fields import WORDS, Field, agree, difference, levels_of, scalar_coordinates, units_differ
 
 Files = Mapping[Path, Mapping[str, LazyArray]]
 
 LETTER_OF_JOIN = {"samples": "n", "time": "t"}
+
+
+def join_levels(files: Files, dates: bool) -> Files:
+    """Join the files that hold a variable on different levels. The first file of each such set gets all of them.
+
+    A level may be a coordinate without an axis. With `dates`, so may the time of a file that holds one frame.
+    """
+    joined = {path: dict(arrays) for path, arrays in files.items()}
+    for name in dict.fromkeys(name for arrays in files.values() for name in arrays):
+        pieces = {path: arrays[name] for path, arrays in files.items() if name in arrays}
+        if len(pieces) > 1 and all(array.axes and array.dims for array in pieces.values()):
+            pieces = _with_scalar_axis(pieces, "c")
+            pieces = _with_scalar_axis(pieces, "t") if dates else pieces
+            for path in pieces:
+                del joined[path][name]
+            for path, array in _by_level(name, pieces).items():
+                joined[path][name] = array
+    return joined
+
+
+def _with_scalar_axis(pieces: dict[Path, LazyArray], letter: str) -> dict[Path, LazyArray]:
+    """Give an axis to a scalar level (c) or time (t) in which the files differ."""
+    first = next(iter(pieces.values()))
+    if letter == "t" and set(first.axes or "") & set("nt"):
+        return pieces
+    scalars = {path: scalar_coordinates(array) for path, array in pieces.items()}
+    for dim, own in sorted(
+        next(iter(scalars.values())).items(), key=lambda item: ("valid" not in item[0], item[0] != "time")
+    ):
+        found = [of_file[dim] for of_file in scalars.values() if dim in of_file]
+        is_wanted = kind_of(dim, own) == "t" if letter == "t" else is_level(dim, own)
+        if is_wanted and len(found) == len(pieces) and not all(agree(own, other) for other in found):
+
+            def promoted(array: LazyArray, value: AxisValues, dim: str = dim) -> LazyArray:
+                array = with_axis(array, 0 if letter == "t" else (array.axes or "").find("x"), letter, dim)
+                coordinates = {**array.coordinates, dim: as_dates(value) if letter == "t" else value}
+                others = {name: other for name, other in array.companions.items() if name != dim}
+                return replace(array, coordinates=coordinates, companions=others)
+
+            return {path: promoted(array, value) for (path, array), value in zip(pieces.items(), found)}
+    return pieces
+
+
+def _by_level(name: str, pieces: dict[Path, LazyArray]) -> dict[Path, LazyArray]:
+    first = next(iter(pieces.values()))
+    dims, letters = first.dims or (), first.axes or ""
+    axis = next((i for i, dim in enumerate(dims) if letters[i] == "c" and is_level(dim, first.coordinate(i))), None)
+    if axis is None or any(own.dims != dims or not own.coordinate(axis) for own in pieces.values()):
+        return pieces
+    sets: dict[tuple[object, ...], list[Field]] = {}
+    for path, array in pieces.items():
+        levels = tuple(levels_of(array.coordinates[dims[axis]]).tolist())
+        sets.setdefault(levels, []).append(Field(name, array, letters, path))
+    if len(sets) < 2 or len({level for levels in sets for level in levels}) < sum(map(len, sets)):
+        return pieces
+
+    def start(piece: Field) -> float:
+        time = first.coordinate(letters.index("t")) if piece.time else None
+        return float(in_units_of(time, piece.time)[0]) if time and piece.time else 0
+
+    def stacked_levels(own: Sequence[Field]) -> LazyArray:
+        labels = [piece.array.coordinates[dims[axis]] for piece in own]
+        for piece, label in zip(own, labels):
+            problem = "the units" if units_differ(own[0], piece) or label.units != labels[0].units else None
+            if problem := problem or difference(own[0], piece, "ntx"):
+                raise UserError(f"{own[0].path} and {piece.path} hold other levels of {name}, but differ in {problem}.")
+        coordinate = replace(labels[0], values=np.concatenate([label.values for label in labels]))
+        whole = concatenated([piece.array for piece in own], axis)
+        return replace(whole, coordinates={**whole.coordinates, dims[axis]: coordinate})
+
+    if len({len(own) for own in sets.values()}) > 1:
+        raise UserError(f"{name} has more files for some levels than for others. Narrow the glob, or add the rest.")
+    columns = [sorted(sets[levels], key=start) for levels in sorted(sets)]
+    return {own[0].path: stacked_levels(own) for own in zip(*columns)}
 
 
 def join_files(fields: Sequence[Field], files: Files, stated: str | None) -> list[Field]:
@@ -62,7 +138,11 @@ def evident_axis(pieces: Sequence[Field]) -> str:
         return first.array.continues
     if len(times) == len(pieces) and ("n" not in first.axes or times[0].is_dated):
         with reading(first.path):
-            return "n" if all(agree(times[0], time) for time in times) else "t"
+            # Trajectories of unequal lengths begin alike.
+            shortest = min(len(time.values) for time in times)
+            starts = [replace(time, values=time.values[:shortest]) for time in times]
+            lengths_may_differ = not times[0].is_dated or all(len(time.values) == shortest for time in times)
+            return "n" if lengths_may_differ and all(agree(starts[0], time) for time in starts) else "t"
     if "n" in first.axes:
         return "n"
     raise UserError(
@@ -79,10 +159,7 @@ def stacked(piece: Field, letter: str, count: int) -> Field:
 def chain(pieces: Sequence[Field], letter: str) -> Field:
     first, axis = pieces[0], pieces[0].axes.index(letter)
     for piece in pieces[1:]:
-        # Simulations may each have times of their own, so long as they have equally many.
-        problem = difference(first, piece, "cx" if letter == "n" else "ncx")
-        if letter == "n" and first.size("t") != piece.size("t"):
-            problem = "the number of frames"
+        problem = difference(first, piece, "cx" if letter == "n" else "ncx")  # simulations have times of their own
         if letter == "t" and first.time and piece.time and calendar(first.time) != calendar(piece.time):
             problem = "the calendar"
         if units_differ(first, piece):
@@ -94,6 +171,17 @@ def chain(pieces: Sequence[Field], letter: str) -> Field:
             )
 
     coordinates = {dim: values for dim, values in first.array.coordinates.items() if dim != first.dims[axis]}
+    frames = None
+    if letter == "n" and "t" in first.axes:
+        longest, at = max(pieces, key=lambda piece: piece.size("t")), first.axes.index("t")
+        lengths = [n for piece in pieces for n in piece.array.frames or [piece.size("t")] * piece.size("n")]
+        frames = tuple(lengths) if len(set(lengths)) > 1 else None
+        if time := longest.array.coordinate(at):
+            beginnings = (replace(time, values=time.values[: piece.size("t")]) for piece in pieces)
+            with reading(first.path):
+                is_shared = all(agree(own, piece.array.coordinate(at)) for own, piece in zip(beginnings, pieces))
+            coordinates[first.dims[at]] = replace(time, is_shared=is_shared)
+        pieces = [replace(piece, array=padded(piece.array, at, longest.size("t"))) for piece in pieces]
     along = [coordinate for piece in pieces if (coordinate := piece.array.coordinate(axis))]
     if len(along) == len(pieces):
         with reading(first.path):
@@ -109,4 +197,5 @@ def chain(pieces: Sequence[Field], letter: str) -> Field:
         pieces = [piece for _, piece in parts]
         coordinates[first.dims[axis]] = replace(along[0], values=np.concatenate([values for values, _ in parts]))
     whole = concatenated([piece.array for piece in pieces], axis)
-    return replace(first, array=replace(first.array, shape=whole.shape, read=whole.read, coordinates=coordinates))
+    array = replace(first.array, shape=whole.shape, read=whole.read, coordinates=coordinates, frames=frames)
+    return replace(first, array=array)

@@ -1,16 +1,20 @@
 """What a file of predictions holds: a variable for each target, laid out as the input file has it."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..io.arrays import Arrays, AxisValues, Region
-from ..io.transforms import mirror
+from ..io.dates import continued, interval
+from ..io.transforms import runs
 from ..io.writers import CHUNK_VALUES, unused
 from .examples import Examples
 from .fields import Field, agree
+
+VALID_TIME = "valid_time"
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Axis:
     size: int
     coordinate: AxisValues | None = None
     number: int = 0  # among the grid's axes, as a model sees them
-    flipped: bool = False
+    places: np.ndarray | None = None  # of its elements in the file, if the model sees them in another order
 
 
 @dataclass(frozen=True)
@@ -56,17 +60,27 @@ class Variable:
             and array.attrs.get("standard_name", name) != "forecast_period"
         }
 
-    def as_stored(self, values: np.ndarray, place: Mapping[str, int], region: Region) -> tuple[Region, np.ndarray]:
-        """Return where one example's `values` (channel, *region) lie in the file, and those in the file's order."""
-        parts = []
+    def as_stored(
+        self, values: np.ndarray, place: Mapping[str, int], region: Region
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        """Yield where parts of one example's `values` (channel, *region) lie in the file, and those in its order."""
+        spans = []
         for axis in self.axes:
-            if axis.letter == "x":
-                parts.append(mirror(region[axis.number], axis.size) if axis.flipped else region[axis.number])
-            else:
-                start = place.get(axis.letter, 0)
-                parts.append(slice(start, axis.size if axis.letter == "c" else start + 1))
-        block = values.reshape([parts[i].stop - parts[i].start for i in self.order]).transpose(np.argsort(self.order))
-        return tuple(parts), np.flip(block, tuple(i for i, axis in enumerate(self.axes) if axis.flipped))
+            start = place.get(axis.letter, 0)
+            spans.append(
+                region[axis.number]
+                if axis.letter == "x"
+                else slice(start, axis.size if axis.letter == "c" else start + 1)
+            )
+        block = values.reshape([spans[i].stop - spans[i].start for i in self.order]).transpose(np.argsort(self.order))
+        choices = [[(span, slice(None))] for span in spans]
+        for i, axis in enumerate(self.axes):
+            if axis.places is not None:
+                block, stored = block.take(axis.places[spans[i]].argsort(), i), np.sort(axis.places[spans[i]])
+                choices[i] = [(run, slice(*stored.searchsorted([run.start, run.stop]))) for run in runs(stored)]
+        for choice in itertools.product(*choices):
+            in_file, in_block = zip(*choice)
+            yield in_file, block[in_block]
 
 
 def variables_of(examples: Examples, members: int | None, lead_time: bool) -> list[Variable]:
@@ -99,37 +113,45 @@ def variables_of(examples: Examples, members: int | None, lead_time: bool) -> li
 def axes_of(field: Field, examples: Examples, lead_time: bool) -> list[Axis]:
     axes = []
     for i, (letter, dim, size) in enumerate(zip(field.axes, field.dims, field.array.shape)):
-        coordinate, flipped = field.array.coordinate(i), dim == field.array.flipped
+        coordinate, order = field.array.coordinate(i), None
         if letter in "nt":
             # Beside lead times, the time is that of the last frame that the forecast was given.
             places = np.array(examples.samples) if letter == "n" else np.array(examples.starts) - lead_time
             coordinate, size = at(coordinate, places), len(places)
-        elif coordinate and flipped:
+        if letter == "t" and lead_time and coordinate:
+            dim = "time" if dim == VALID_TIME else dim
+            if coordinate.attrs.get("standard_name") == "time":
+                coordinate = replace(coordinate, attrs={**coordinate.attrs, "standard_name": "forecast_reference_time"})
+        if dim in field.array.reordered:
+            order, coordinate = field.array.reordered[dim]
+        if coordinate and dim == field.array.flipped:
+            order = size - 1 - (np.arange(size) if order is None else order)
             coordinate = replace(coordinate, values=coordinate.values[::-1])
-        axes.append(Axis(dim, letter, size, coordinate, field.axes[:i].count(letter), flipped))
+        axes.append(Axis(dim, letter, size, coordinate, field.axes[:i].count(letter), order))
     if field.array.swapped:
         first, second = map(field.dims.index, field.array.swapped)
         axes[first], axes[second] = axes[second], axes[first]
     return axes
 
 
-def interval(time: AxisValues | None) -> float | None:
-    """Return the usual step between frames."""
-    if time is None or not time.is_numeric or len(time.values) < 2:
-        return None
-    return np.sort(np.diff(time.values))[(len(time.values) - 2) // 2].item()
-
-
 def at(coordinate: AxisValues | None, places: np.ndarray) -> AxisValues:
     """Return the values at these places, which may lie past the last; or else the places themselves."""
     if coordinate is None:
         return AxisValues(places)
-    beyond = np.maximum(places - len(coordinate.values) + 1, 0)
-    if not beyond.any():
-        return replace(coordinate, values=coordinate.values[places])
-    if (step := interval(coordinate)) is None:
-        return AxisValues(places, {"long_name": "frame number"})
-    return replace(coordinate, values=coordinate.values[places - beyond] + beyond * step)
+    values = continued(coordinate, places)
+    return AxisValues(places, {"long_name": "frame number"}) if values is None else replace(coordinate, values=values)
+
+
+def valid_times(examples: Examples) -> AxisValues | None:
+    """Return the time that each step of each forecast is for, as (lead time, start)."""
+    if (time := examples.targets[0].time) is None:
+        return None
+    steps, starts = np.arange(examples.steps), np.array(examples.starts)
+    if not examples.labelled and len(time.values) > 1 and np.ptp(np.diff(time.values)) > (interval(time) or 0) / 2:
+        # Across a gap in the file, a forecast goes on by its own step.
+        return replace(time, values=time.values[starts - 1] + (steps[:, None] + 1) * (interval(time) or 0))
+    values = continued(time, steps[:, None] + starts)
+    return None if values is None else replace(time, values=values)
 
 
 def lead_times(examples: Examples) -> AxisValues:

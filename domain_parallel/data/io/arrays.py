@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class AxisValues:
 
     values: np.ndarray
     attrs: Attributes = field(default_factory=dict)
+    step: float | None = None  # between frames, where a single one cannot tell
+    is_shared: bool = True  # if not, these times are the first sample's, and others have their own
 
     @property
     def units(self) -> str:
@@ -42,6 +44,13 @@ class AxisValues:
     @property
     def is_numeric(self) -> bool:
         return self.values.dtype.kind in REAL
+
+
+class Reordering(NamedTuple):
+    """How an axis was put into the order of the training data."""
+
+    places: np.ndarray  # where each element was
+    labels: AxisValues  # as they were
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +67,14 @@ class LazyArray:
     latitude: str | None = None  # the name of that axis
     continues: str | None = None  # the axis letter along which the next file goes on, where the layout settles it
     inflated_bytes: int = 0  # its size, if reading a block means inflating all that lies ahead of it
+    chunks: tuple[int, ...] | None = None  # the shape of the blocks that are only decoded whole
+    frames: tuple[int, ...] | None = None  # of each sample, if they differ. Missing values fill up the shorter ones.
+    is_auxiliary: bool = False  # whether it is used only if it is named
+    remark: str = ""  # on a choice that the reader had to make, for a warning
     # How the file differs from what `read` returns, so that predictions can be stored the file's way.
     swapped: tuple[str, ...] = ()
     flipped: str | None = None
+    reordered: Mapping[str, Reordering] = field(default_factory=dict)  # by the name of the axis, after it was flipped
 
     @property
     def units(self) -> str:

@@ -47,6 +47,12 @@ class Output:
     def begin(self) -> None:
         """On rank 0, write what does not come from the ranks."""
 
+    def write_alone(self, write: Callable[[Path], object]) -> None:
+        """Let rank 0 write the one file, at the path that `write` is given."""
+        with job.together(), self._writing():
+            if job.rank() == 0:
+                write(self.folder / self.path.name)
+
     def gather(self, values: np.ndarray, note: T, write: Callable[[np.ndarray, T], None]) -> None:
         """On rank 0, call `write` with each rank's values and note. It holds one array at a time, and skips empty ones.
 

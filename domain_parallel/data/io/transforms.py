@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from .arrays import LazyArray, Limit, Region
+from .arrays import LazyArray, Limit, Region, missing
 
 
 def put(items: Sequence, axis: int, *new: object) -> tuple:
@@ -35,6 +35,7 @@ def transposed(array: LazyArray, order: Sequence[int]) -> LazyArray:
         read=lambda region: array.read(tuple(region[i] for i in back)).transpose(order),
         dims=array.dims and tuple(array.dims[i] for i in order),
         axes=array.axes and "".join(array.axes[i] for i in order),
+        chunks=array.chunks and tuple(array.chunks[i] for i in order),
     )
 
 
@@ -61,7 +62,47 @@ def with_axis(array: LazyArray, axis: int, letter: str, dim: str) -> LazyArray:
         read=lambda region: np.expand_dims(array.read(put(region, axis)), axis),
         dims=array.dims and (*array.dims[:axis], dim, *array.dims[axis:]),
         axes=array.axes and array.axes[:axis] + letter + array.axes[axis:],
+        chunks=array.chunks and (*array.chunks[:axis], 1, *array.chunks[axis:]),
     )
+
+
+def without_axis(array: LazyArray, axis: int, index: int = 0) -> LazyArray:
+    """Take one element along an axis."""
+    return replace(
+        array,
+        shape=put(array.shape, axis),
+        read=lambda region: array.read((*region[:axis], slice(index, index + 1), *region[axis:])).squeeze(axis),
+        dims=array.dims and put(array.dims, axis),
+        axes=array.axes and "".join(put(array.axes, axis)),
+        chunks=array.chunks and put(array.chunks, axis),
+        coordinates={dim: own for dim, own in array.coordinates.items() if dim in put(array.dims or (), axis)},
+    )
+
+
+def runs(indices: np.ndarray) -> list[slice]:
+    """Split ascending indices where they skip one."""
+    return [slice(run[0], run[-1] + 1) for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)]
+
+
+def taken(array: LazyArray, axis: int, indices: np.ndarray) -> LazyArray:
+    """Take these elements along an axis, with their labels."""
+
+    def read(region: Region) -> np.ndarray:
+        distinct, back = np.unique(indices[region[axis]], return_inverse=True)
+        blocks = [array.read(put(region, axis, run)) for run in runs(distinct)]
+        block = blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)
+        return block if np.array_equal(back, np.arange(len(back))) else block.take(back, axis)
+
+    coordinates = dict(array.coordinates)
+    if array.dims and (old := array.coordinate(axis)):
+        coordinates[array.dims[axis]] = replace(old, values=old.values[indices])
+    return replace(array, shape=put(array.shape, axis, len(indices)), read=read, coordinates=coordinates)
+
+
+def padded(array: LazyArray, axis: int, size: int) -> LazyArray:
+    """Fill an axis up with missing values."""
+    rest = missing(put(array.shape, axis, size - array.shape[axis]))
+    return concatenated([array, rest], axis) if size > array.shape[axis] else array
 
 
 def broadcast(array: LazyArray, shape: tuple[int, ...]) -> LazyArray:
@@ -132,4 +173,4 @@ def repeated(array: LazyArray, sizes: Mapping[int, int], factor: int) -> LazyArr
             coordinates[array.dims[axis]] = replace(old, values=values[left] + (points - centres[left]) * slopes[left])
     scalars = {name: companion for name, companion in array.companions.items() if not companion.shape}
     shape = tuple(sizes.get(axis, n) for axis, n in enumerate(array.shape))
-    return replace(array, shape=shape, read=read, coordinates=coordinates, companions=scalars)
+    return replace(array, shape=shape, read=read, coordinates=coordinates, companions=scalars, reordered={})

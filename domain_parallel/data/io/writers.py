@@ -36,7 +36,7 @@ Create = Callable[[NewArray], Put]
 
 
 @contextmanager
-def new_netcdf(path: Path) -> Iterator[Create]:
+def new_netcdf(path: Path, attrs: Attributes | None = None) -> Iterator[Create]:
     import netCDF4
 
     def create(new: NewArray) -> Put:
@@ -50,14 +50,15 @@ def new_netcdf(path: Path) -> Iterator[Create]:
         return variable.__setitem__
 
     with netCDF4.Dataset(path.absolute(), "w", clobber=False) as file:
+        file.setncatts(attrs or {})
         yield create
 
 
 @contextmanager
-def new_zarr(path: Path) -> Iterator[Create]:
+def new_zarr(path: Path, attrs: Attributes | None = None) -> Iterator[Create]:
     """Write format 2, which old and new readers open."""
     zarr = library("zarr", "zarr", Path("an output named .zarr"))
-    group = zarr.open_group(path.absolute(), mode="w-", zarr_format=2)
+    group = zarr.open_group(path.absolute(), mode="w-", zarr_format=2, attributes=dict(attrs or {}))
     yield (
         lambda new: (
             group.create_array(
@@ -127,7 +128,7 @@ def new_mesh(path: Path, like: Path | None = None, on_cells: bool = False) -> It
     getattr(meshio, kind).write(str(path), mesh)
 
 
-WRITERS: dict[str, Callable[[Path], AbstractContextManager[Create]]] = {
+WRITERS: dict[str, Callable[..., AbstractContextManager[Create]]] = {
     ".npz": new_npz,
     **dict.fromkeys([".pt", ".pth"], new_pt),
     **dict.fromkeys([".h5", ".hdf5"], new_hdf5),
@@ -135,7 +136,7 @@ WRITERS: dict[str, Callable[[Path], AbstractContextManager[Create]]] = {
     **dict.fromkeys([".nc", ".nc4"], new_netcdf),
     ".zarr": new_zarr,
 }
-LABELLED = (".nc", ".nc4", ".zarr")  # the formats with named axes
+LABELLED = (".nc", ".nc4", ".zarr")  # the formats with named axes, which also take attributes of the whole file
 
 
 def write_vector(create: Create, name: str, dim: str, values: np.ndarray, attrs: Attributes) -> None:

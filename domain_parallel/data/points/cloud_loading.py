@@ -8,8 +8,10 @@ from ...errors import UserError
 from ..io.arrays import Limit
 from ..io.readers import open_arrays, point_files
 from ..io.readers.meshes import MESHES
-from ..loading import DataKeys, TaskKeys, load_examples, load_unlabelled
+from ..keys import DataKeys, TaskKeys, completed
+from ..loading import load_labelled, load_splits, load_unlabelled
 from ..outline import Outline, outline_of
+from ..splits import Splits, split
 from .cloud_source import POSITIONS, PointSource, groups_in
 from .cylinder import cylinder_arrays
 from .samples import Cloud, Clouds, Schema
@@ -65,45 +67,47 @@ def open_clouds(name: str | None, data: DataKeys, schema: Schema | None = None, 
 
 def load_clouds(data: DataKeys, task: TaskKeys, split: bool = True) -> tuple[Clouds, Clouds]:
     """Open the training and the test samples. Without `split`, a single sample is no error."""
+    train, _, test = load_cloud_splits(completed(data), task, needs_test=split)
+    return train, test
+
+
+def load_cloud_splits(
+    data: DataKeys, task: TaskKeys, validates: bool = False, needs_test: bool = True
+) -> Splits[Clouds]:
     positions = stated_positions(data)
-    if positions == [GRID]:
-        return _of_grid(data, task)
+    if positions == [GRID] or data.dataset:
+        return _of_grid(data, task, validates)
     if positions or not data.path or holds_points(data):
-        return _of_files(data, split)
+        return _of_files(data, validates, needs_test)
     try:
-        train, test = _of_grid(data, task)
-        if train.samples[0].points >= FEWEST_GRID_POINTS:
-            return train, test
+        if (splits := _of_grid(data, task, validates)).train.samples[0].points >= FEWEST_GRID_POINTS:
+            return splits
     except UserError as as_grid:
         try:
-            return _of_files(data, split)
+            return _of_files(data, validates, needs_test)
         except UserError as error:
             if (reason := str(as_grid).splitlines()[0]) == str(error):
                 raise
             raise UserError(f"{error}\nNor can it be read as a grid: {reason}") from error
-    return _of_files(data, split)
+    return _of_files(data, validates, needs_test)
 
 
-def _of_files(data: DataKeys, split: bool) -> tuple[Clouds, Clouds]:
-    for_grids = {
-        "axes": data.axes is not None,
-        "join": data.join,
-        "coarsen": data.coarsen > 1,
-        "periodic": data.periodic,
-        "latitude_weights": data.latitude_weights,
-    }
-    for key, is_set in for_grids.items():
-        if is_set:
-            raise UserError(f"data.{key} is for fields on a grid. Leave it out, or set data.positions={GRID}.")
-    train = open_clouds(data.path, data)
-    if data.test_path:
-        return train, open_clouds(data.test_path, data, train.schema)
-    return train.split() if split or len(train) > 1 else (train, replace(train, samples=[]))
+def _of_files(data: DataKeys, validates: bool, needs_test: bool) -> Splits[Clouds]:
+    for_grids = ("axes", "join", "periodic", "latitude_weights", "select", "time_step", "forcings", "diagnostics")
+    for key in [key for key in for_grids if getattr(data, key)] + ["coarsen"] * (data.coarsen > 1):
+        raise UserError(f"data.{key} is for fields on a grid. Leave it out, or set data.positions={GRID}.")
+    whole, paths = open_clouds(data.path, data), {"valid": data.valid_path, "test": data.test_path}
+    if len(whole) == 1 and not (needs_test or data.test_path):
+        return Splits(whole, None, replace(whole, samples=[]))
+    wanted = [name for name, path in paths.items() if not path and (name == "test" or validates)]
+    parts = split(whole, data.split, wanted, data.shuffle_split)
+    parts |= {name: open_clouds(path, data, whole.schema) for name, path in paths.items() if path}
+    return Splits(parts["train"], parts.get("valid"), parts["test"])
 
 
-def _of_grid(data: DataKeys, task: TaskKeys) -> tuple[Clouds, Clouds]:
-    train, test = load_examples(data, task)
-    return Clouds.of_grid(train), Clouds.of_grid(test)
+def _of_grid(data: DataKeys, task: TaskKeys, validates: bool) -> Splits[Clouds]:
+    train, valid, test = load_splits(data, task, validates)
+    return Splits(Clouds.of_grid(train), Clouds.of_grid(valid) if valid else None, Clouds.of_grid(test))
 
 
 def outline_of_clouds(clouds: Clouds) -> Outline:
@@ -113,10 +117,12 @@ def outline_of_clouds(clouds: Clouds) -> Outline:
     return {"points": schema, "grid": None if clouds.grid is None else outline_of(clouds.grid)}
 
 
-def load_unlabelled_clouds(data: DataKeys, task: TaskKeys, outline: Outline) -> Clouds:
-    """Open samples without targets for a run with this outline. One that trained on a grid takes point files too."""
+def load_unlabelled_clouds(data: DataKeys, task: TaskKeys, outline: Outline, labelled: bool = False) -> Clouds:
+    """Open samples for a run with this outline. One that trained on a grid takes point files too."""
     stored, positions = outline["points"], stated_positions(data)
     schema = Schema(stored["positions"], stored["dims"], dict(stored["inputs"]), dict(stored["targets"]))
     if outline["grid"] and positions in ([], [GRID]) and not holds_points(data):
+        if labelled:
+            return Clouds.of_grid(load_labelled(data, outline["grid"], data.path, Limit(data.limit_gb)))
         return Clouds.of_grid(load_unlabelled(data, task, outline["grid"]))
-    return open_clouds(data.path, data, schema, labelled=False)
+    return open_clouds(data.path, data, schema, labelled)

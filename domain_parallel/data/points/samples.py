@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import UserError
-from ..grid.examples import Block, Examples
+from ..grid.examples import Block, Examples, Part
 from ..grid.fields import Field
 from ..io.arrays import Arrays, LazyArray, Region
 from ..io.readers.meshes import one_mesh
@@ -91,12 +91,24 @@ class Clouds:
             np.concatenate(given), np.concatenate(target), np.concatenate(offset) if np.ndim(offset[0]) else 0.0
         )
 
+    def parts(self, index: int, region: Region, most: float = math.inf, steps: int | None = None) -> Iterator[Part]:
+        """Yield a sample's input and target in one part each, since most of their formats are only read whole."""
+        block = next(self.read_steps([index], region))
+        for side in ("input", "target"):
+            yield Part(side, 0, slice(0, getattr(block, side).shape[1]), slice(None), getattr(block, side)[0])
+
     def split(self) -> tuple["Clouds", "Clouds"]:
         """Hold out the last fifth."""
-        if len(self) < 2:
-            raise UserError(f"{self.path} holds one sample, so none can be held out. Give data.test_path, or a folder.")
         cut = len(self) * 4 // 5
-        return replace(self, samples=self.samples[:cut]), replace(self, samples=self.samples[cut:])
+        return self.part("train", range(cut)), self.part("test", range(cut, len(self)))
+
+    def part(self, name: str, span: range, along_time: bool = False) -> "Clouds":
+        if not span:
+            count = "one sample" if len(self) == 1 else f"{len(self)} samples"
+            raise UserError(
+                f"{self.path} holds {count}, so none is left for the {name} split. Give data.test_path, or a folder."
+            )
+        return replace(self, samples=self.samples[span.start : span.stop])
 
 
 Dataset = Examples | Clouds

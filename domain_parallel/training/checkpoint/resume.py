@@ -12,8 +12,9 @@ import numpy as np
 
 from ...data.statistics import Scaler, Statistics
 from ...errors import UserError
+from ...instantiation import literal
 from ...runtime import job
-from ..config.compose import literal
+from ..config.compose import completed
 from ..config.schema import Config
 from . import store
 from .store import Checkpoint, Damaged, Record
@@ -22,7 +23,10 @@ from .store import Checkpoint, Damaged, Record
 FREE = (
     "mesh.*",
     "run.*",
+    "report.*",
+    "callbacks",
     "data.limit_gb",
+    "train.patience",
     "task.rollout",
     "task.members",
     "task.sampler_steps",
@@ -70,7 +74,8 @@ def differences(old: object, new: object, free: Sequence[str] = (), key: str = "
 
 def check_same_run(saved: Checkpoint, description: Record) -> None:
     for part, what in (("config", "other keys"), ("data", "other data")):
-        changes = differences(saved.record[part], description[part], FREE)
+        stored = completed(saved.record[part]) if part == "config" else saved.record[part]
+        changes = differences(stored, description[part], FREE)
         if lines := "".join(f"\n  {key} was {old}, and is now {new}" for key, old, new in changes):
             raise UserError(
                 f"run.dir={saved.path.parents[1]} holds a run with {what}:{lines}\n"
@@ -108,3 +113,19 @@ def newest(folder: Path, alone: bool = False) -> tuple[Checkpoint | None, list[P
             "Nothing was changed. Restore one from a backup, or give another run.dir."
         )
     return None, []
+
+
+def best(newest: Checkpoint, alone: bool = False) -> Checkpoint:
+    """Return the checkpoint with the lowest validation loss, or the newest if the run has no such."""
+    step = newest.record.get("validation", {}).get("best_step")
+    if step in (None, newest.step):
+        return newest
+    path, fault = newest.path.with_name(store.name_of(step)), None
+    try:
+        saved = Checkpoint(path, slice(None) if alone else slice(job.rank(), None, job.size()))
+    except Damaged as error:
+        fault = str(error)
+    if fault := fault if alone else next(filter(None, job.collect(fault)), None):
+        job.warn(f"the best checkpoint, {path}, is damaged or gone ({fault}). Using {newest.path.name} instead.")
+        return newest
+    return saved

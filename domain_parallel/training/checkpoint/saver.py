@@ -95,9 +95,15 @@ class Saver:
         if self._pending and kind is not Stopped and concurrent.futures.wait([self._pending], PATIENCE).done:
             self._remove_partial()
 
-    def save(self, step: int, state: State, finite: Collection[str] = ()) -> None:
-        """Start a checkpoint, which is refused unless the entries named in `finite` are finite."""
+    def save(
+        self, step: int, state: State, finite: Collection[str] = (), validation: store.Record | None = None
+    ) -> None:
+        """Start a checkpoint, which is refused unless the entries named in `finite` are finite.
+
+        It records how `validation` stands, and the best checkpoint by that is kept beside the newest ones.
+        """
         self.wait()
+        self.record = {**self.record, "validation": validation} if validation else self.record
         path = self.folder / store.name_of(step)
         writer = Writer(self._hidden(path), f"the checkpoint {path}", functools.partial(self._commit, step, path))
         future = dcp.async_save(
@@ -133,7 +139,8 @@ class Saver:
             disk.sync(other)
         partial.rename(path)
         disk.sync(self.folder)
-        for old in store.all_in(self.folder)[self.keep :]:
+        best = store.name_of(self.record.get("validation", {}).get("best_step") or 0)
+        for old in (old for old in store.all_in(self.folder)[self.keep :] if old.name != best):
             # Renamed first, so that a kill leaves no half of a checkpoint under its name.
             shutil.rmtree(old.rename(self._hidden(old)), ignore_errors=True)
 

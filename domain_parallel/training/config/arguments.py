@@ -15,7 +15,16 @@ from ...errors import UserError
 from .files import SUFFIXES, find_config
 
 # Hydra's grammar gives a meaning to brackets, commas and more, and refuses accents. These values bypass it.
-PATHS = ("data.path", "data.test_path", "run.dir", "output", "page")
+PATHS = (
+    "data.path",
+    "data.valid_path",
+    "data.test_path",
+    "train.init_from",
+    "run.dir",
+    "output",
+    "page",
+    "climatology",
+)
 MOST_RUNS = 1000
 
 

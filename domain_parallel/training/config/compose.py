@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -13,9 +12,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...errors import UserError
+from ...instantiation import literal
 from .arguments import PATHS, Arguments, read_arguments, value_of
 from .files import GROUPS, NAMED, OURS, PACKAGE, UserConfigs, check_option, options_of
-from .schema import Config, Values, validated
+from .schema import OPEN, Config, Values, validated
+
+TABLES = ("data.split", "data.select", "data.bounds", "loss.weights", "callbacks")  # replaced whole, not merged
 
 
 def load_config(given: Arguments | Sequence[str]) -> Config:
@@ -28,6 +30,8 @@ def load_config(given: Arguments | Sequence[str]) -> Config:
             check_option(key, text, folder)
         if key in GROUPS or (folder and key not in ("run", "train") and options_of(key.lstrip("+"), folder)):
             choices[key] = text
+        elif key == "loss" and not text.startswith("{"):
+            changes["loss.name"] = text
         else:
             changes[key] = text
     words = [f"{group}={option}" for group, option in choices.items()]
@@ -35,8 +39,16 @@ def load_config(given: Arguments | Sequence[str]) -> Config:
 
     defaults = defaults_for(values, where)  # a user's files may be incomplete, and do not decide which keys exist
     values, known = merged(defaults, values), list(leaves(defaults))
-    settable = [key for key in known if not key.endswith(".name")]  # a name is set by choosing from its group
-    prefixes = tuple(f"{key}." for key in (["model", *settable] if "model._target_" in known else settable))
+    settable = [
+        key for key in known if key not in ("model.name", "task.name")
+    ]  # those are set by choosing from a group
+    targets = {*leaves(values), *changes, *known}
+    opened = [
+        section
+        for section in ("model", *OPEN)
+        if f"{section}._target_" in targets and (section != "model" or "model._target_" in known)
+    ]
+    prefixes = tuple(f"{key}." for key in (*opened, *settable))
     for key in changes:
         if key == "model.name" or not f"{key}.".startswith(prefixes):
             raise _unknown_key(key, settable)
@@ -47,7 +59,13 @@ def load_config(given: Arguments | Sequence[str]) -> Config:
     try:
         config = OmegaConf.create(values)
         for key, text in changes.items():
-            OmegaConf.update(config, key, literal(value_of(key, text)) if key in PATHS else value_of(key, text))
+            value = literal(value_of(key, text)) if key in PATHS else value_of(key, text)
+            OmegaConf.update(config, key, value, merge=key not in TABLES)
+        for given, other in (("loss.name", "loss._target_"), ("loss._target_", "loss.name")):
+            if (
+                given in changes and other not in changes and OmegaConf.select(config, other)
+            ):  # the file's loss gives way
+                OmegaConf.update(config, other, None)
         return validated(cast(Values, OmegaConf.to_container(config, resolve=True)))
     except (OmegaConfBaseException, ValueError) as error:
         culprit = getattr(error, "full_key", "the keys")
@@ -95,13 +113,9 @@ def merged(default: Any, value: Any) -> Any:
     return default if value == "???" else value
 
 
-def literal(value: Any) -> Any:
-    """Escape all text that omegaconf would take for an interpolation."""
-    if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(literal, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def completed(stored: Values) -> Values:
+    """Give the configuration of an older run the keys that have been added since."""
+    return merged(defaults_for(stored), stored)
 
 
 def as_yaml(config: Config) -> str:

@@ -79,7 +79,9 @@ class UserConfigs(FileConfigSource):
                 choices[group] = option
             elif entry not in (OURS, f"/{OURS}"):
                 entries.append(entry)
-        for key in content.keys() & {*GROUPS, "train", "run"}:
+        if isinstance(content.get("loss"), str):
+            content["loss"] = {"name": content["loss"]}
+        for key in content.keys() & {*GROUPS, "train", "run", "loss", "schedule", "report"}:
             if content[key] is None:  # all its lines are comments
                 del content[key]
             elif key in GROUPS and isinstance(content[key], str):

@@ -1,14 +1,15 @@
-"""The keys of `predict`, and the configuration that they make together with a trained run's."""
+"""The keys of `predict` and `evaluate`, and the configuration that they make together with a trained run's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from ...data.io.readers.conventions import kind_of
 from ...errors import UserError
 from .arguments import Arguments, value_of
-from .compose import defaults_for, load_config, merged
-from .schema import AUTO, Config, PredictConfig, Values, validated
+from .compose import completed, load_config
+from .schema import AUTO, Config, DataConfig, Values, validated
 
 # Keys of `train` that say where and how to compute. Those of `predict` never come from the run,
 FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mesh.align", "mesh.speeds", "mesh.ranks")
@@ -17,65 +18,99 @@ KEPT = (
     *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32", "train.capture"),
     *("data.positions", "data.axes", "data.join", "data.limit_gb"),
 )
-OWN = tuple(PredictConfig.model_fields)
-USAGE = "For example: domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc"
+SCORING = ("task.rollout", "task.test_examples", "report.channels", "report.leads")  # kept too, and only for `evaluate`
+OWN = {
+    "predict": ("output", "steps", "start", "coarse", "checkpoint"),
+    "evaluate": ("output", "steps", "climatology", "page", "checkpoint"),
+}
+USAGE = {
+    "predict": "For example: domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc",
+    "evaluate": "For example: domain-parallel evaluate run.dir=runs/t2m data.path=2020.nc output=scores.nc",
+}
 
 
 class PredictRequest(NamedTuple):
     given: dict[str, str]  # the keys of `train`, as typed
     own: Config  # has the right values for the FRESH and the OWN keys
+    command: str
 
 
-def read_request(words: Sequence[str]) -> PredictRequest:
-    given = {}
+def read_request(words: Sequence[str], command: str = "predict") -> PredictRequest:
+    given, keys = {}, (*OWN[command], *FRESH, *KEPT, *SCORING * (command == "evaluate"), "data.select")
     for key, equals, value in (word.partition("=") for word in words):
         if not equals:
-            raise UserError(f"'{key}' is not of the form key=value. {USAGE}")
-        if (key := key.lstrip("+")) not in (*FRESH, *KEPT, *OWN) and not key.startswith("model."):
-            raise UserError(f"predict has no key '{key}'. Its keys are: {', '.join((*OWN, *FRESH, *KEPT))}.")
+            raise UserError(f"'{key}' is not of the form key=value. {USAGE[command]}")
+        if (key := key.lstrip("+")) not in (*keys, "data._target_") and not key.startswith(("model.", "data.select.")):
+            raise UserError(f"{command} has no key '{key}'. Its keys are: {', '.join(keys)}.")
         given[key] = value
-    for key in ("run.dir", "output"):
+    for key in ("run.dir", "output")[: 1 + (command == "predict")]:
         if given.get(key, "null") == "null":
-            raise UserError(f"predict needs {key}. {USAGE}")
-    wanted = {key: value_of(key, given.pop(key)) for key in OWN if key in given}
+            raise UserError(f"{command} needs {key}. {USAGE[command]}")
+    wanted = {key: value_of(key, given.pop(key)) for key in OWN[command] if key in given}
     own = load_config(Arguments({key: value for key, value in given.items() if key in FRESH}))
     if own.mesh.domain == AUTO:
-        raise UserError("mesh.domain=auto is for train and explain. Give predict a number of pieces, such as 4.")
-    return PredictRequest(given, validated(own.as_dict() | {"predict": wanted}))
+        raise UserError(f"mesh.domain=auto is for train and explain. Give {command} a number of pieces, such as 4.")
+    if command == "evaluate":
+        wanted["scored"] = "file" if own.data.path else "test split"
+    return PredictRequest(
+        given, validated(own.as_dict() | {"predict": {k: v for k, v in wanted.items() if v is not None}}), command
+    )
 
 
 def config_for(request: PredictRequest, run: DictConfig) -> Config:
     """Combine the request with the configuration that a run stored, whose interpolations are never worked out."""
-    stored, given = cast(Values, OmegaConf.to_container(run)), request.given
-    if stored["data"]["path"] and not request.own.data.path:
-        raise UserError(f"predict needs data.path. {USAGE}")
-    model = stored["model"]
-    if model["name"] == "custom" and "model._target_" not in given:
-        raise untrusted("_target_", model.get("_target_"))
+    stored, given, wanted = completed(cast(Values, OmegaConf.to_container(run))), request.given, request.own.predict
+    data, is_own_split = stored["data"], wanted.scored == "test split"
+    if data["path"] and not (request.own.data.path or is_own_split):
+        raise UserError(f"{request.command} needs data.path. {USAGE[request.command]}")
     for key in (key for key in given if key.startswith("task.") and key[5:] not in stored["task"]):
         raise UserError(f"{key} is not for this run, which has task={stored['task']['name']}.")
+    checked = with_trusted_model(stored, given)
+    if request.own.data.path and "data._target_" not in given:  # a file in place of the user's dataset
+        stored["data"] = data = {key: value for key, value in data.items() if key in DataConfig.model_fields}
+    for key, value in data.items():
+        if (
+            "_target_" in f"{key}{value}"
+            and key not in DataConfig.model_fields
+            and value
+            and checked["data"].get(key) != value
+        ):
+            raise untrusted(f"data.{key}", value)
+    if wanted.coarse is not None and data["coarsen"] == 1:
+        raise UserError("coarse is for a run that downscales, and this one has no data.coarsen.")
+
+    fresh = [key for key in FRESH if key != "data.path" or not is_own_split]
+    for key in (*fresh, *(key for key in (*KEPT, *SCORING) if key in given)):
+        section, _, name = key.rpartition(".")
+        stored.get(section, stored)[name] = checked.get(section, checked)[name]
+    if not is_own_split:  # the dates of training say nothing of another file
+        data["select"] = {key: labels for key, labels in data["select"].items() if kind_of(key, None) != "t"}
+    data["select"] = {**data["select"], **checked["data"]["select"]}
+    if "train.batch_size" in given:
+        stored["train"]["accumulate"] = 1
+    if wanted.scored and "steps" in wanted.model_fields_set:
+        stored["task"]["rollout"] = wanted.steps
+    return validated(stored | {"predict": wanted})
+
+
+def with_trusted_model(stored: Values, given: Mapping[str, str]) -> Values:
+    """Check the keys that are `given` for a stored run, and that they name any class that its model needs."""
+    model = stored["model"]
+    if model["name"] == "custom" and "model._target_" not in given:
+        raise untrusted("model._target_", model.get("_target_"))
     checked = load_config(Arguments({"model": model["name"], "task": stored["task"]["name"], **given})).as_dict()
     ours = checked["model"]
     for key, value in model.items():
         if "_target_" in f"{key}{value}" and ours.get(key) != value:
-            raise untrusted(key, value)
+            raise untrusted(f"model.{key}", value)
     for key in ours.keys() & {key.split(".")[1] for key in given if key.startswith("model.")}:
         if ours[key] != model.get(key):
-            raise UserError(f"the run was trained with model.{key}={model.get(key)}, which predict cannot change.")
-    if request.own.predict.coarse is not None and stored["data"]["coarsen"] == 1:
-        raise UserError("coarse is for a run that downscales, and this one has no data.coarsen.")
-
-    for key in (*FRESH, *(key for key in KEPT if key in given)):
-        section, _, name = key.rpartition(".")
-        stored.get(section, stored)[name] = checked.get(section, checked)[name]
-    if "train.batch_size" in given:
-        stored["train"]["accumulate"] = 1
-    # The defaults give an older run the keys that have been added since.
-    return validated(merged(defaults_for(stored), stored) | {"predict": request.own.predict})
+            raise UserError(f"the run was trained with model.{key}={model.get(key)}, which a later use cannot change.")
+    return checked
 
 
 def untrusted(key: str, value: object) -> UserError:
     return UserError(
-        "the run's model is built by code that its checkpoint names, and predict runs only code that you name. "
-        f"If you trust it, add model.{key}={value}"
+        f"the run's {key.split('.')[0]} is built by code that its checkpoint names, "
+        f"and this runs only code that you name. If you trust it, add {key}={value}"
     )

@@ -31,8 +31,14 @@ def png(section: Section) -> bytes:
     return content.getvalue()
 
 
-def page(config: Config, facts: Sequence[Row], results: Results, losses: Mapping[int, float]) -> bytes:
-    curve = Section("Training loss", f"{len(losses):,} steps.", partial(draw_losses, losses) if losses else None)
-    parts = [Part(s.title, s.caption, s.table, png=png(s) if s.draw else None) for s in [curve, *results.sections]]
+def page(config: Config, facts: Sequence[Row], results: Results, logged: Sequence[Mapping[str, float]]) -> bytes:
+    """`logged` has the lines of metrics.jsonl, if the page is of a training."""
+    losses, valid = (
+        {int(line["step"]): line[key] for line in logged if line.get(key) is not None} for key in ("loss", "valid_loss")
+    )
+    curves = (
+        [Section("Training loss", f"{len(losses):,} steps.", partial(draw_losses, losses, valid))] if losses else []
+    )
+    parts = [Part(s.title, s.caption, s.table, png=png(s) if s.draw else None) for s in [*curves, *results.sections]]
     parts.append(Part("Configuration", code=as_yaml(config)))
     return render(f"{config.model.name} {config.task.name}: {config.run.dir}", parts, facts=[*facts, *results.rows])

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...data.grid.examples import Examples
 from ...data.grid.fields import Field
 from ...data.io.arrays import Region
 from ...runtime import job
@@ -23,16 +22,24 @@ MOST_LABELLED = 32  # pieces
 Style = dict[str, Any]  # keywords of matplotlib's
 
 
+class Plane(NamedTuple):
+    """Where the shown points of a grid lie."""
+
+    positions: Sequence[np.ndarray]  # up, then across: along each axis, or for each point
+    labels: Sequence[str]
+    is_image: bool  # whether the first row is on top
+
+
 def shown_points(grid: Sequence[int]) -> list[np.ndarray]:
     """Return the indices that the picture shows along each axis. Of a 3-D grid it shows the middle of the last axis."""
-    points = [np.arange(0, n, math.ceil(n / MOST_POINTS)) for n in grid[:2]]
+    points = [np.arange(0, n, math.ceil(n / MOST_POINTS ** (2 / len(grid[:2])))) for n in grid[:2]]
     return points + [np.array([n // 2]) for n in grid[2:]]
 
 
-def thumbnails(slabs: np.ndarray | None, region: Region, grid: Sequence[int]) -> np.ndarray:
-    """Put together the shown points of the ranks' `slabs`, (3, *region); a rank without a part in them passes None."""
+def thumbnails(slabs: np.ndarray | None, region: Region, grid: Sequence[int], count: int = 3) -> np.ndarray:
+    """Put together the shown points of the ranks' `slabs`, (count, *region). A rank without a part passes None."""
     points = shown_points(grid)
-    canvas = np.zeros((3, *map(len, points)))
+    canvas = np.zeros((count, *map(len, points)))
     if slabs is not None:
         own = [(part.start <= shown) & (shown < part.stop) for shown, part in zip(points, region)]
         local = [shown[mask] - part.start for shown, mask, part in zip(points, own, region)]
@@ -43,7 +50,10 @@ def thumbnails(slabs: np.ndarray | None, region: Region, grid: Sequence[int]) ->
 def panels(preview: np.ndarray, same_field: bool) -> list[tuple[np.ndarray, Style]]:
     """Return input, truth, prediction and error with their colours. With `same_field`, the input shares the scale."""
     given, truth, prediction = preview
-    prediction, alike = np.where(np.isnan(truth), np.nan, prediction), preview[:2] if same_field else truth
+    prediction, alike = (
+        np.where(np.isnan(truth) | np.isinf(prediction), np.nan, prediction),
+        preview[:2] if same_field else truth,
+    )
     known, largest = alike[~np.isnan(alike)], np.nanmax(np.abs(prediction - truth), initial=0) or 1
     shared = {"vmin": known.min(), "vmax": known.max()} if known.size else {}
     signed = {"cmap": "RdBu_r", "vmin": -largest, "vmax": largest}
@@ -51,42 +61,33 @@ def panels(preview: np.ndarray, same_field: bool) -> list[tuple[np.ndarray, Styl
 
 
 def draw_fields(
-    preview: np.ndarray, examples: Examples, cuts: Sequence[Sequence[int]], ensemble: bool, figure: "Figure"
+    rows: Mapping[str, np.ndarray], plane: Plane, name: str, given: str | None, ensemble: bool, figure: "Figure"
 ) -> None:
-    """Draw input, truth, prediction and error, with the cuts between the ranks."""
-    grid, fields = examples.grid, [examples.inputs[0], *[examples.targets[0]] * 3]
-    shown = panels(preview, bool(examples.history or examples.refines))
-    grid = examples.grid
-    aspect = 0.7 if len(grid) == 1 else float(np.clip(grid[0] / grid[1], 0.3, 1.5))
-
-    figure.set_size_inches(14, 3.1 * aspect + 1.5)
-    titles = "input", "truth", "sample" if ensemble else "prediction", "error"
-    for axes, title, field, (values, style) in zip(figure.subplots(1, 4), titles, fields, shown):
-        axes.set_title(f"{title}: {field.name}" + (f" [{field.array.units}]" if field.array.units else ""))
-        if len(grid) == 1:
-            axes.plot(shown_points(grid)[0], values)
-        else:
-            extent = -0.5, grid[1] - 0.5, grid[0] - 0.5, -0.5
-            image = axes.imshow(values, extent=extent, aspect="auto", interpolation="nearest", **style)
-            axes.set_facecolor("0.85")  # shows through where values are missing
-            figure.colorbar(image, orientation="horizontal", pad=0.02).ax.locator_params(nbins=5)
-            if field.array.south_first:
-                axes.invert_yaxis()
-        draw_cuts(axes, cuts)
-    notes = ["first test example", f"grid {' x '.join(map(str, grid))}"]
-    if any(field.size("c") > 1 for field in fields):
-        notes.append("first channel")
-    notes += [f"slice {n // 2} of the last axis" for n in grid[2:]]
-    if any(len(bounds) > 2 for bounds in cuts[:2]):
-        notes.append("dashed: cuts between ranks")
-    figure.suptitle(", ".join(notes), fontsize="medium")
-
-
-def draw_cuts(axes: "Axes", cuts: Sequence[Sequence[int]]) -> None:
-    for line, bounds in zip([axes.axvline] if len(cuts) == 1 else [axes.axhline, axes.axvline], cuts):
-        for bound in set(bounds) - {0, bounds[-1]}:
-            # Black on white shows on every colour.
-            line(bound - 0.5, color="black", gapcolor="white", linestyle="--", linewidth=1)
+    """Draw input, truth, prediction and error for each time. `given` names the input, if it is another field."""
+    aspect = 0.7
+    if len(plane.positions) == 2:
+        height, width = (np.ptp(own) or 1 for own in plane.positions)
+        aspect = float(np.clip(height / width, 0.4, 1.3))
+    figure.set_size_inches(14, len(rows) * (2.9 * aspect + 1.7))
+    titles = f"input: {given}" if given else "input", "truth", "sample" if ensemble else "prediction", "error"
+    for part, (when, preview) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items()):
+        part.suptitle(", ".join(filter(None, [name, when])))
+        for axes, title, (values, style) in zip(part.subplots(1, 4), titles, panels(preview, not given)):
+            axes.set(title=title, xlabel=plane.labels[-1])
+            if len(plane.positions) == 1:
+                axes.plot(plane.positions[0], values)
+                continue
+            up, across = plane.positions
+            if values.ndim == 1:
+                image = axes.scatter(
+                    across, up, c=values, s=np.clip(20_000 / len(values), 1, 60), linewidths=0, **style
+                )
+            else:
+                across = np.unwrap(across, period=360) if across.ndim == 2 else across
+                image = axes.pcolormesh(across, up, values, shading="nearest", **style)
+            axes.set(facecolor="0.85", ylabel=plane.labels[0] * (title == titles[0]))  # grey shows missing values
+            axes.yaxis.set_inverted(plane.is_image)
+            part.colorbar(image, ax=axes, orientation="horizontal", pad=0.02).ax.locator_params(nbins=4)
 
 
 def scatter(
@@ -130,22 +131,43 @@ def draw_partition(positions: np.ndarray, owners: np.ndarray, figure: "Figure") 
         figure.legend(handles, [f"rank {rank:.0f}" for rank in ranks], loc="outside upper center", ncols=5)
 
 
-def draw_curves(x: np.ndarray, curves: Mapping[str, np.ndarray], label: str, unit: str, figure: "Figure") -> None:
-    """Draw scores. One named after another, such as "RMSE of persistence", is dashed in that one's colour."""
-    axes, scores = figure.subplots(), list(dict.fromkeys(name.split()[0] for name in curves))
-    for name, values in curves.items():
-        axes.plot(x, values, "--." if " " in name else "-o", color=f"C{scores.index(name.split()[0])}", label=name)
-    axes.set(xlabel=label, ylabel=f"error [{unit}]" if unit else "error", ylim=(0, None))
-    axes.locator_params("x", integer=True)
-    figure.legend(loc="outside right upper", frameon=False)
+def _panels(figure: "Figure", count: int) -> Sequence["Axes"]:
+    columns = min(count, 4 if count > 6 or count == 4 else 3)
+    figure.set_size_inches(max(9, 3.3 * columns), 3 * math.ceil(count / columns))
+    return [figure.add_subplot(math.ceil(count / columns), columns, number + 1) for number in range(count)]
 
 
-def draw_losses(by_step: Mapping[int, float], figure: "Figure") -> None:
+def draw_curves(x: np.ndarray, curves: Mapping[str, Mapping[str, np.ndarray]], label: str, figure: "Figure") -> None:
+    """Draw each channel's scores. One named after another, such as "RMSE of persistence", is dashed in its colour."""
+    lines = {}
+    for axes, (title, own) in zip(_panels(figure, len(curves)), curves.items()):
+        scores = list(dict.fromkeys(name.split()[0] for name in own))
+        for name, values in own.items():
+            style = ":." if "mean" in name else "--." if " " in name else "-o"
+            (lines[name],) = axes.plot(x, values, style, color=f"C{scores.index(name.split()[0])}", markersize=4)
+        axes.set(xlabel=label, title=title, ylim=(0, None))
+        axes.locator_params("x", integer=True)
+    figure.legend(lines.values(), lines, loc="outside right upper", frameon=False)
+
+
+def draw_ranks(shares: Mapping[str, np.ndarray], figure: "Figure") -> None:
+    for axes, (title, own) in zip(_panels(figure, len(shares)), shares.items()):
+        axes.bar(range(len(own)), own)
+        axes.axhline(1 / len(own), color="black", linestyle="--", linewidth=1)
+        axes.set(xlabel="members below the truth", ylabel="share", title=title)
+        axes.locator_params("x", integer=True)
+
+
+def draw_losses(by_step: Mapping[int, float], valid: Mapping[int, float], figure: "Figure") -> None:
     axes, (steps, losses), window = figure.subplots(), np.array(list(by_step.items())).T, len(by_step) // 50
     axes.plot(steps, losses, ".-" if len(losses) < 50 else "-", alpha=0.3 if window > 1 else 1, label="each step")
     if window > 1:
         blocks = [values[: len(losses) // window * window].reshape(-1, window).mean(1) for values in (steps, losses)]
         axes.plot(*blocks, color="C0", label=f"mean of {window} steps")
+    if valid:
+        axes.plot(list(valid), list(valid.values()), "-o", color="C1", markersize=4, label="validation")
+        axes.plot(best := min(valid, key=valid.__getitem__), valid[best], "*", color="C3", markersize=12, label="best")
+    if valid or window > 1:
         axes.legend(loc="upper right", frameon=False)
     axes.set(xlabel="step", ylabel="loss", yscale="log" if losses.max() > 10 * losses.min() > 0 else "linear")
     axes.locator_params("x", integer=True)
@@ -181,8 +203,9 @@ def draw_regions(regions: Sequence[Region], names: Sequence[str], grid: Sequence
             text = ("ranks " if len(ranks) > 1 else "rank ") + ", ".join(numbers)
             axes.text((left + right) / 2, (top + bottom) / 2, text, ha="center", va="center")
     if len(grid) == 1:
-        figure.set_size_inches(9, 1.2)
+        figure.set_size_inches(6, 1.2)
         axes.set(xlabel=names[0], xlim=(0, grid[0]), ylim=(0, 1), yticks=[])
     else:
+        figure.set_size_inches(5.5, 2.6)
         axes.set(xlabel=names[1], ylabel=names[0], xlim=(0, grid[1]), ylim=(grid[0], 0))
         axes.locator_params(integer=True)

@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from ...errors import printable
 from ...layout.cut import sizes_in_words
 from ...tools.text import Cells, table_text
-from ..tasks.base import Row
+from ..tasks.base import Results, Row
 
 LONGEST_SILENCE = 30  # seconds between the progress lines of a log
 
@@ -29,10 +30,16 @@ class Terminal:
     def rows(self, rows: Sequence[Row]) -> None:
         for label, text in rows:
             # Paths and names are neither markup nor to be broken across lines.
-            self.console.print(Text.assemble((f"{label:<13}", "bold"), text), soft_wrap=True)
+            self.console.print(Text.assemble((f"{label:<13}", "bold"), printable(text)), soft_wrap=True)
 
     def table(self, cells: Cells) -> None:
-        self.rows([("", line) for line in table_text(cells).splitlines()])
+        self.rows([("", line) for line in table_text([list(map(printable, row)) for row in cells]).splitlines()])
+
+    def results(self, results: Results) -> None:
+        self.rows(results.rows)
+        for section in results.sections:
+            if section.printed:
+                self.table(section.table)
 
     def announce(self, folder: Path, first: int, last: int, scheduled: int) -> None:
         rows = [("run folder", str(folder))]

@@ -6,6 +6,7 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from ... import init_mesh
+from ...data.outline import Outline
 from ...data.points.cloud_loading import FOR_POINTS, holds_points
 from ...errors import UserError
 from ...runtime import job
@@ -32,12 +33,17 @@ def build_mesh(config: Config) -> DeviceMesh:
     return init_mesh(domain=shape, data=data)
 
 
-def open_task(config: Config, mesh: DeviceMesh, trained: Trained | None = None) -> Task[Any]:
-    """Open the files, but read no field and send nothing. With `trained`, `data.path` is a file to predict for."""
+def open_task(
+    config: Config, mesh: DeviceMesh, trained: Trained | None = None, like: Outline | None = None
+) -> Task[Any]:
+    """Open the files, but read no field and send nothing. With `trained`, they are to be predicted for or scored.
+
+    Training data is aligned to `like`, the outline of the run whose weights it starts from.
+    """
     if on_points(config):
-        return PointTask(config, mesh, trained)
+        return PointTask(config, mesh, trained, like)
     try:
-        return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained)
+        return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained, like)
     except UserError as error:
         if trained or not holds_points(config.data):
             raise
@@ -53,5 +59,9 @@ def check_ranks_agree(task: Task[Any], config: Config) -> None:
                 f"the ranks' pieces do not fit together: rank 0 reads {seen[0][0]}, but rank {rank} reads {fields}. "
                 "Give every node the same files and keys."
             )
-        for key, first, other in resume.differences(seen[0][1], keys, free=("data.*path", "run.dir", "predict.output")):
+        for key, first, other in resume.differences(
+            seen[0][1],
+            keys,
+            free=("data.*path", "run.dir", "train.init_from", "predict.output", "predict.page", "predict.climatology"),
+        ):
             raise UserError(f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys.")

@@ -5,6 +5,7 @@ With the angle t = atan(sigma), EDM's scaled input is `cos(t) target + sin(t) no
 of the input's derivative in t, so sampling integrates the network's output from t near pi / 2 down to 0.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -16,39 +17,44 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ... import shard_alike
 from ...data.batches import Batch
+from ...data.outline import Outline
 from ...devices import upload
 from ...ops.random_bits import as_unit, random_bits
 from ..config.schema import Config
 from ..model import takes_condition
 from ..trained import Trained
 from .base import Criterion
-from .grid import GridTask, Predictor
-from .losses import mean_square
+from .channels import Predictor, Wiring
+from .grid import GridTask
+from .losses import Loss, LossFunction, loss_function
 
 LOG_SIGMA = -0.3, 1.4  # the mean and deviation of its normal distribution in training
 LARGEST_SIGMA = 80
 
 
-def network(model: nn.Module, given: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
-    """Call the model with each example's noise level as its last channel, and as its condition if it takes one."""
+def network(model: nn.Module, given: Sequence[Tensor], noisy: Tensor, sigma: Tensor) -> Tensor:
+    """Call the model with each example's noise level as its last channel, and as its first condition if it takes any.
+
+    `given` has the input, and then the data's own conditions if there are any.
+    """
     level = sigma.log() / 4
     channel = torch.ones_like(noisy[:, :1]) * per_example(level, noisy)
-    x = torch.cat([given, noisy, channel], 1)
-    return model(x, level[:, None]) if takes_condition(model) else model(x)
+    x = torch.cat([given[0], noisy, channel], 1)
+    return model(x, torch.cat([level[:, None], *given[1:]], 1)) if takes_condition(model) else model(x)
 
 
 def per_example(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
-def denoising_loss(model: nn.Module, batch: Batch) -> Tensor:
+def denoising_loss(loss: Loss, wiring: Wiring, model: nn.Module, batch: Batch) -> Tensor:
     target = batch.target
     # Both draws come from the CPU's generator, so that a run has the same losses on any kind of device.
     sigma = upload((LOG_SIGMA[0] + LOG_SIGMA[1] * torch.randn(len(target), device="cpu")).exp(), target.device)
     noise = torch.empty_like(target).normal_(generator=torch.default_generator)
     angle = per_example(sigma.atan(), target)
-    output = network(model, batch.input, angle.cos() * target + angle.sin() * noise, sigma)
-    return mean_square(output - (angle.sin() * target - angle.cos() * noise), batch.weight)
+    output = network(model, wiring.split(batch.input), angle.cos() * target + angle.sin() * noise, sigma)
+    return loss(output, angle.sin() * target - angle.cos() * noise, batch.weight, [batch.input])
 
 
 def sample(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, steps: int) -> Tensor:
@@ -63,31 +69,33 @@ def sample(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, steps: in
 
 
 class Diffusion(GridTask):
-    def __init__(self, config: Config, mesh: DeviceMesh, trained: Trained | None = None) -> None:
-        super().__init__(config, mesh, trained)
+    def __init__(
+        self, config: Config, mesh: DeviceMesh, trained: Trained | None = None, like: Outline | None = None
+    ) -> None:
+        super().__init__(config, mesh, trained, like)
         self.members = config.task.members
 
-    def build_model(self, **facts: int) -> nn.Module:
-        channels = self.examples.in_channels + self.examples.out_channels + 1
-        return super().build_model(in_channels=channels, conditions=1, **facts)
+    def build_loss(self) -> LossFunction:
+        return loss_function(self.config, "mse", self.config.train.gradient_weight, self.examples.periodic)
 
     def criterion(self) -> Criterion[Batch]:
-        return denoising_loss
+        return functools.partial(denoising_loss, self.loss(), self.wiring())
 
     def predictor(self, model: nn.Module, batch: Batch, places: Sequence[tuple[int, int]], member: int) -> Predictor:
         size, grid, steps = len(places), batch.target.shape[2:], itertools.count()
         absent = np.broadcast_to(np.isnan(batch.slab.offset), batch.slab.target.shape)
         missing = self.slabs.start(absent, size, grid)().bool()
+        wiring = self.wiring()
 
         def predict(given: Tensor) -> Tensor:
             def velocity(x: Tensor, angle: float) -> Tensor:
                 sigma = torch.full((size,), math.tan(angle), device=x.device)
-                output = shard_alike(x, network(model, given, x, sigma))[1]
+                output = shard_alike(x, network(model, wiring.split(given), x, sigma))[1]
                 # Where there is no value, as on land, the model learnt nothing, and must still see a target of zero.
                 return torch.where(missing, x * (-1 / math.tan(angle)), output)
 
             noise = self._noise(places, batch.target.shape[1:], member, next(steps))
-            return sample(velocity, noise, self.config.task.sampler_steps)
+            return wiring.bounded(sample(velocity, noise, self.config.task.sampler_steps), given)
 
         return predict
 

@@ -1,6 +1,7 @@
 """Regression of values at the points of clouds or meshes."""
 
 import inspect
+import json
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,20 +21,21 @@ from ...comm.reductions import start_all_reduce
 from ...data.batches import CloudGroup, blank_batch, read_batch, start_groups
 from ...data.grid.examples import Block
 from ...data.inspection import Row, point_rows
+from ...data.io.arrays import Attributes
 from ...data.io.writers import LABELLED
 from ...data.outline import Outline
-from ...data.points.cloud_loading import FOR_POINTS, load_clouds, load_unlabelled_clouds, outline_of_clouds
+from ...data.points.cloud_loading import FOR_POINTS, load_cloud_splits, load_unlabelled_clouds, outline_of_clouds
 from ...data.points.cloud_writing import PointWriter
 from ...data.points.samples import Clouds, Dataset
 from ...data.prefetch import read_ahead
 from ...data.slabs import Slabs
 from ...data.writing import PredictionWriter
 from ...errors import UserError
-from ..config.schema import Config
+from ..config.schema import Config, validates
 from ..model import FieldToField, model_for
 from ..trained import Trained
 from .base import Criterion, MakeTensor, Results, Task
-from .losses import sobolev_norm
+from .losses import LossFunction, loss_function
 from .scores import Scorer
 from .views import point_views
 
@@ -47,6 +49,11 @@ class PointsToPoints(FieldToField):
             found = tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__
             raise UserError(f"the model returned {found}, but the targets have shape {expected}. Change model.*.")
         return y
+
+
+def build_point_model(config: Config, sizes: dict[str, int]) -> nn.Module:
+    model = model_for(config, sizes)
+    return PointsToPoints(model.module, model.out_channels, True) if isinstance(model, FieldToField) else model
 
 
 def is_local(model: nn.Module) -> bool:
@@ -74,15 +81,26 @@ class PointTask(Task[list[CloudGroup]]):
     examples: Clouds
     test: Clouds
 
-    def __init__(self, config: Config, mesh: DeviceMesh, trained: Trained | None = None) -> None:
+    def __init__(
+        self, config: Config, mesh: DeviceMesh, trained: Trained | None = None, like: Outline | None = None
+    ) -> None:
         if config.model.name not in (*POINT_MODELS, "custom"):
             raise UserError(f"model={config.model.name} needs a grid. With data.positions, use {FOR_POINTS}.")
-        if trained:
+        if config.data.conditions:
+            raise UserError("data.conditions is for a grid. At points, name the scalars in data.inputs.")
+        if trained and config.predict.scored != "test split":
             if config.predict.steps > 1:
                 raise UserError("steps is for a forecast, and this run is a regression at points.")
-            self.examples = self.test = load_unlabelled_clouds(config.data, config.task, trained.outline)
+            self.examples = self.test = load_unlabelled_clouds(
+                config.data, config.task, trained.outline, bool(config.predict.scored)
+            )
         else:
-            self.examples, self.test = load_clouds(config.data, config.task)
+            train, self.valid, self.test = load_cloud_splits(config.data, config.task, validates(config))
+            self.examples, self.valid = (self.test, None) if trained else (train, self.valid)
+        if like and like.get("points") != json.loads(json.dumps(self.outline()["points"])):
+            raise UserError(
+                "train.init_from has a model for other fields than this run's. Check data.inputs and data.targets."
+            )
         super().__init__(config, mesh, trained)
         self.replica, self.dims, first = Slabs(mesh["domain"]), self.examples.schema.dims, self.examples.example(0)
         self.widths = {"in_channels": first.in_channels - self.dims, "out_channels": first.out_channels}
@@ -105,8 +123,10 @@ class PointTask(Task[list[CloudGroup]]):
         return point_rows(self.examples, self.test), f"; each sample's points cut in {pieces}" if pieces > 1 else ""
 
     def build_model(self) -> nn.Module:
-        model = model_for(self.config, {**self.widths, "dims": self.dims})
-        return PointsToPoints(model.module, model.out_channels, True) if isinstance(model, FieldToField) else model
+        return build_point_model(self.config, {**self.widths, "dims": self.dims})
+
+    def build_loss(self) -> LossFunction:
+        return loss_function(self.config, "sobolev", 0, [False])
 
     def read(
         self, batches: Iterable[Sequence[int]], examples: Dataset | None = None
@@ -127,10 +147,17 @@ class PointTask(Task[list[CloudGroup]]):
 
     def criterion(self) -> Criterion[list[CloudGroup]]:
         features, mesh, replicas = self.widths["in_channels"], mesh_info(self.slabs.mesh), self.config.mesh.replicas
+        function, wiring = self.loss(), self.wiring()
 
         def loss(model: nn.Module, batch: list[CloudGroup]) -> Tensor:
             first, *others = (
-                sobolev_norm(at_points(model, own.input, features) - own.target, 0, own.weight, [False]) * weight
+                function(
+                    wiring.bounded(at_points(model, own.input, features), own.input),
+                    own.target,
+                    own.weight,
+                    [own.input],
+                )
+                * weight
                 for own, _, weight in batch
             )
             total = sum(others, first)
@@ -165,14 +192,18 @@ class PointTask(Task[list[CloudGroup]]):
                 if index == 0:
                     shown = block.input[0, :1], (block.target + block.offset)[0, :1], values[0, :1]
                     first = np.concatenate([*shown, block.input[0, -self.dims :]]).reshape(3 + self.dims, -1)
-        results = scorer.results()
+        results = scorer.results({})
         points, cut = point_views(first, self._owners(model), self.replica.mesh.size(), self.test, is_local(model))
         return replace(results, sections=[points, *results.sections, cut])
 
-    def predict(self, model: nn.Module, output: str, progress: Callable[[int], None]) -> None:
+    def predict(self, model: nn.Module, output: str, origin: Attributes, progress: Callable[[int], None]) -> None:
         clouds, path = self.examples, Path(output)
         on_grid = clouds.grid if path.suffix.lower() in LABELLED and "*" not in path.name else None
-        with PredictionWriter(output, on_grid, self.slabs) if on_grid else PointWriter(output, clouds) as writer:
+        with (
+            PredictionWriter(output, on_grid, self.slabs, attrs=origin)
+            if on_grid
+            else PointWriter(output, clouds) as writer
+        ):
             for indices, groups in self.in_batches(clouds, range(len(self))):
                 found = {
                     index: (block.input[0, -self.dims :], values[0])

@@ -4,12 +4,16 @@ import glob
 import os
 import re
 import unicodedata
+import zipfile
+from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from ....errors import UserError
-from ..arrays import Arrays, LazyArray, Limit, reading
+from ..arrays import Arrays, LazyArray, Limit, listed, reading
 from ..transforms import kept_whole
+from .grib import open_grib
 from .hdf5 import open_hdf5
 from .matlab import open_matlab
 from .meshes import MESHES, open_mesh
@@ -21,6 +25,7 @@ READERS = {
     **dict.fromkeys([".nc", ".nc3", ".nc4", ".cdf"], open_netcdf),
     **dict.fromkeys([".h5", ".hdf5"], open_hdf5),
     **dict.fromkeys([".pt", ".pth"], open_pt),
+    **dict.fromkeys([".grib", ".grib2", ".grb", ".grb2"], open_grib),
     ".mat": open_matlab,
     ".npy": open_npy,
     ".npz": open_npz,
@@ -28,6 +33,12 @@ READERS = {
 }
 GRID_FORMATS = [suffix for suffix in READERS if suffix not in MESHES]
 POINT_FORMATS = [".npz", ".pt", ".pth", ".h5", ".hdf5", *MESHES]  # the files of a folder that are samples
+SIGNATURES = {b"CDF": open_netcdf, b"GRIB": open_grib, b"\x93NUMPY": open_npy, b"MATLAB": open_matlab}
+MISTAKES = {  # what a download may turn out to be
+    (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed by gzip, bzip2, xz or zstd. Unpack it first",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page, perhaps a server's error or its login. Download it again",
+    (b"version https://git-lfs",): "only a pointer of Git LFS. Fetch the data with `git lfs pull`",
+}
 
 
 def find_files(path: Path) -> list[Path]:
@@ -59,15 +70,34 @@ def point_files(path: Path) -> list[Path]:
     return files
 
 
+def reader_for(path: Path) -> Callable[[Path, Limit], Arrays] | None:
+    """Choose by a file's first bytes. The name decides among the formats within HDF5, and for those without a mark."""
+    with open(path, "rb") as file:
+        start, by_name = file.read(32), READERS.get(path.suffix.lower())
+    for mark, mistake in MISTAKES.items():
+        if start.startswith(mark):
+            raise UserError(f"cannot read {path}: it is {mistake}.")
+    if start.startswith(b"\x89HDF") and by_name not in (open_netcdf, open_hdf5, open_matlab):
+        return open_hdf5 if find_spec("h5py") else open_netcdf
+    if start.startswith(b"PK") and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+        for end, reader in ((".npy", open_npz), ("data.pkl", open_pt)):
+            if any(name.endswith(end) for name in names):
+                return reader
+        raise UserError(f"cannot read {path}: it is a zip archive of {', '.join(listed(names))}. Unpack it first.")
+    return next((reader for mark, reader in SIGNATURES.items() if start.startswith(mark)), by_name)
+
+
 def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
     """Open the real-valued arrays of a file. Beside `points`, scalars count too, such as an angle of attack."""
     suffix = path.suffix.lower()
     with reading(path):
         if path.is_dir():
             arrays = open_zarr(path, limit) if is_store(path) else open_folder(path, limit)
-        elif path.is_file() and suffix in (READERS if points else GRID_FORMATS):
-            arrays = READERS[suffix](path, limit)
-            if suffix == ".npz" and not points:  # clouds are opened for each sample
+        elif path.is_file() and (reader := reader_for(path)) and (points or reader is not open_mesh):
+            arrays = reader(path, limit)
+            if reader is open_npz and not points:  # clouds are opened for each sample
                 check_sums(path)
         elif points:
             hint = " Save a surface as an unstructured grid, .vtu." if suffix == ".vtp" else ""

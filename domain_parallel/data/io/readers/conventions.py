@@ -6,16 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from ..arrays import REAL, AxisValues, LazyArray, Region
+from ..dates import as_dates
 from ..transforms import flipped, transposed
 
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 NEVER_WRITTEN = np.float64(9.969209968386869e36)  # NetCDF's own fill value for floats, which xarray takes for a number
 
+CHANNELS = ("channel", "channels", "component", "variable")
 # A kind is an axis letter, or one of those below whose letter depends on the other axes.
 KIND_BY_NAME = {
     **dict.fromkeys(["sample", "samples", "batch", "member", "number", "realization", "trajectory"], "n"),
-    **dict.fromkeys(["time", "valid_time", "t", "month"], "t"),
-    **dict.fromkeys(["channel", "channels", "component", "variable"], "c"),
+    **dict.fromkeys(["time", "valid_time", "t", "month", "date"], "t"),
+    **dict.fromkeys(CHANNELS, "c"),
     **dict.fromkeys(["level", "lev", "plev", "pressure_level", "isobaricinhpa"], "c"),
     **dict.fromkeys(["x", "y"], "x"),
     **dict.fromkeys(["lat", "latitude"], "latitude"),
@@ -29,7 +31,7 @@ KIND_BY_ATTRIBUTE = [
     ("standard_name", "longitude", "longitude"),
     ("standard_name", "realization", "n"),
     ("standard_name", "time", "t"),
-    ("units", ".+ since .+", "t"),
+    ("units", ".+ since .+|day as .+", "t"),
     ("axis", "t", "t"),
     ("units", "h?pa|mbar|millibars?", "c"),
     ("axis", "z", "vertical"),
@@ -78,10 +80,16 @@ def kind_of(dim: str, coordinate: AxisValues | None) -> str | None:
     return next(told, named) if named in (None, "x", "vertical") else named
 
 
+def is_level(dim: str, coordinate: AxisValues | None) -> bool:
+    return kind_of(dim, coordinate) in ("c", "vertical") and not dim.lower().endswith(CHANNELS)
+
+
 def understood(array: LazyArray) -> LazyArray:
     """Give the named axes their meaning, if that is clear, and put north first, ahead of the longitude."""
     dims = array.dims or ()
     kinds = [kind_of(dim, array.coordinates.get(dim)) for dim in dims]
+    times = {dim: as_dates(own) for dim, own in array.coordinates.items() if kind_of(dim, own) == "t"}
+    array = replace(array, coordinates={**array.coordinates, **times})
     on_globe = "latitude" in kinds and "longitude" in kinds
     letters = {"latitude": "x", "longitude": "x", "vertical": "c" if on_globe else "x"}
     axes = [letters.get(kind or "", kind) for kind in kinds]

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..arrays import Arrays, AxisValues, LazyArray, Limit
-from ..transforms import broadcast, concatenated, with_axis
+from ..transforms import broadcast, concatenated, padded, with_axis
 from .conventions import understood
 
 NAMES = {"n": "sample", "t": "time", "c": "channel"}
+FLAGS = {"n": "sample_varying", "t": "time_varying"}  # The Well's, on whether an array has that axis
 
 
 def coordinate_of(vector: LazyArray, limit: Limit) -> AxisValues:
@@ -74,10 +75,13 @@ def sample_groups(arrays: Arrays, limit: Limit) -> Arrays:
     for name, array in first.items():
         if name.startswith("grid/"):
             continue
-        for group in groups:
-            if f"{group}/{name}" not in arrays or arrays[f"{group}/{name}"].shape != array.shape:
+        members, is_series = [arrays.get(f"{group}/{name}") for group in groups], name == "data"
+        for group, own in zip(groups, members):
+            if own is None or own.shape[is_series:] != array.shape[is_series:]:
                 raise ValueError(f"group {groups[0]} has {name} {array}, but group {group} has none of that shape")
-        stack = concatenated([with_axis(arrays[f"{group}/{name}"], 0, "n", "sample") for group in groups], 0)
+        frames = tuple(own.shape[0] for own in members if own)
+        stack = concatenated([with_axis(padded(own, 0, max(frames)), 0, "n", "sample") for own in members if own], 0)
+        stack = replace(stack, frames=frames if len(set(frames)) > 1 else None)
         grid = "".join(letter for letter in "xyz" if vectors[letter]) or "xyz"[: max(len(array.shape) - 2, 1)]
         stacks[name] = named(stack, f"nt{grid}c", vectors, limit) if name == "data" else stack
     return stacks
@@ -91,8 +95,7 @@ def the_well(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
         group, _, name = path.partition("/")
         if group not in ("t0_fields", "t1_fields", "t2_fields"):
             continue
-        flags = {"n": "sample_varying", "t": "time_varying"}
-        leading, order = "".join(axis for axis, flag in flags.items() if array.attrs.get(flag, True)), int(group[1])
+        leading, order = "".join(axis for axis, flag in FLAGS.items() if array.attrs.get(flag, True)), int(group[1])
         stored = len(array.shape) - len(leading) - order
         varying = np.ravel(array.attrs.get("dim_varying", [True] * stored))
         if stored < len(varying):  # an axis along which nothing varies is either left out or of size one
@@ -112,7 +115,17 @@ def the_well(arrays: Arrays, grid: Sequence[str], limit: Limit) -> Arrays:
         array = replace(broadcast(array, shape), attrs={"units": array.units} if array.units else {}, continues="n")
         return named(array, letters, vectors, limit, **names)
 
-    return {name: on_grid(*entry) for name, entry in fields.items()}
+    found = {name: on_grid(*entry) for name, entry in fields.items()}
+    for path, array in arrays.items():
+        if path.startswith("scalars/") and (name := path.removeprefix("scalars/")) not in found:
+            letters = "".join(axis for axis, flag in FLAGS.items() if array.attrs.get(flag, axis == "n"))
+            array = replace(array, attrs={}, continues="n", is_auxiliary=True)
+            found[name] = (
+                named(array, letters, vectors, limit)
+                if array.shape
+                else named(with_axis(array, 0, "c", ""), "c", {}, limit)
+            )
+    return found
 
 
 def fourcastnet(arrays: Arrays, limit: Limit) -> LazyArray:

@@ -10,7 +10,7 @@ from ..arrays import REAL, Arrays, LazyArray, Limit, Region, library
 from .containers import checked_hdf5
 from .conventions import decoded, understood
 from .families import coordinate_of, recognised
-from .netcdf import open_dataset
+from .netcdf import netcdf_arrays
 
 if TYPE_CHECKING:
     from h5py import Dataset, File, HLObject
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def open_hdf5(path: Path, limit: Limit) -> Arrays:
     with checked_hdf5(path, limit) as file:
         if "_NCProperties" in file.attrs:
-            return open_dataset(path, limit, engine="netcdf4")
+            return netcdf_arrays(path, limit)
         arrays = datasets_of(file, path, limit)
         grid = file["dimensions"].attrs.get("spatial_dims", []) if "dimensions" in file else []
     return recognised(arrays, [str(text(name)) for name in grid], limit)
@@ -39,13 +39,17 @@ def datasets_of(file: "File", path: Path, limit: Limit) -> Arrays:
 
         def read(region: Region) -> np.ndarray:
             with h5py.File(path, "r", locking=False) as opened:  # a glob may match more files than can stay open
-                return opened[name][region]
+                return np.asarray(opened[name][region])
 
         attrs = {key: text(dataset.attrs[key]) for key in dataset.attrs if not key.startswith(("DIMENSION_", "REFER"))}
-        return decoded(LazyArray(dataset.shape, read, attrs=attrs))
+        return decoded(
+            LazyArray(dataset.shape, read, attrs=attrs, chunks=dataset.chunks if dataset.compression else None)
+        )
 
     def visit(name: str, item: "HLObject") -> None:
-        if not isinstance(item, h5py.Dataset) or item.dtype.kind not in REAL or not item.shape:
+        if not isinstance(item, h5py.Dataset) or item.dtype.kind not in REAL:
+            return
+        if not item.shape and not (item.shape == () and name.startswith("scalars/")):  # The Well's parameters
             return
         arrays[name] = as_array(item)
         if "DIMENSION_LIST" in item.attrs or "DIMENSION_LABELS" in item.attrs:

@@ -3,13 +3,15 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ....errors import UserError
 from ..arrays import REAL, UNNAMED, Arrays, LazyArray, Limit, library
+from .anemoi import anemoi_arrays, is_anemoi
 from .conventions import decoded
-from .netcdf import open_dataset
+from .netcdf import arrays_of, open_dataset
 
 if TYPE_CHECKING:
     from zarr import Array
@@ -22,6 +24,7 @@ PLAIN_CODECS = {
     *("adler32", "crc32", "crc32c", "fletcher32"),
     *("bytes", "sharding_indexed", "transpose", "vlen-utf8"),
 }
+ZEROS_COUNT = "has zarr's fill value of 0, and its zeros count as values. If they are gaps, set its missing_value to 0."
 
 
 def is_store(path: Path) -> bool:
@@ -63,13 +66,28 @@ def open_zarr(path: Path, limit: Limit) -> Arrays:
         names = getattr(array.metadata, "dimension_names", None) or ()
         return not array.ndim or "_ARRAY_DIMENSIONS" in array.attrs or any(names)
 
-    if root is not None and all(map(has_names, stored.values())):
-        return dict(sorted(open_dataset(path, limit, engine="zarr", consolidated=False).items()))
-    return {
-        name: decoded(LazyArray(array.shape, array.__getitem__, attrs=dict(array.attrs)))
+    nameless = {
+        name: decoded(LazyArray(array.shape, array.__getitem__, attrs=dict(array.attrs), chunks=array.chunks))
         for name, array in stored.items()
-        if array.dtype.kind in REAL
     }
+    if root is not None and is_anemoi(nameless):
+        return anemoi_arrays(nameless, root.attrs, limit)
+    if root is None or not all(map(has_names, stored.values())):
+        return {name: array for name, array in nameless.items() if stored[name].dtype.kind in REAL}
+
+    # xarray takes the fill value of format 2 for the mark of missing values. But 0 is zarr's own default.
+    dataset = open_dataset(path, engine="zarr", consolidated=False)
+    zeros = [
+        name
+        for name, variable in dataset.variables.items()
+        if root.metadata.zarr_format == 2
+        and variable.attrs.get("_FillValue") == 0
+        and "scale_factor" not in variable.attrs
+    ]
+    for name in zeros:
+        del dataset.variables[name].attrs["_FillValue"]
+    arrays = sorted(arrays_of(dataset, path, limit).items())
+    return {name: replace(array, remark=ZEROS_COUNT) if name in zeros else array for name, array in arrays}
 
 
 def is_group(path: Path) -> bool:

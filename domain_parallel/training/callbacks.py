@@ -1,0 +1,44 @@
+"""The user's objects that hear of a run: the key `callbacks`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import UserError
+from ..instantiation import built
+from .config.schema import Config
+
+EVENTS = ("on_start", "on_step", "on_validation", "on_end")
+
+
+@dataclass
+class Run:
+    """What a callback is given, on every rank."""
+
+    config: Config
+    folder: Path
+    rank: int
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    step: int  # the steps that have been taken
+
+
+class Callbacks:
+    def __init__(self, config: Config) -> None:
+        self.by_name: dict[str, Any] = {}
+        for keys in config.callbacks:
+            name, callback = keys["_target_"], built("callbacks", keys)
+            if not any(hasattr(callback, event) for event in EVENTS):
+                raise UserError(f"the callback {name} has none of the methods {', '.join(EVENTS)}.")
+            self.by_name[f"{name}#{len(self.by_name)}" if name in self.by_name else name] = callback
+
+    def stateful(self) -> dict[str, Any]:
+        return {f"callback.{name}": own for name, own in self.by_name.items() if hasattr(own, "state_dict")}
+
+    def tell(self, event: str, run: Run, *facts: dict[str, Any]) -> None:
+        for callback in self.by_name.values():
+            if hasattr(callback, event):
+                getattr(callback, event)(run, *map(dict, facts))
