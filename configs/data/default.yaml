@@ -14,6 +14,7 @@ bounds: {}  # the limits of outputs, such as {tp:[0,null]}
 positions: null  # for a model of points: their coordinates' name or names, or grid to take a grid as points
 axes: null  # a letter for each axis, such as ntxy (n: sample, t: time, c: channel, x, y, z: grid)
 join: null  # time or samples: what a glob's files are joined along, where they do not tell
+coarse_path: null  # for downscaling: a coarse data set, which is interpolated to the grid of the targets
 coarsen: 1  # above 1, the inputs are the targets' means over blocks of this many points along each axis
 periodic: []  # grid axes, by name or by number from 0
 latitude_weights: false  # whether points count by their area on the globe

@@ -65,7 +65,7 @@ def fields_like(
     ]
     if direct and any("n" in field.axes for field in given) and not any("t" in field.axes for field in given):
         fields[len(given) :] = source.paired(fields[: len(given)], fields[len(given) :])[1]
-    fields = [_on_levels_of(old, new, outline) for old, new in zip(seen, fields)]
+    fields = [on_levels_of(old, new, outline) for old, new in zip(seen, fields)]
     for old, new in zip(seen, fields):
         if len(old.grid) != len(new.grid) or grids_are_crossed(old, new):
             raise misfit(old, new, "the number or order of the grid axes")
@@ -81,7 +81,7 @@ def fields_like(
     return fields[: len(given)], fields[len(given) :]
 
 
-def _on_levels_of(old: Field, new: Field, outline: Outline) -> Field:
+def on_levels_of(old: Field, new: Field, outline: Outline) -> Field:
     """Take the levels of training from a file that has more, or has them in another order."""
     single = [restored(own) for own in outline.get("single_levels", {}).get(old.name, {}).values()]
     for levels, axis in zip([*(old.array.coordinate(axis) for axis in old.where("c")), *single[:1]], new.where("c")):

@@ -7,7 +7,7 @@ from .grid.selection import Labels
 
 # A stored configuration of release 0.1.0 lacks these.
 ADDED: dict[str, object] = {
-    **dict.fromkeys(["valid_path", "time_step", "dataset"]),
+    **dict.fromkeys(["valid_path", "coarse_path", "time_step", "dataset"]),
     **dict.fromkeys(["forcings", "diagnostics", "conditions"], ()),
     **dict.fromkeys(["select", "split"], dict[str, object]()),
     "shuffle_split": False,
@@ -24,6 +24,7 @@ class PdeKeys(Protocol):
 class DataKeys(Protocol):
     path: str | None
     valid_path: str | None
+    coarse_path: str | None
     test_path: str | None
     inputs: tuple[str, ...]
     targets: tuple[str, ...]

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..instantiation import arguments_of, built
 from .alignment import fields_like, in_order_of, objections, overlap, step_of
+from .downscaling import PREFIX, fields_with_coarse, refined
 from .grid.examples import Examples
 from .grid.fields import Field
 from .grid.forcings import COMPUTED, computed_field
@@ -18,6 +19,7 @@ from .grid.source import Source, split_static
 from .io.arrays import Arrays, Limit
 from .io.dates import Label, between, seconds_in, span_text
 from .io.readers import find_files, open_arrays
+from .io.readers.conventions import kind_of
 from .io.readers.datasets import dataset_arrays
 from .io.transforms import block_means, repeated
 from .keys import DataKeys, TaskKeys, completed
@@ -70,7 +72,7 @@ def splits_in(
 ) -> Splits[Examples]:
     whole = examples_in(source, data, task, limit)
     if like:
-        earlier = outlined_examples(like, whole.refines)
+        earlier = outlined_examples(like, data.coarsen)
         names = [
             [field.name for field in (*own.inputs, *own.targets)] + [f"{own.history} frame(s)"]
             for own in (whole, earlier)
@@ -93,7 +95,8 @@ def examples_in(source: Source, data: DataKeys, task: TaskKeys, limit: Limit) ->
     """Give the fields their roles. What is only given ends with the forcings, and then the conditions."""
     history = getattr(task, "history", 0)
     if history is None:  # a diffusion model forecasts where nothing else is there to be predicted
-        history = 0 if data.coarsen > 1 or data.targets or source.has_pair(data.inputs) else USUAL_HISTORY
+        has_targets = data.coarsen > 1 or data.coarse_path or data.targets or source.has_pair(data.inputs)
+        history = 0 if has_targets else USUAL_HISTORY
     if data.diagnostics and not history:
         raise UserError("data.diagnostics is for a forecast. In this task, name them in data.targets.")
     computed = [name for name in data.forcings if name in COMPUTED and name not in source.arrays]
@@ -102,14 +105,17 @@ def examples_in(source: Source, data: DataKeys, task: TaskKeys, limit: Limit) ->
             f"there is no forcing '{name}', neither here nor among those computed: {', '.join(COMPUTED)}."
         )
     further = [*(name for name in data.forcings if name not in computed), *data.conditions]
-    inputs = [name for name in data.inputs if name not in computed]
+    inputs, refines = [name for name in data.inputs if name not in (*computed, *further)], data.coarsen > 1
     if history:
         fields = source.forecast_fields(inputs, further, data.diagnostics)
         first, last = len(fields) - len(further) - len(data.diagnostics), len(fields) - len(data.diagnostics)
         given, targets = split_static(fields[:first])
         given, targets = given + fields[first:last], targets + fields[last:]
-    elif data.coarsen > 1:
-        given, targets = source.downscaling_fields([*(n for n in inputs if n not in further), *further], data.targets)
+    elif data.coarse_path:
+        low = _coarse_source(data.coarse_path, data, limit)
+        given, targets, refines = fields_with_coarse(source, low, [*inputs, *further], data.targets)
+    elif refines:
+        given, targets = source.downscaling_fields([*inputs, *further], data.targets)
     else:
         given, targets = source.regression_fields(inputs, data.targets, further)
     for field in (field for field in targets if field.is_scalar):
@@ -119,9 +125,15 @@ def examples_in(source: Source, data: DataKeys, task: TaskKeys, limit: Limit) ->
     cut = len(given) - len(data.conditions)
     given[cut:cut] = [computed_field(name, targets[0]) for name in computed]
     examples = Examples.of(inputs_of(given, targets, data, history, len(data.diagnostics)), targets, history)
-    return configured(
-        replace(examples, diagnostics=len(data.diagnostics), conditions=len(data.conditions)), data, limit
-    )
+    roles = replace(examples, refines=refines, diagnostics=len(data.diagnostics), conditions=len(data.conditions))
+    return configured(roles, data, limit)
+
+
+def _coarse_source(name: str | None, data: DataKeys, limit: Limit, has_dates: bool = False) -> Source:
+    """The fine data settles the region, and unless this `has_dates`, the frames."""
+    settled = ("latitude", "longitude", "x", "t")[: 4 - has_dates]
+    labels = {key: own for key, own in data.select.items() if kind_of(key, None) not in settled}
+    return replace(open_source(name, data, limit, from_files=True), selection=Selection(labels, is_complete=False))
 
 
 def _step_for(outline: Outline, source: Source, start: Label = None) -> Step | None:
@@ -179,23 +191,30 @@ def examples_like(
     outline: Outline, source: Source, data: DataKeys, limit: Limit, labelled: bool = True, coarse: bool | None = None
 ) -> Examples:
     """Open the recorded fields in another source. Without labels, those that are never given need not be there."""
-    old = outlined_examples(outline, data.coarsen > 1)
-    history, wanted = old.history, old.targets if labelled else old.state
-    given, found = fields_like([own for own in old.given if not own.computed], wanted, source, outline, not old.state)
-    lead = max(found or given, key=lambda field: (not field.is_scalar, len(set(field.axes) & set("nt"))))
-    if old.refines and not labelled:
+    old = outlined_examples(outline, data.coarsen)
+    history, model, low = old.history, old.targets[0], [own for own in old.inputs if own.is_coarse]
+    wanted = old.targets if labelled else () if low else old.state
+    others = [own for own in old.given if not own.is_coarse]
+    given, found = [own for own in others if not own.computed], list(wanted)
+    if given or found:
+        given, found = fields_like(given, wanted, source, outline, direct=not old.state)
+    if old.refines and not (labelled or low):
         found = [
-            on_fine_grid(before, in_order_of(old.targets[0], lead)(own), data.coarsen, coarse)
+            on_fine_grid(before, in_order_of(model, own)(own), data.coarsen, coarse)
             for before, own in zip(wanted, found)
         ]
-        given = [in_order_of(old.targets[0], own)(own) for own in given]
-        source.check_alike(given, found)
-    else:
-        source.check_alike(given, found)
-        given, found = ([*map(in_order_of(old.targets[0], lead), side)] for side in (given, found))
-    lead = max(found or given, key=lambda field: (not field.is_scalar, len(set(field.axes) & set("nt"))))
-    targets, read = [*found, *(on_grid_of(lead, target) for target in old.targets[len(found) :])], iter(given)
-    given = [computed_field(own.name, targets[0]) if own.computed else next(read) for own in old.given]
+        given = [in_order_of(model, own)(own) for own in given]
+    elif given or found:
+        given, found = ([*map(in_order_of(model, _lead(found or given)), side)] for side in (given, found))
+    if low:
+        stored = [replace(own, name=own.name.removeprefix(PREFIX)) for own in low]
+        other = _coarse_source(data.coarse_path or data.path, data, limit, not labelled)
+        grid = _lead(found or given) if found or given else model
+        low = [refined(own, grid, grid if found else None) for own in fields_like(stored, [], other, outline)[0]]
+    source.check_alike([*low, *given], found)
+    lead, read = _lead(found or [*low, *given]), iter(given)
+    targets = [*found, *(on_grid_of(lead, target) for target in old.targets[len(found) :])]
+    given = low + [computed_field(own.name, targets[0]) if own.computed else next(read) for own in others]
     inputs, frames = inputs_of(given, targets, data, history, old.diagnostics), targets[0].size("t")
     if labelled:
         examples = Examples.of(inputs, targets, history)
@@ -211,9 +230,13 @@ def examples_like(
             labelled=False,
         )
     warnings = tuple(objections(outline, old.targets[0], targets[0]))
-    return configured(
-        replace(examples, diagnostics=old.diagnostics, conditions=old.conditions, warnings=warnings), data, limit
-    )
+    roles = replace(examples, refines=old.refines, diagnostics=old.diagnostics, conditions=old.conditions)
+    return configured(replace(roles, warnings=warnings), data, limit)
+
+
+def _lead(fields: Sequence[Field]) -> Field:
+    """Return the field that tells the grid, the samples and the times."""
+    return max(fields, key=lambda field: (not field.is_scalar, len(set(field.axes) & set("nt"))))
 
 
 def on_fine_grid(old: Field, new: Field, factor: int, coarse: bool | None) -> Field:
@@ -254,5 +277,5 @@ def configured(examples: Examples, data: DataKeys, limit: Limit) -> Examples:
         for own in (*examples.given, *examples.targets)
         if own.array.remark
     )
-    examples = replace(examples, refines=data.coarsen > 1, periodic=periodic, area=area, limit=limit)
+    examples = replace(examples, periodic=periodic, area=area, limit=limit)
     return replace(examples, warnings=(*examples.warnings, *remarks)).ahead(1)

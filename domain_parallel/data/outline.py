@@ -1,5 +1,6 @@
 """What a run remembers of its fields, so that it can read a new file alike and name its predictions."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def outline_of(examples: Examples) -> Outline:
             "diagnostics": examples.diagnostics,
             "conditions": examples.conditions,
             "computed": [field.name for field in examples.given if field.computed],
+            "coarse": [field.name for field in examples.inputs if field.is_coarse],
+            "refines": examples.refines,
             "scalars": [field.name for field in examples.given if field.is_scalar],
         },
         "coordinates": [stored(own) if own and _is_recorded(own) else None for own in axes],
@@ -79,16 +82,15 @@ def restored(entry: list[Any]) -> AxisValues:
     return AxisValues(np.array(entry[0]), entry[1])
 
 
-def outlined_examples(outline: Outline, refines: bool) -> Examples:
+def outlined_examples(outline: Outline, coarsen: int) -> Examples:
     """Make one example of the fields that were recorded, on the grid of training. All its values are missing."""
     inputs, targets = ([outlined_field(entry) for entry in outline[side]] for side in ("inputs", "targets"))
     roles, history, first = outline.get("roles", {}), outline.get("history", 0), targets[0]
-    inputs = [
-        replace(
-            field, computed=field.name in roles.get("computed", ()), is_scalar=field.name in roles.get("scalars", ())
-        )
-        for field in inputs
-    ]
+    flags = {"computed": "computed", "is_scalar": "scalars", "is_coarse": "coarse"}
+    marks: Iterator[dict[str, Any]] = (
+        {flag: own.name in roles.get(key, ()) for flag, key in flags.items()} for own in inputs
+    )
+    inputs, refines = [replace(own, **mark) for own, mark in zip(inputs, marks)], roles.get("refines", coarsen > 1)
     axes = {
         first.dims[axis]: restored(own) for axis, own in zip(first.where("x"), outline.get("coordinates", ())) if own
     }

@@ -77,12 +77,12 @@ class TrainedModel(nn.Module):
                 config, {key: trained.data[key] for key in ("in_channels", "out_channels", "dims")}
             )
         else:
-            examples = outlined_examples(outline, config.data.coarsen > 1)
+            examples = outlined_examples(outline, config.data.coarsen)
             model = build_model(
                 config, replace(examples, periodic=periodic_axes(examples.targets[0], config.data.periodic))
             )
         self.network, self.history, self._examples = with_weights(model, trained), examples.history, examples
-        self.inputs, self.outputs = labels([*examples.state, *examples.given]), labels(examples.targets)
+        self.inputs, self.outputs = labels(examples.inputs), labels(examples.targets)
         self._calendar = ((outline.get("time") or {}).get("ends") or [0, {}])[1].get("calendar", "standard")
         self._wiring = Wiring(examples.condition_channels, (), ())
         self._sampler_steps = config.task.sampler_steps if config.task.name == "diffusion" else 0
@@ -98,12 +98,7 @@ class TrainedModel(nn.Module):
         """With the `dates` of each example's latest frame, `x` lacks the computed forcings, which are filled in."""
         examples, dims = self._examples, len(self._examples.grid)
         frames = (x[:, None] if self.history <= 1 and x.dim() == dims + 2 else x).to(self.mean.dtype)
-        expected = [
-            label
-            for field in (*examples.state, *examples.given)
-            if dates is None or not field.computed
-            for label in field.labels
-        ]
+        expected = [label for field in examples.inputs if dates is None or not field.computed for label in field.labels]
         if frames.dim() != dims + 3 or frames.shape[1:3] != (max(self.history, 1), len(expected)):
             shape = (
                 f"(batch, {f'{self.history} frames, ' if self.history else ''}{len(expected)} channels, {dims} axes)"

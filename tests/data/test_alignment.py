@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import xarray
 from data_files import keys, load, numbers, whole
 from harness import mesh_of
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from test_writing import write_all
 
 from domain_parallel.data.alignment import unusual_values
@@ -136,3 +137,34 @@ def test_a_forecast_is_written_in_its_files_order_with_the_models_valid_times(ra
         found.z.isel(lead_time=0, drop=True).drop_vars("valid_time"), new.z.isel(time=[3], level=[1, 2])
     )
     assert found.valid_time.values.tolist() == [[615], [621], [627]] and found.lead_time.values.tolist() == [6, 12, 18]
+
+
+def test_a_coarse_data_set_is_interpolated_to_the_targets_dates_and_grid(tmp_path):
+    low = from_180(globe().assign(wind=globe().z.isel(level=0, drop=True) - 280)).isel(lat=[2, 1, 0])
+    fine = (
+        globe()
+        .isel(time=[3, 5, 6], level=[1])
+        .interp(lat=[55.0, 40, 5], lon=[10.0, 170, 200])
+        .assign_coords(lon=[10.0, 170, 340])
+    )
+    fine = fine.assign(height=(("lat", "lon"), numbers(3, 3)))
+    for name, data in {"low": low, "fine": fine, "new_low": low.isel(time=[5]), "new_height": fine[["height"]]}.items():
+        data.to_netcdf(tmp_path / f"{name}.nc")
+    options = {"inputs": ["height", "wind"], "targets": ["z"]}
+    examples = load(tmp_path / "fine.nc", coarse_path=str(tmp_path / "low.nc"), **options)
+    wrapped = xarray.concat([low, low.isel(lon=[0]).assign_coords(lon=[180.0])], "lon")
+    expected = wrapped.sel(time=fine.time, level=500).interp(lat=fine.lat, lon=[10, 170, -20])
+    block = whole(examples)
+    assert_allclose(block.input, np.stack([expected.z, expected.wind, [fine.height] * 3], 1))
+    assert_allclose(block.target[:, 0], fine.z[:, 0].values - expected.z.values, atol=1e-9)
+    new = load_unlabelled(*keys(tmp_path / "new_*.nc"), json.loads(json.dumps(outline_of(examples))))
+    assert_array_equal(whole(new).input, block.input[1:2])
+    low.isel(lat=[0, 1]).assign_coords(lat=[-20, -10]).to_netcdf(tmp_path / "south.nc")
+    with pytest.raises(UserError, match="does not cover 55 to 5"):
+        load(tmp_path / "fine.nc", coarse_path=str(tmp_path / "south.nc"), **options)
+
+
+def test_nameless_coarse_arrays_fill_the_same_box(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=(x := numbers(4, 3, 5)), y=numbers(4, 9, 10))
+    expected = torch.nn.functional.interpolate(torch.tensor(x)[:, None], (9, 10), mode="bilinear")
+    assert_allclose(whole(load(path, coarse_path=str(path))).input, expected, atol=1e-12)

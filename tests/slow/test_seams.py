@@ -28,7 +28,7 @@ class Uncertain(torch.nn.Module):
 
     def forward(self, prediction, target, weight, batch):
         residual = batch.restore(prediction).diff(dim=2) - batch.restore(target).diff(dim=2)
-        return residual.square().mean() * (-self.scale).exp() + self.scale
+        return residual.square().mean() * (-self.scale).exp() + self.scale + (prediction - target).square().mean()
 
 
 class Counter:
@@ -262,3 +262,14 @@ def test_train_and_load_model_work_from_a_script_without_a_guard(tmp_path):
     (tmp_path / "cells.py").write_text(NOTEBOOK)
     done = subprocess.run([sys.executable, "cells.py"], cwd=tmp_path, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0 and "caught absent.nc does not exist" in done.stdout, done.stderr
+
+
+def test_a_run_on_a_coarse_data_set_predicts_on_the_grid_of_training(ranks, tmp_path):
+    weather(10)[["sst"]].to_netcdf(tmp_path / "fine.nc")
+    weather(12)[["sst"]].isel(latitude=[0, 2, 4], longitude=[0, 2, 4, 6]).to_netcdf(tmp_path / "low.nc")
+    run, keys = f"run.dir={tmp_path}/run", ["model.width=4", "model.depth=1", "train.steps=1"]
+    output = ranks.run(train, *keys, run, f"data.path={tmp_path}/fine.nc", f"data.coarse_path={tmp_path}/low.nc")[0]
+    assert "the coarse field" in output, output
+    ranks.run(predict, run, f"data.path={tmp_path}/low.nc", f"output={tmp_path}/out.nc")
+    error = xarray.load_dataset(tmp_path / "out.nc", decode_times=False).sst - weather(10).sst
+    assert (error[8:] ** 2).mean() ** 0.5 == pytest.approx(summary(tmp_path / "run")["test_rmse"], 1e-4)

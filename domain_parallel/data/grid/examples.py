@@ -141,7 +141,7 @@ class Examples:
 
     @property
     def input_labels(self) -> list[str]:
-        state = labels(self.state)
+        state = labels(self.state)  # block means and coarse fields go by the names of their targets
         changes = [f"{label} change {number}" for number in range(1, self.history) for label in state]
         return [*state, *changes, *labels(self.given)]
 

@@ -28,6 +28,7 @@ class Field:
     stacked: bool = False  # whether the first axis comes from joining files, which lack it
     runs_on: bool = False  # whether it has the frames of the series that it is given with, and perhaps later ones
     computed: bool = False
+    is_coarse: bool = False  # whether it is interpolated from `data.coarse_path`
     is_scalar: bool = False  # whether it has no grid in the file, and is only repeated at each point
 
     def size(self, letter: str) -> int:

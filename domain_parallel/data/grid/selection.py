@@ -134,7 +134,7 @@ class Selection:
 
         time = chosen(lead).time
         is_dated = [bool(f.name in forcings and tick(time) and tick(f.time)) for f in fields]
-        return [_at_times(field, time) if own and time else chosen(field) for field, own in zip(fields, is_dated)]
+        return [at_times(field, time) if own and time else chosen(field) for field, own in zip(fields, is_dated)]
 
     def _frames(self, lead: Field, span: tuple[str, Label, Label] | None) -> tuple[np.ndarray, float | None]:
         """Return the frames to keep, and the step between them in the units of the time."""
@@ -169,7 +169,7 @@ class Selection:
         return next(frames[hits] for n in steps if (hits := np.abs(n - n.round()) < 0.1 * own / wanted).any()), wanted
 
 
-def _at_times(forcing: Field, time: AxisValues) -> Field:
+def at_times(forcing: Field, time: AxisValues) -> Field:
     """Take a forcing's frames at these times, and at as many of those that follow as it has."""
     own = forcing.time
     assert own is not None
@@ -182,7 +182,7 @@ def _at_times(forcing: Field, time: AxisValues) -> Field:
     count = int(np.cumprod(np.abs(held[places] - wanted) <= slack).sum())
     if count < len(time.values):
         raise UserError(
-            f"the forcing {forcing.name} runs from {span_text(own)}, and lacks frames of the other fields, which run "
-            f"from {span_text(time)}. Narrow them with data.select."
+            f"{forcing.name} in {forcing.path} runs from {span_text(own)}, and lacks frames of the other fields, "
+            f"which run from {span_text(time)}. Narrow them with data.select."
         )
     return replace(forcing.taken(forcing.axes.index("t"), places[:count]), runs_on=True)

@@ -146,6 +146,8 @@ class Source:
                 raise self.error(
                     f"{first} and {field} do not fit together: they differ in {problem}. "
                     "Choose other fields with data.inputs and data.targets, or state their axes with data.axes."
+                    + " Inputs on a coarser grid need data.coarse_path."
+                    * (field.grid < first.grid)
                 )
 
     def _largest(self, key: str, without: Sequence[str]) -> list[str]:

@@ -172,7 +172,7 @@ def continued(time: AxisValues, places: np.ndarray) -> np.ndarray | None:
     known, seconds = time.values[places - beyond], step * (tick(time) or 0)
     known = known.astype(np.int64 if known.dtype.kind in "iu" else np.float64)
     months = next((n for n, (low, high) in ((1, MONTH), (12, YEAR)) if low <= seconds <= high), 0)
-    recent = dates_of(time, time.values[-4:]) if months else np.empty(0)
+    recent = list(dates_of(time, time.values[-4:])) if months else []
     at_end = all(date.day == date.daysinmonth for date in recent)
     is_even = len({*np.diff(time.values[-4:])}) == 1 and len({date.day for date in recent}) > 1  # four weeks, say
     if not months or (is_even and not at_end):

@@ -18,6 +18,7 @@ from .files import SUFFIXES, find_config
 PATHS = (
     "data.path",
     "data.valid_path",
+    "data.coarse_path",
     "data.test_path",
     "train.init_from",
     "run.dir",

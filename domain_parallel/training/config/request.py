@@ -16,7 +16,7 @@ FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mes
 # and these do unless they are given.
 KEPT = (
     *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32", "train.capture"),
-    *("data.positions", "data.axes", "data.join", "data.limit_gb"),
+    *("data.coarse_path", "data.positions", "data.axes", "data.join", "data.limit_gb"),
 )
 SCORING = ("task.rollout", "task.test_examples", "report.channels", "report.leads")  # kept too, and only for `evaluate`
 OWN = {
@@ -83,6 +83,8 @@ def config_for(request: PredictRequest, run: DictConfig) -> Config:
     for key in (*fresh, *(key for key in (*KEPT, *SCORING) if key in given)):
         section, _, name = key.rpartition(".")
         stored.get(section, stored)[name] = checked.get(section, checked)[name]
+    if request.command == "predict" and "data.coarse_path" not in given:  # data.path has the coarse fields
+        data["coarse_path"] = None
     if not is_own_split:  # the dates of training say nothing of another file
         data["select"] = {key: labels for key, labels in data["select"].items() if kind_of(key, None) != "t"}
     data["select"] = {**data["select"], **checked["data"]["select"]}

@@ -165,6 +165,7 @@ class DataConfig(OpenKeys):
     path: PathText | None
     test_path: PathText | None
     valid_path: PathText | None
+    coarse_path: PathText | None
     split: Annotated[dict[Literal["train", "valid", "test"], Share | tuple[Label, Label]], must_be(SPLIT)]
     shuffle_split: Switch
     select: Annotated[dict[str, Label | tuple[Label, ...]], must_be("labels by axis, such as {level:[500,850]}")]
@@ -312,6 +313,8 @@ def _check_combination(config: Config) -> None:
             raise UserError(f"data.{part}_path and data.split.{part} say the same thing twice. Leave one out.")
     if task.history and data.targets:
         raise UserError("data.targets is not for a forecast, which predicts the fields in data.inputs.")
+    if data.coarse_path and (task.history or data.coarsen > 1):
+        raise UserError("data.coarse_path is for downscaling: neither for a forecast, nor beside data.coarsen.")
     if task.history and data.coarsen > 1:
         raise UserError("data.coarsen is not for a forecast: it makes inputs from the targets of the same time.")
 
