@@ -176,6 +176,9 @@ def point_rows(clouds: Clouds, test: Clouds) -> list[Row]:
         ("positions", positions),
         ("inputs", named(schema.inputs) or "only the positions"),
         ("targets", named(schema.targets)),
-        *not_used(clouds.holds, {*schema.positions, *schema.inputs, *schema.targets}),
+        *not_used(
+            [name for name, array in clouds.holds.items() if not array.is_auxiliary],
+            {*schema.positions, *schema.inputs, *schema.targets},
+        ),
         ("points", " to ".join(f"{n:,}" for n in sorted({min(counts), max(counts)})) + " in a sample"),
     ]

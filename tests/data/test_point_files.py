@@ -169,7 +169,9 @@ def written(output, clouds):
             writer.write(index, block.input[0, -3:], block.target[0])
 
 
-@pytest.mark.parametrize("output", ["out", "o/*.npz", "o/*.h5", "o/*.vtu", "o/*.vtk", "o.npz", "o.pt", "o.h5", "o.nc"])
+@pytest.mark.parametrize(
+    "output", ["out", "o/*.npz", "o/*.h5", "o/*.vtu", "o/*.vtp", "o/*.vtk", "o.npz", "o.pt", "o.h5", "o.nc"]
+)
 def test_what_is_written_reads_back(tmp_path, output):
     pytest.importorskip("meshio"), pytest.importorskip("h5py")
     for run, count in enumerate((20, 30, 5)):
@@ -212,6 +214,7 @@ def test_values_of_cells_and_names_that_are_markup(tmp_path):
     written(tmp_path / "out.vtu", clouds)
     mesh = meshio.read(tmp_path / "out.vtu")
     assert [block.tolist() for block in mesh.cell_data["<p&"]] == [[1, 2], [3]]
+    assert [block.tolist() for block in mesh.cell_data["true_<p&"]] == [[1, 2], [3]]
     assert mesh.cells[1].data.tolist() == cells[1][1]
 
 

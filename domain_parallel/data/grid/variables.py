@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..io.arrays import Arrays, AxisValues, Region
+from ..io.arrays import Arrays, AxisValues, Region, unused
 from ..io.dates import continued, interval
 from ..io.transforms import runs
-from ..io.writers import CHUNK_VALUES, unused
+from ..io.writers import CHUNK_VALUES
 from .examples import Examples
 from .fields import Field, agree
 

@@ -1,7 +1,7 @@
 """An array on disk, of any format, and the care that reading one takes."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -138,6 +138,10 @@ def content_error(problem: str, where: object, arrays: Mapping[str, LazyArray]) 
     return UserError(f"{problem}\n{where} holds: {content or 'no array of numbers'}")
 
 
+def unused(name: str, taken: Collection[str]) -> str:
+    return unused(name + "_", taken) if name in taken else name
+
+
 def reason(error: Exception) -> str:
     return str(error).strip().split("\n")[0] or type(error).__name__
 
@@ -158,6 +162,6 @@ def library(module: str, extra: str, path: Path) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise UserError(
-            f"{path} needs {module.split('.')[0]}, which comes with the extra '{extra}': "
+            f"{path} needs {module.split('.')[0].removesuffix('modules')}, which comes with the extra '{extra}': "
             f'pip install "domain-parallel[{extra}]"'
         ) from error

@@ -1,18 +1,16 @@
 """New files of each format, behind one interface: a context manager that gives a function to create arrays with."""
 
-import re
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
-from xml.sax.saxutils import escape
 
 import numpy as np
 import torch
 
+from . import vtk
 from .arrays import Attributes, Region, library
-from .readers.meshes import MESHES, load_mesh, one_mesh
 
 CHUNK_VALUES = 1 << 18
 
@@ -108,31 +106,18 @@ def new_pt(path: Path) -> Iterator[Create]:
 @contextmanager
 def new_mesh(path: Path, like: Path | None = None, on_cells: bool = False) -> Iterator[Create]:
     """Put the arrays on the mesh `like`, or on a vertex for each point. The first array holds the positions."""
-    meshio, kind = library("meshio", "vtk", Path(f"an output named {path.suffix}")), path.suffix.lower()[1:]
     arrays: dict[str, np.ndarray] = {}
     yield lambda new: arrays.setdefault(new.name, np.empty(new.shape, new.dtype)).__setitem__
     (_, points), *fields = arrays.items()
-    # The library writes names as they are.
-    names = [escape(name, {'"': "&quot;"}) if kind == "vtu" else re.sub(r"\s", "_", name) for name, _ in fields]
-    values = {name: v.reshape(len(v), -1) if v.ndim > 2 else v for name, (_, v) in zip(names, fields)}
-    if like:
-        with one_mesh():
-            points, cells = load_mesh(like).points, load_mesh(like).cells
-    else:
-        points, cells = np.pad(points, [(0, 0), (0, 3 - points.shape[1])]), [("vertex", np.c_[: len(points)])]
-    if like and on_cells:
-        ends = np.cumsum([len(block) for block in cells])[:-1]
-        mesh = meshio.Mesh(points, cells, cell_data={name: np.split(v, ends) for name, v in values.items()})
-    else:
-        mesh = meshio.Mesh(points, cells, point_data=values)
-    getattr(meshio, kind).write(str(path), mesh)
+    mesh = vtk.read_mesh(like) if like else vtk.cloud_of(points, path)
+    vtk.write_mesh(path, mesh, dict(fields), on_cells=bool(like) and on_cells)
 
 
 WRITERS: dict[str, Callable[..., AbstractContextManager[Create]]] = {
     ".npz": new_npz,
     **dict.fromkeys([".pt", ".pth"], new_pt),
     **dict.fromkeys([".h5", ".hdf5"], new_hdf5),
-    **dict.fromkeys(MESHES, new_mesh),
+    **dict.fromkeys(vtk.WRITERS, new_mesh),
     **dict.fromkeys([".nc", ".nc4"], new_netcdf),
     ".zarr": new_zarr,
 }
@@ -141,7 +126,3 @@ LABELLED = (".nc", ".nc4", ".zarr")  # the formats with named axes, which also t
 
 def write_vector(create: Create, name: str, dim: str, values: np.ndarray, attrs: Attributes) -> None:
     create(NewArray(name, {dim: len(values)}, values.dtype, attrs))((slice(None),), values)
-
-
-def unused(name: str, taken: Collection[str]) -> str:
-    return unused(name + "_", taken) if name in taken else name

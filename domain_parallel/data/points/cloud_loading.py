@@ -32,7 +32,7 @@ def holds_points(data: DataKeys) -> bool:
         return False
     try:
         file = point_files(Path(data.path).expanduser())[0]
-        if file.suffix.lower() in (*MESHES, ".vtp"):
+        if file.suffix.lower() in MESHES:
             return True
         _, arrays = next(groups_in(open_arrays(file, Limit(data.limit_gb), points=True), []))
     except UserError:

@@ -9,7 +9,7 @@ from ...errors import UserError
 from ..grid.examples import Examples, channels
 from ..grid.fields import Field
 from ..io.arrays import Arrays, LazyArray, Limit, content_error, missing
-from ..io.readers.meshes import CELL_CENTERS
+from ..io.readers.meshes import CELL_CENTERS, COMPUTED
 from ..io.transforms import broadcast, with_axis
 from .samples import Cloud, Schema
 
@@ -59,7 +59,8 @@ class PointSource:
                 "For fields on a grid, set data.positions=grid."
             )
         inputs = inputs or self.usual(INPUTS, "inputs", [*positions, *targets])
-        others = [name for name in self.arrays if name not in (*positions, *inputs)]
+        taken = (*positions, *inputs, *(("points", CELL_CENTERS) if CELL_CENTERS in self.arrays else ()))
+        others = [name for name, own in self.arrays.items() if name not in taken and not own.is_auxiliary]
         targets = targets or self.usual(TARGETS, "targets", [*positions, *inputs])
         if not (targets := targets or (others if len(others) == 1 else [])):
             raise self.error("it is not clear which arrays are to be predicted. Name them with data.targets.")
@@ -122,7 +123,11 @@ class PointSource:
         """Return the length of the axis of samples if there is one, the positions, and the fields."""
         places = self._places(positions)
         *counts, points = places[0].array.shape[: places[0].axes.index("x") + 1]
-        arrays = {name: self._array(name, "data.inputs and data.targets") for name in names}
+        prefix = "cell_" if positions[0] == CELL_CENTERS else "point_"
+        computed = {
+            name: prefix + name for name in COMPUTED if name not in self.arrays and prefix + name in self.arrays
+        }
+        arrays = {name: self._array(computed.get(name, name), "data.inputs and data.targets") for name in names}
 
         def is_stacked(shape: tuple[int, ...]) -> bool:
             """Whether the samples come ahead of the points. A tiny cloud may have as many channels as points."""

@@ -8,16 +8,20 @@ import numpy as np
 
 from ...errors import UserError
 from ..grid.examples import with_channels
+from ..io.arrays import unused
 from ..io.output import Output
 from ..io.readers.meshes import CELL_CENTERS, MESHES
-from ..io.writers import CHUNK_VALUES, LABELLED, WRITERS, NewArray, Put, new_mesh, unused, write_vector
+from ..io.writers import CHUNK_VALUES, LABELLED, WRITERS, NewArray, Put, new_mesh, write_vector
 from .samples import Cloud, Clouds
+
+STAND_INS = {".pvtu": ".vtu", ".stl": ".vtp"}  # for the formats that are only read
 
 
 def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
     """Return each sample's file. A star stands for its name, and a folder takes files of the input's format."""
     if not output.suffix and "*" not in output.name:
-        suffixes = [cloud.path.suffix if cloud.path.suffix.lower() in WRITERS else ".npz" for cloud in samples]
+        owns = (cloud.path.suffix for cloud in samples)
+        suffixes = [own if own.lower() in WRITERS else STAND_INS.get(own.lower(), ".npz") for own in owns]
         return [output / (cloud.name + suffix) for cloud, suffix in zip(samples, suffixes)]
     if output.suffix.lower() not in WRITERS:
         raise UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(WRITERS)}.")

@@ -13,6 +13,7 @@ from pathlib import Path
 from ....errors import UserError
 from ..arrays import Arrays, LazyArray, Limit, listed, reading
 from ..transforms import kept_whole
+from ..vtk import pieces_of
 from .grib import open_grib
 from .hdf5 import open_hdf5
 from .matlab import open_matlab
@@ -61,13 +62,17 @@ def find_files(path: Path) -> list[Path]:
 
 
 def point_files(path: Path) -> list[Path]:
-    """Return the files of a folder of samples, of a glob, or the one that is named."""
+    """Return the files of a folder of samples, of a glob, or the one that is named. Pieces of a mesh are none."""
     files = find_files(path)
     if len(files) == 1 and files[0].is_dir() and not is_store(files[0]):
         with reading(files[0]):
             inside = find_files(files[0] / "[!.]*") if any(files[0].glob("[!.]*")) else []
-        return [file for file in inside if file.suffix.lower() in POINT_FORMATS] or files
-    return files
+        files = [file for file in inside if file.suffix.lower() in POINT_FORMATS] or files
+    pieces = set()
+    for file in (file for file in files if file.suffix.lower() == ".pvtu"):
+        with reading(file):
+            pieces.update(pieces_of(file))
+    return [file for file in files if file not in pieces]
 
 
 def reader_for(path: Path) -> Callable[[Path, Limit], Arrays] | None:
@@ -91,7 +96,6 @@ def reader_for(path: Path) -> Callable[[Path, Limit], Arrays] | None:
 
 def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
     """Open the real-valued arrays of a file. Beside `points`, scalars count too, such as an angle of attack."""
-    suffix = path.suffix.lower()
     with reading(path):
         if path.is_dir():
             arrays = open_zarr(path, limit) if is_store(path) else open_folder(path, limit)
@@ -100,8 +104,7 @@ def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
             if reader is open_npz and not points:  # clouds are opened for each sample
                 check_sums(path)
         elif points:
-            hint = " Save a surface as an unstructured grid, .vtu." if suffix == ".vtp" else ""
-            raise UserError(f"cannot read {path}: the known formats for points are {', '.join(POINT_FORMATS)}.{hint}")
+            raise UserError(f"cannot read {path}: the known formats for points are {', '.join(POINT_FORMATS)}.")
         else:
             formats = f"{', '.join(GRID_FORMATS)}, zarr and a folder of .npy files"
             raise UserError(f"cannot read {path}: the known formats are {formats}.")

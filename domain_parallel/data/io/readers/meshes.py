@@ -1,27 +1,32 @@
-"""VTK meshes, which can only be read whole."""
+"""VTK meshes and STL surfaces. They can only be parsed whole, so a rank puts aside the rows that it has read."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 
-from ..arrays import FILE_LOCK, REAL, Arrays, LazyArray, Limit, Region, library
+from .. import vtk
+from ..arrays import FILE_LOCK, REAL, Arrays, LazyArray, Limit, Region
 
-if TYPE_CHECKING:
-    from meshio import CellBlock, Mesh
-
-MESHES = (".vtu", ".vtk")
+MESHES = tuple(vtk.READERS)
 CELL_CENTERS = "cell_centers"
+COMPUTED = {"normals": (3,), "areas": ()}  # of a surface, with their shapes at a point or a cell
 
 
 @functools.lru_cache(maxsize=1)
-def load_mesh(path: Path) -> "Mesh":
-    """Read a mesh. Call it inside `one_mesh`, which empties the cache."""
-    reader = getattr(library("meshio", "vtk", path), path.suffix.lower()[1:]).read  # `meshio.read` exits on errors
-    return reader(str(path))
+def _parsed(path: Path) -> tuple[dict[str, np.ndarray], vtk.Geometry, vtk.Mesh]:
+    """Read a mesh, which owns the memory of its arrays. Call it inside `one_mesh`, which empties the cache."""
+    geometry = vtk.Geometry(mesh := vtk.read_mesh(path))
+    arrays, taken = {"points": geometry.points}, {CELL_CENTERS} if vtk.arrays_in(mesh.GetCellData()) else set()
+    for prefix, table in (("point", mesh.GetPointData()), ("cell", mesh.GetCellData()), ("field", mesh.GetFieldData())):
+        for name, values in vtk.arrays_in(table).items():
+            if values.dtype.kind in REAL and name != "vtkGhostType":
+                arrays[f"{prefix}_{name}" if name in arrays or name in taken else name] = values
+    return arrays, geometry, mesh
 
 
 @contextlib.contextmanager
@@ -31,32 +36,56 @@ def one_mesh() -> Iterator[None]:
         try:
             yield
         finally:
-            load_mesh.cache_clear()
+            _parsed.cache_clear()
 
 
-def mesh_arrays(mesh: "Mesh") -> dict[str, Callable[[], np.ndarray]]:
-    """Return a function for each array that gives it. Values of cells have their positions in `cell_centers`."""
+@functools.cache
+def _scratch() -> IO[bytes]:
+    """A temporary file without a name, which ends with the process."""
+    return tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
-    def centers(cells: "CellBlock") -> np.ndarray:
-        if isinstance(cells.data, np.ndarray):
-            return sum(mesh.points[corner] for corner in cells.data.T) / cells.data.shape[1]
-        return np.array([mesh.points[np.unique(np.concatenate(faces))].mean(0) for faces in cells.data])  # polyhedra
 
-    arrays = {"points": lambda: mesh.points}
-    if mesh.cell_data:
-        arrays[CELL_CENTERS] = lambda: np.concatenate([centers(cells) for cells in mesh.cells])
-    for prefix, table in (("point", mesh.point_data), ("cell", mesh.cell_data), ("field", mesh.field_data)):
-        for name, values in table.items():
-            give = functools.partial(np.concatenate if prefix == "cell" else np.asarray, values)
-            arrays[f"{prefix}_{name}" if name in arrays else name] = give
-    return arrays
+def _kept(shape: tuple[int, ...], whole: Callable[[], np.ndarray], is_auxiliary: bool = False) -> LazyArray:
+    """Make an array that asks for the `whole` only once for each region. Where the disk is full, it asks again."""
+    places: dict[Hashable, int] = {}
+
+    def read(region: Region) -> np.ndarray:
+        key = tuple(part.indices(n) for part, n in zip(region, shape))
+        with FILE_LOCK:
+            if key in places:
+                _scratch().seek(places[key])
+                return np.load(_scratch())
+            block = np.array(whole()[region])
+            with contextlib.suppress(OSError):
+                start = _scratch().seek(0, 2)
+                np.save(_scratch(), block)
+                places[key] = start
+            return block
+
+    return LazyArray(shape, read, is_auxiliary=is_auxiliary)
 
 
 def open_mesh(path: Path, limit: Limit) -> Arrays:
-    def read(name: str, region: Region) -> np.ndarray:
-        return np.array(mesh_arrays(load_mesh(path))[name]()[region])
+    """Open the points and all data. `cell_centers` are the positions of the cells, and a surface has `COMPUTED` too."""
 
-    limit.check(path.stat().st_size, f"{path}, which can only be read whole,", ", or save its arrays as HDF5")
+    def stored(name: str) -> np.ndarray:
+        return _parsed(path)[0][name]
+
+    def computed(name: str, *arguments: bool) -> np.ndarray:
+        return getattr(_parsed(path)[1], name)(*arguments)
+
+    size = sum(file.stat().st_size for file in (vtk.pieces_of(path) if path.suffix.lower() == ".pvtu" else [path]))
+    limit.check(size, f"{path}, which can only be read whole,", ", or save its arrays as HDF5")
     with one_mesh():
-        found = ((name, give()) for name, give in mesh_arrays(load_mesh(path)).items())
-        return {name: LazyArray(v.shape, functools.partial(read, name)) for name, v in found if v.dtype.kind in REAL}
+        found, geometry, mesh = _parsed(path)
+        arrays = {name: _kept(values.shape, functools.partial(stored, name)) for name, values in found.items()}
+        if geometry.cells:
+            has_data = bool(vtk.arrays_in(mesh.GetCellData()))
+            arrays.setdefault(
+                CELL_CENTERS, _kept((geometry.cells, 3), functools.partial(computed, "centers"), not has_data)
+            )
+        for name, shape in COMPUTED.items() if geometry.is_surface else ():
+            for prefix, count in (("point", len(geometry.points)), ("cell", geometry.cells)):
+                array = _kept((count, *shape), functools.partial(computed, name, prefix == "cell"), True)
+                arrays.setdefault(f"{prefix}_{name}", array)
+    return arrays
