@@ -259,6 +259,18 @@ def _tensor_split(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return torch.tensor_split(tensor, *args, **kwargs)
 
 
+def _of_weight(attribute: str, tensor: ShardTensorBase) -> torch.Tensor | None:
+    """Replicas draw alike for a parameter's `.data` and `.grad`, as for the parameter, or their weights would part."""
+    found = getattr(tensor, attribute)
+    if isinstance(found, ShardTensorBase) and isinstance(tensor, torch.nn.Parameter):
+        (found._value.root or found._value).is_weight = True
+    return found
+
+
+override(_tensor.grad.__get__)(functools.partial(_of_weight, "grad"))
+override(_tensor.data.__get__)(functools.partial(_of_weight, "data"))
+
+
 @override(_tensor.grad.__set__)
 def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
     fits = isinstance(grad, torch.Tensor) and grad.shape == tensor.shape

@@ -355,10 +355,13 @@ def test_replicas_draw_alike_for_a_split_weight_and_apart_on_any_axis():
 @on_ranks
 def test_replicas_initialise_a_split_weight_alike():
     weight = dp.parallelize(nn.Linear(5, 7), mesh_of(2, 2)["domain"], split={"weight": 0}).weight
+    weight.sum().backward()
     for draw in (
         nn.init.orthogonal_,
         functools.partial(nn.init.trunc_normal_, a=-0.5, b=0.5),
         lambda w: w.add_(torch.empty_like(w).normal_()),
+        lambda w: w.add_(torch.randn_like(w.grad)),
+        lambda w: w.copy_(nn.Parameter(dp.shard(torch.zeros(7, 5), w.device_mesh, 0)).data.normal_()),
     ):
         with torch.no_grad(), warnings.catch_warnings(action="ignore", category=dp.GatherWarning):
             draw(weight)
