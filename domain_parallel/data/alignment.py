@@ -11,14 +11,24 @@ import numpy as np
 
 from ..errors import UserError
 from .grid.examples import Examples
-from .grid.fields import Field, agree, difference, grids_are_crossed, levels_of, units_differ
+from .grid.fields import (
+    Field,
+    agree,
+    difference,
+    grids_are_crossed,
+    levels_of,
+    other_level,
+    single_levels,
+    units_differ,
+)
+from .grid.joining import with_its_date
 from .grid.selection import Step, places_of, with_coordinate
 from .grid.source import Source, with_levels_as_channels, without_time
-from .io.arrays import UNNAMED, AxisValues, Reordering, listed
+from .io.arrays import UNNAMED, AxisValues, LazyArray, Reordering, listed
 from .io.dates import Label, calendar, in_units_of, interval, same_step, span_text, step_text, tick
 from .io.readers.conventions import kind_of
 from .io.transforms import taken
-from .outline import Outline, restored, single_levels
+from .outline import Outline, landmarks, restored
 from .points.samples import Dataset
 from .slabs import Slabs
 from .statistics import Statistics, measure
@@ -48,6 +58,14 @@ def fields_like(
         source = replace(source, arrays={names[0]: source.arrays[UNNAMED]}, files=files)
     if isinstance(source.axes, Mapping):
         source = replace(source, axes={name: axes for name, axes in source.axes.items() if name in source.arrays})
+    series = {field.name for field in seen if "t" in field.axes}
+    if not (source.axes or source.join):
+
+        def dated(arrays: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
+            return {name: with_its_date(array) if name in series else array for name, array in arrays.items()}
+
+        files = {path: dated(arrays) for path, arrays in source.files.items()}
+        source = replace(source, arrays=dated(source.arrays), files=files)
 
     def misfit(old: Field, new: object, problem: str) -> UserError:
         return source.error(f"{new} does not fit the training field {old}: they differ in {problem}.")
@@ -75,15 +93,18 @@ def fields_like(
             raise misfit(
                 old, new, f"{problem}: {', '.join(listed(new.labels))}, and not {', '.join(listed(old.labels))}"
             )
-        for level in map(restored, outline.get("single_levels", {}).get(old.name, {}).values()):
-            if (own := single_levels(new)) and not any(agree(level, other) for other in own.values()):
-                raise misfit(old, new, f"the level, {next(iter(own.values())).values[0]:g} and {level.values[0]:g}")
+        if problem := other_level(old, new, _recorded_levels(old, outline)):
+            raise misfit(old, new, problem)
     return fields[: len(given)], fields[len(given) :]
+
+
+def _recorded_levels(old: Field, outline: Outline) -> list[AxisValues]:
+    return [restored(own) for own in outline.get("single_levels", {}).get(old.name, {}).values()]
 
 
 def on_levels_of(old: Field, new: Field, outline: Outline) -> Field:
     """Take the levels of training from a file that has more, or has them in another order."""
-    single = [restored(own) for own in outline.get("single_levels", {}).get(old.name, {}).values()]
+    single = [*_recorded_levels(old, outline), *single_levels(old).values()]
     for levels, axis in zip([*(old.array.coordinate(axis) for axis in old.where("c")), *single[:1]], new.where("c")):
         if levels and (own := new.array.coordinate(axis)) and not agree(levels, own):
             places = places_of(levels_of(levels).tolist(), own)
@@ -92,21 +113,22 @@ def on_levels_of(old: Field, new: Field, outline: Outline) -> Field:
 
 
 def in_order_of(model: Field, lead: Field) -> Callable[[Field], Field]:
-    """Return what puts a field on the grid of `lead` into the order of `model`, the recorded one."""
-    orders = []
-    for number, (ours, theirs) in enumerate(zip(model.where("x"), lead.where("x"))):
-        old, new = model.array.coordinate(ours), lead.array.coordinate(theirs)
-        if old and new and new.is_numeric and min(len(old.values), len(new.values)) > 1 and not agree(old, new):
-            order, values = _order(old, new, kind_of(lead.dims[theirs], new) == "longitude")
-            if (order != np.arange(len(order))).any():
-                orders.append((number, Reordering(order, new), replace(new, values=values)))
+    """Return what puts a field on the grid of `lead` into the order of `model`, the recorded one.
+
+    A field with coordinates goes by its own, since it may come from another file than `lead`.
+    """
 
     def ordered(field: Field) -> Field:
-        for number, reordering, coordinate in orders:
-            axis = field.where("x")[number]
-            moves = {**field.array.reordered, field.dims[axis]: reordering}
-            array = replace(taken(field.array, axis, reordering.places), reordered=moves)
-            field = with_coordinate(replace(field, array=array), axis, coordinate)
+        for ours, theirs, axis, size in zip(model.where("x"), lead.where("x"), field.where("x"), field.grid):
+            old, new = model.array.coordinate(ours), field.array.coordinate(axis) or lead.array.coordinate(theirs)
+            if not (old and new and new.is_numeric and len(old.values) > 1 and len(new.values) == size > 1):
+                continue
+            if not agree(old, new):
+                order, values = _order(old, new, kind_of(lead.dims[theirs], new) == "longitude")
+                if (order != np.arange(size)).any():
+                    moves = {**field.array.reordered, field.dims[axis]: Reordering(order, new)}
+                    array = replace(taken(field.array, axis, order), reordered=moves)
+                    field = with_coordinate(replace(field, array=array), axis, replace(new, values=values))
         return field
 
     return ordered
@@ -134,25 +156,44 @@ def _order(old: AxisValues, new: AxisValues, is_circle: bool) -> tuple[np.ndarra
 
 def objections(outline: Outline, model: Field, new: Field) -> Iterator[str]:
     """Say how a field that has been aligned still differs from `model`, the recorded one."""
+    is_moved = False
     for ours, theirs in zip(model.where("x"), new.where("x")):
         old, own = model.array.coordinate(ours), new.array.coordinate(theirs)
+        if old and not own and kind_of(model.dims[ours], old) in ("latitude", "longitude"):
+            yield (
+                f"{new.path} has no coordinate for {model.dims[ours]}, so its {new.dims[theirs]} is taken to run "
+                f"from {span_text(old)}, as the model has seen it."
+            )
+        if "coordinates" in outline and not old and new.dims[theirs] == new.array.flipped:
+            yield (
+                f"{new.path} is stored south first, and the model sees it north first. "
+                "The training data had no latitudes: if it was south first too, drop them from this file."
+            )
         if not (old and own and own.is_numeric):
             continue
-        shifts = own.values[[0, -1]].astype(np.float64) - old.values[[0, -1]]
+        compared = slice(None) if len(old.values) == len(own.values) else [0, -1]
+        shifts = own.values[compared].astype(np.float64) - old.values[compared]
         shifts = (shifts + 180) % 360 - 180 if kind_of(new.dims[theirs], own) == "longitude" else shifts
         spacing = max(abs(interval(axis) or 0) for axis in (old, own))
         if np.abs(shifts).max() > (0.25 if len(old.values) == len(own.values) else 1.01) * spacing + 1e-6:
+            is_moved = True
             yield (
                 f"{new.path} covers another region than the training data: its {new.dims[theirs]} runs from "
                 f"{span_text(own)}, and not from {span_text(old)}. data.select can cut a larger one down."
+                if span_text(own) != span_text(old)
+                else f"the points along {new.dims[theirs]} in {new.path} are spaced otherwise than in training."
             )
+    if not is_moved and (marks := outline.get("landmarks")) and (own_marks := landmarks(new)):
+        yield from _other_places(np.array(marks), np.array(own_marks), model, new)
     recorded, step = outline.get("time"), interval(new.time)
     if outline.get("history") and recorded and recorded["step"] and new.time and step:
         ends = restored(recorded["ends"])
+        units = [_seconds_in_unit(time) for time in (ends, new.time)]
+        before, now = units if all(units) else (1, 1)
         if (
             not (tick(ends) and tick(new.time))
-            and ends.units == new.time.units
-            and not same_step(recorded["step"], step)
+            and (all(units) or ends.units.split(" since ")[0] == new.time.units.split(" since ")[0])
+            and not same_step(recorded["step"] * before, step * now)
         ):
             yield (
                 f"the frames of {new.path} are {step_text(new.time, step)} apart, but the model has learned steps of "
@@ -160,12 +201,36 @@ def objections(outline: Outline, model: Field, new: Field) -> Iterator[str]:
             )
 
 
-def overlap(outline: Outline, examples: Examples) -> Iterator[str]:
-    """Say so if examples that are to be scored are among those of training."""
+def _seconds_in_unit(time: AxisValues) -> float:
+    """For dates, and for times such as the hours since the start of a simulation. Otherwise 0."""
+    return tick(time) or tick(AxisValues(time.values, {"units": f"{time.units} since 2000-01-01"})) or 0
+
+
+def _other_places(old: np.ndarray, own: np.ndarray, model: Field, new: Field) -> Iterator[str]:
+    """Compare the `landmarks` of two grids. Those of two lists of cells match only if these are equally long."""
+    if old.shape != own.shape or (len(new.grid) == 1 and new.grid != model.grid):
+        return
+    ours, theirs = (
+        np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], 1)
+        for north, east in map(np.radians, (old, own))
+    )
+    extent, distances = np.linalg.norm(ours[:, None] - ours, axis=2).max(), np.linalg.norm(ours - theirs, axis=1)
+    across = min(*model.grid, *new.grid) if len(new.grid) > 1 else new.grid[0] ** 0.5
+    if distances.max() > extent * (0.1 / across if new.grid == model.grid else 0.1 + 1 / across) + 1e-6:
+        there, here = ("{:.5g}°N {:.5g}°E".format(*marks[:, distances.argmax()]) for marks in (old, own))
+        yield (
+            f"{new.path} covers another region than the training data, or has its points in another order: "
+            f"the one that lay at {there} lies at {here}."
+        )
+
+
+def overlap(outline: Outline, examples: Examples, by_path: bool = True) -> Iterator[str]:
+    """Say so if examples that are to be scored are among those of training: by their dates, or else `by_path`."""
     recorded, first, consequence = outline.get("time"), examples.targets[0], "so its scores are too good"
+    is_same = by_path and outline.get("path") == str(examples.path.resolve())
     if (
         recorded
-        and recorded["samples"] == 1
+        and (recorded["samples"] == 1 or is_same)
         and first.time
         and tick(first.time)
         and tick(ends := restored(recorded["ends"]))
@@ -175,7 +240,7 @@ def overlap(outline: Outline, examples: Examples) -> Iterator[str]:
             if count := int(((start <= times) & (times <= stop)).sum()):
                 share = f"{count:,} of the {len(times):,} times in {examples.path}"
                 yield f"{share} overlap the training set, from {span_text(ends)}, {consequence}."
-    elif outline.get("path") == str(examples.path.resolve()):
+    elif is_same:
         yield f"{examples.path} overlaps the training set, which is taken from it, {consequence}."
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import UserError
 from .alignment import on_levels_of
 from .grid.examples import finite
-from .grid.fields import Field, difference, units_differ
+from .grid.fields import Field, difference, grids_are_crossed, other_level, units_differ
 from .grid.selection import at_times
 from .grid.source import Source
 from .io.arrays import AxisValues, Region
@@ -34,7 +34,7 @@ def fields_with_coarse(
         name: shape_in(source, name) in (None, shape_in(coarse, name)) and name in coarse.arrays for name in inputs
     }
     given, wanted = source.downscaling_fields([name for name in inputs if not is_coarse[name]], targets)
-    twins = [own for own in wanted if shape_in(coarse, own.name) not in (None, shape_in(source, own.name))]
+    twins = [own for own in wanted if own.name in coarse.arrays and source.path.resolve() != coarse.path.resolve()]
     names = [own.name for own in twins] + [name for name in inputs if is_coarse[name]]
     if not (names := names or ["x"] * ("x" in coarse.arrays)):
         raise coarse.error("data.coarse_path has none of the targets. Name its fields in data.inputs.")
@@ -48,7 +48,7 @@ def fields_with_coarse(
     fields = coarse.fields(names, conventions, static=names)
     fields[: len(twins)] = [on_levels_of(fine, own, {}) for fine, own in zip(twins, fields)]
     for fine, own in zip(twins, fields):
-        if problem := "the units" if units_differ(fine, own) else difference(fine, own, "c"):
+        if problem := "the units" if units_differ(fine, own) else difference(fine, own, "c") or other_level(own, fine):
             raise coarse.error(f"{own} and the fine {fine} differ in {problem}.")
     return [*(refined(own, lead, lead) for own in fields), *given], wanted, len(twins) == len(wanted)
 
@@ -58,8 +58,8 @@ def refined(field: Field, grid: Field, times: Field | None) -> Field:
     if times and times.time and tick(times.time) and tick(field.time):
         field = at_times(field, times.time)
         field = replace(field.taken(field.axes.index("t"), np.arange(times.size("t"))), runs_on=False)
-    if len(field.grid) != len(grid.grid):
-        raise UserError(f"the coarse {field} and the fine {grid} differ in the number of grid axes.")
+    if len(field.grid) != len(grid.grid) or grids_are_crossed(field, grid):
+        raise UserError(f"the coarse {field} and the fine {grid} differ in the number or order of the grid axes.")
     array, dims, coordinates = field.array, field.dims, dict(field.array.coordinates)
     stencils = {}
     for ours, theirs in zip(field.where("x"), grid.where("x")):

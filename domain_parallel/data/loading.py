@@ -17,7 +17,7 @@ from .grid.pde import pde_arrays
 from .grid.selection import Selection, Step
 from .grid.source import Source, split_static
 from .io.arrays import Arrays, Limit
-from .io.dates import Label, between, seconds_in, span_text
+from .io.dates import Label, between, seconds_in, span_text, tick
 from .io.readers import find_files, open_arrays
 from .io.readers.conventions import kind_of
 from .io.readers.datasets import dataset_arrays
@@ -86,6 +86,12 @@ def splits_in(
     paths = {"valid": data.valid_path, "test": data.test_path}
     wanted = [name for name, path in paths.items() if not path and (name == "test" or validates)]
     parts = split(whole, data.split, wanted, data.shuffle_split)
+    for name in parts.keys() - {"train"} if like else ():
+        seen = (
+            f"for the run that trained these weights, {text}"
+            for text in overlap(like or {}, parts[name], by_path=False)
+        )
+        parts[name] = replace(parts[name], warnings=(*parts[name].warnings, *seen))
     outline = outline_of(parts["train"]) if any(paths.values()) else {}
     parts |= {name: load_labelled(data, outline, path, limit, True) for name, path in paths.items() if path}
     return Splits(parts["train"], parts.get("valid"), parts["test"])
@@ -208,7 +214,8 @@ def examples_like(
         given, found = ([*map(in_order_of(model, _lead(found or given)), side)] for side in (given, found))
     if low:
         stored = [replace(own, name=own.name.removeprefix(PREFIX)) for own in low]
-        other = _coarse_source(data.coarse_path or data.path, data, limit, not labelled)
+        name = _coarse_path_for(source, found[0], data, outline) if labelled else data.coarse_path or data.path
+        other = _coarse_source(name, data, limit, not labelled)
         grid = _lead(found or given) if found or given else model
         low = [refined(own, grid, grid if found else None) for own in fields_like(stored, [], other, outline)[0]]
     source.check_alike([*low, *given], found)
@@ -232,6 +239,21 @@ def examples_like(
     warnings = tuple(objections(outline, old.targets[0], targets[0]))
     roles = replace(examples, refines=old.refines, diagnostics=old.diagnostics, conditions=old.conditions)
     return configured(replace(roles, warnings=warnings), data, limit)
+
+
+def _coarse_path_for(source: Source, target: Field, data: DataKeys, outline: Outline) -> str | None:
+    """Only dates can pair other targets with the coarse data of training."""
+    name = data.coarse_path or data.path
+    if not name or str(Path(name).expanduser().resolve()) != outline.get("coarse_path"):
+        return name
+    if outline["coarse_path"] == outline["path"]:  # one file held both
+        return str(source.path)
+    if str(source.path.resolve()) != outline["path"] and not tick(target.time):
+        raise UserError(
+            f"{source.path} has no dates by which to find its inputs in {name}, the coarse data of training. "
+            "Hold examples out with data.split, or evaluate it with a data.coarse_path of its own."
+        )
+    return name
 
 
 def _lead(fields: Sequence[Field]) -> Field:

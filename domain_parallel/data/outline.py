@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .grid.examples import Examples
-from .grid.fields import Field, scalar_coordinates
-from .io.arrays import REAL, Attributes, AxisValues, missing
+from .grid.examples import Examples, finite
+from .grid.fields import Field, single_levels
+from .grid.forcings import degrees_on_grid
+from .io.arrays import REAL, Attributes, AxisValues, missing, reading
 from .io.dates import interval
-from .io.readers.conventions import is_level
+from .io.transforms import taken
 
 Outline = dict[str, Any]  # JSON. Runs of release 0.1.0 have only its `inputs`, `targets` and `history`.
 
@@ -54,12 +55,14 @@ def outline_of(examples: Examples) -> Outline:
             "scalars": [field.name for field in examples.given if field.is_scalar],
         },
         "coordinates": [stored(own) if own and _is_recorded(own) else None for own in axes],
+        "landmarks": landmarks(first),
         "single_levels": {
             field.name: {name: stored(own) for name, own in single_levels(field).items()}
             for field in (*examples.given, *examples.targets)
         },
         "time": times,
         "path": str(examples.path.resolve()),
+        "coarse_path": next((str(field.path.resolve()) for field in examples.inputs if field.is_coarse), None),
     }
 
 
@@ -67,11 +70,17 @@ def _is_recorded(coordinate: AxisValues) -> bool:
     return coordinate.is_numeric and len(coordinate.values) <= MOST_RECORDED and np.isfinite(coordinate.values).all()
 
 
-def single_levels(field: Field) -> dict[str, AxisValues]:
-    """Return the level of a field that has no axis for it."""
-    return {
-        name: own for name, own in scalar_coordinates(field.array).items() if is_level(name, own) and _is_recorded(own)
-    }
+def landmarks(field: Field) -> list[list[float]] | None:
+    """Return the latitudes and longitudes of a few points, if the axes do not tell them, as on a curvilinear grid."""
+    found = []
+    for kind in ("latitude", "longitude"):
+        if not (any(own.shape for own in field.array.companions.values()) and (array := degrees_on_grid(field, kind))):
+            return None
+        for axis, size in enumerate(field.grid):
+            array = taken(array, axis, np.linspace(0, size - 1, 3 if len(field.grid) > 1 else 9).round().astype(int))
+        with reading(field.path):
+            found.append(np.nan_to_num(finite(array.read((slice(None),) * len(field.grid)))).ravel().tolist())
+    return found
 
 
 def stored(coordinate: AxisValues) -> list[Any]:

@@ -15,7 +15,7 @@ from test_formats import assert_series, write_hdf5
 
 from domain_parallel import cli
 from domain_parallel.data.io.dates import span_text
-from domain_parallel.data.loading import load_unlabelled
+from domain_parallel.data.loading import load_examples, load_unlabelled
 from domain_parallel.data.outline import outline_of
 from domain_parallel.errors import UserError
 from domain_parallel.training.tasks.grid import by_reach
@@ -188,3 +188,40 @@ def test_inspect_takes_a_configuration_and_shows_values_and_steps(tmp_path, caps
     sst, report = weather().sst[::2], capsys.readouterr().out
     assert f"sst: {sst.min():.5g} to {sst.max():.5g} K, 5.7% missing" in report and "a time step of 2 d" in report
     assert "2 to train on, 1 to validate on, 1 to test on" in report
+
+
+def test_levels_that_cannot_become_channels_do_not_become_samples(tmp_path):
+    for p in (500, 850):
+        weather()[["u"]].sel(level=p).to_netcdf(tmp_path / f"{p}.nc")
+    with pytest.raises(UserError, match="differ in the level, 850 and 500"):
+        load(tmp_path / "*.nc", 1, axes="txy")
+    assert len(load(tmp_path / "*.nc", 1, axes="txy", join="samples").samples) == 2
+
+
+def test_variables_of_different_periods_are_selected_by_their_dates(tmp_path):
+    weather()[["sst"]].isel(time=slice(8)).to_netcdf(tmp_path / "sst.nc")
+    weather()[["u"]].isel(time=slice(2, None)).to_netcdf(tmp_path / "u.nc")
+    train, _ = load_examples(*keys(tmp_path / "*.nc", 1, select={"time": ["2001-02-27", "2001-03-02"]}))
+    assert_array_equal(whole(train).input, np.concatenate([weather().sst.values[:, None], weather().u], 1)[2:5])
+
+
+def test_wrfs_latitudes_are_found_after_later_files_are_selected(tmp_path):
+    dims, north = ("Time", "south_north", "west_east"), 40 + numbers(5, 7)
+    for day in (0, 1):
+        places = {
+            "XLAT": (dims, [north] * 6, {"units": "degree_north"}),
+            "XTIME": ("Time", 4.0 * np.arange(6) + 24 * day, {"units": "hours since 2020-01-01"}),
+        }
+        xarray.Dataset({"T2": (dims, numbers(6, 5, 7))}, places).to_netcdf(tmp_path / f"wrfout_{day}")
+    select = {"time": ["2020-01-02", None]}
+    train, _ = load_examples(*keys(tmp_path / "wrfout*", 1, forcings=["latitude"], select=select))
+    assert_allclose(whole(train).input[0, 1], np.sin(np.radians(north)))
+
+
+def test_one_grib_message_starts_a_forecast(tmp_path):
+    data = 280 + numbers(4, 5, 7)
+    messages = [({"shortName": "msl", "dataTime": 0, "step": 6 * t}, data[t]) for t in range(4)]
+    write_grib(tmp_path / "all", messages), write_grib(tmp_path / "one", messages[2:3])
+    examples = load_unlabelled(*keys(tmp_path / "one", 1), outline_of(load(tmp_path / "all", 1)))
+    assert_allclose(whole(examples).input[0, 0], data[2], atol=1e-3)
+    assert span_text(examples.targets[0].time) == "2020-01-01 12:00:00"

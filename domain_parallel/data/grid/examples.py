@@ -81,17 +81,26 @@ class Examples:
     def starts(self) -> Sequence[int]:
         """Each example's time, which is that of its first target. No forecast reaches across a gap in the dates."""
         later = self.steps - 1 if self.labelled else 0
-        starts, time = self.times[: max(len(self.times) - later, 0)], self.targets[0].time
-        for field in (field for field in self.given if self.history and "t" in field.axes):
+        starts = self.times[: max(len(self.times) - later, 0)]
+        forcings = [field for field in self.given if self.history and "t" in field.axes]
+        for field in forcings:
             starts = starts[: max(field.size("t") - self.steps + 2 - starts.start, 0)]
-        if not (self.history and time and time.is_dated and len(time.values) > 1):
+        if (breaks := self.breaks) is None:
             return starts
+        # Without targets, only the forcings need frames after the start.
+        last = later if self.labelled else self.steps - 2 if forcings else -1
+        return [start for start in starts if breaks[start - self.history] == breaks[min(start + last, len(breaks) - 1)]]
+
+    @functools.cached_property
+    def breaks(self) -> np.ndarray | None:
+        """For each frame of a forecast, the number of gaps in the dates ahead of it; or None if there is no gap."""
+        if not (self.history and (time := self.targets[0].time) and time.is_dated and len(time.values) > 1):
+            return None
         intervals, usual = np.diff(time.values.astype(np.float64)), interval(time) or 0
         if not (intervals > 0).all():
             raise UserError(f"the times of {self.targets[0]} in {self.path} do not increase. Sort them.")
         gaps = np.cumsum([0, *((intervals > GAP * usual) | (GAP * intervals < usual))])
-        last = later if self.labelled else -1
-        return [start for start in starts if gaps[start - self.history] == gaps[start + last]] if gaps[-1] else starts
+        return gaps if gaps[-1] else None
 
     @functools.cached_property
     def _firsts(self) -> Sequence[int]:
@@ -111,7 +120,7 @@ class Examples:
 
     @property
     def path(self) -> Path:
-        return self.inputs[0].path
+        return self.targets[0].path
 
     @property
     def grid(self) -> tuple[int, ...]:

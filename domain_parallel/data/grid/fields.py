@@ -6,6 +6,7 @@ Axes are spelled with a letter each: n for samples, t for time, c for channels, 
 import itertools
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,16 @@ from ..io.readers.conventions import is_level
 from ..io.transforms import taken
 
 WORDS = {"n": "sample", "t": "time", "c": "channel", "x": "grid"}
+SPELLINGS = {
+    r"(deg(rees?)?_?)?kelvins?|^deg(rees?)?_?k$": "k",
+    r"^((deg(rees?)?_?|°)c(elsius)?|celsius)$": "degc",
+    r"met(er|re)(s(?=$|s))?": "m",
+    r"seconds?": "s",
+    r"pascals?": "pa",
+    r"^(mb|mbar|millibars?)$": "hpa",
+    r"^percent$": "%",
+    r"^(kgkg-1|\(0-1\)|fraction)$": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,8 @@ class Field:
             name: taken(own, own.dims.index(dim), stored) if own.dims and dim in own.dims else own
             for name, own in array.companions.items()
         }
+        if self.axes[axis] in "nt":  # they are the first file's alone, and only their first element is ever read
+            companions = dict(array.companions)
         if frames and self.axes[axis] in "nt":
             frames = tuple(
                 (np.take(frames, indices) if self.axes[axis] == "n" else indices.searchsorted(frames)).tolist()
@@ -119,6 +132,29 @@ def scalar_coordinates(array: LazyArray) -> dict[str, AxisValues]:
     return {name: AxisValues(np.reshape(own.read(()), 1), own.attrs) for name, own in scalars.items()}
 
 
+def single_levels(field: Field) -> dict[str, AxisValues]:
+    """Return the level of a field that has no axis for it."""
+    return {
+        name: own
+        for name, own in scalar_coordinates(field.array).items()
+        if is_level(name, own) and own.is_numeric and np.isfinite(own.values).all()
+    }
+
+
+def other_level(one: Field, other: Field, recorded: Iterable[AxisValues] = ()) -> str | None:
+    """Say so if two fields lie on one level each, and not the same. A file may give the level an axis or not."""
+
+    def levels(field: Field) -> list[AxisValues]:
+        axes = ((field.dims[axis], field.array.coordinate(axis)) for axis in field.where("c"))
+        lone = [own for dim, own in axes if own and own.is_numeric and len(own.values) == 1 and is_level(dim, own)]
+        return [*single_levels(field).values(), *lone]
+
+    ours, theirs = [*recorded, *levels(one)], levels(other)
+    if ours and theirs and not any(agree(a, b) for a in ours for b in theirs):
+        return f"the level, {levels_of(theirs[0])[0]:g} and {levels_of(ours[0])[0]:g}"
+    return None
+
+
 def difference(one: Field, other: Field, letters: str) -> str | None:
     """Say in what two fields differ along the axes of these letters, if they do."""
     for letter in letters:
@@ -139,8 +175,16 @@ def grids_are_crossed(one: Field, other: Field) -> bool:
 
 
 def units_differ(one: Field, other: Field) -> bool:
-    spellings = {re.sub(r"[\s*^.]", "", field.array.units.lower()).replace("kelvin", "k") for field in (one, other)}
-    return len(spellings - {""}) > 1
+    return len({_spelled_alike(field.array.units) for field in (one, other)} - {""}) > 1
+
+
+def _spelled_alike(units: str) -> str:
+    """Give one spelling to m/s, m s-1 and m s**-1, and to the names of a unit."""
+    text = re.sub(r"[\s*^.]", "", units.lower())
+    text = re.sub(r"/([a-z]+)(\d*)", lambda match: f"{match[1]}-{match[2] or 1}", text)
+    for pattern, name in SPELLINGS.items():
+        text = re.sub(pattern, name, text)
+    return text
 
 
 def agree(one: AxisValues | None, other: AxisValues | None) -> bool:

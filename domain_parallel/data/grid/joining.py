@@ -12,7 +12,7 @@ from ..io.arrays import AxisValues, LazyArray, reading
 from ..io.dates import as_dates, calendar, in_units_of
 from ..io.readers.conventions import is_level, kind_of
 from ..io.transforms import broadcast, concatenated, padded, with_axis
-from .fields import WORDS, Field, agree, difference, levels_of, scalar_coordinates, units_differ
+from .fields import WORDS, Field, agree, difference, levels_of, other_level, scalar_coordinates, units_differ
 
 Files = Mapping[Path, Mapping[str, LazyArray]]
 
@@ -43,21 +43,32 @@ def _with_scalar_axis(pieces: dict[Path, LazyArray], letter: str) -> dict[Path, 
     if letter == "t" and set(first.axes or "") & set("nt"):
         return pieces
     scalars = {path: scalar_coordinates(array) for path, array in pieces.items()}
-    for dim, own in sorted(
-        next(iter(scalars.values())).items(), key=lambda item: ("valid" not in item[0], item[0] != "time")
-    ):
+    for dim, own in _valid_time_first(next(iter(scalars.values()))):
         found = [of_file[dim] for of_file in scalars.values() if dim in of_file]
         is_wanted = kind_of(dim, own) == "t" if letter == "t" else is_level(dim, own)
         if is_wanted and len(found) == len(pieces) and not all(agree(own, other) for other in found):
-
-            def promoted(array: LazyArray, value: AxisValues, dim: str = dim) -> LazyArray:
-                array = with_axis(array, 0 if letter == "t" else (array.axes or "").find("x"), letter, dim)
-                coordinates = {**array.coordinates, dim: as_dates(value) if letter == "t" else value}
-                others = {name: other for name, other in array.companions.items() if name != dim}
-                return replace(array, coordinates=coordinates, companions=others)
-
-            return {path: promoted(array, value) for (path, array), value in zip(pieces.items(), found)}
+            return {path: _promoted(array, letter, dim, value) for (path, array), value in zip(pieces.items(), found)}
     return pieces
+
+
+def with_its_date(array: LazyArray) -> LazyArray:
+    """Give an axis of time to a single frame, such as an analysis, whose time is a coordinate without one."""
+    if array.axes and array.dims and "t" not in array.axes:
+        for dim, own in _valid_time_first(scalar_coordinates(array)):
+            if kind_of(dim, own) == "t":
+                return _promoted(array, "t", dim, own)
+    return array
+
+
+def _valid_time_first(scalars: Mapping[str, AxisValues]) -> list[tuple[str, AxisValues]]:
+    return sorted(scalars.items(), key=lambda item: ("valid" not in item[0], item[0] != "time"))
+
+
+def _promoted(array: LazyArray, letter: str, dim: str, value: AxisValues) -> LazyArray:
+    array = with_axis(array, 0 if letter == "t" else (array.axes or "").find("x"), letter, dim)
+    coordinates = {**array.coordinates, dim: as_dates(value) if letter == "t" else value}
+    others = {name: other for name, other in array.companions.items() if name != dim}
+    return replace(array, coordinates=coordinates, companions=others)
 
 
 def _by_level(name: str, pieces: dict[Path, LazyArray]) -> dict[Path, LazyArray]:
@@ -101,6 +112,13 @@ def join_files(fields: Sequence[Field], files: Files, stated: str | None) -> lis
     longest = max(pieces, key=lambda own: (len(own), sum(letter in own[0].axes for letter in "nt")))
     if len(longest) == 1 and not stated:
         return list(fields)
+    for first, *others in pieces if stated != "samples" else ():
+        for piece in others:
+            if problem := other_level(first, piece):
+                raise UserError(
+                    f"{first.name} in {piece.path} and in {first.path} differ in {problem}. To be joined as channels, "
+                    "they need one name for it and no data.axes. Set data.join=samples if they are samples."
+                )
     letter = LETTER_OF_JOIN[stated] if stated else evident_axis(longest)
     counts = {piece.path: piece.size(letter) for own in pieces for piece in own if letter in piece.axes}
 

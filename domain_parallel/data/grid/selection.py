@@ -9,7 +9,7 @@ from ...errors import UserError
 from ..io.arrays import AxisValues, listed
 from ..io.dates import Label, between, calendar, continued, in_units_of, interval, same_step, span_text, step_text, tick
 from ..io.readers.conventions import is_level, kind_of
-from .fields import Field, levels_of
+from .fields import Field, agree, levels_of
 
 Labels = Label | Sequence[Label]
 
@@ -34,17 +34,18 @@ def ends_of(key: str, labels: Labels) -> tuple[Label, Label]:
 
 
 def places_of(labels: Sequence[object], coordinate: AxisValues) -> list[int | None]:
-    """Find each label on an axis. Pressures may be given in the file's units, or in hPa."""
+    """Find each label on an axis. Pressures are in hPa, or if more are found that way, in the file's units."""
 
-    def place(label: object) -> int | None:
+    def place(label: object, values: np.ndarray) -> int | None:
         if coordinate.is_numeric and isinstance(label, int | float):
-            hits = np.isclose(coordinate.values, label, 1e-6, 0) | np.isclose(levels_of(coordinate), label, 1e-6, 0)
+            hits = np.isclose(values, label, 1e-6, 0)
         else:
             texts = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in coordinate.values.tolist())
             hits = np.array([text == str(label) for text in texts])
         return int(hits.argmax()) if hits.any() else None
 
-    return list(map(place, labels))
+    readings = ([place(label, values) for label in labels] for values in (levels_of(coordinate), coordinate.values))
+    return min(readings, key=lambda places: places.count(None))
 
 
 def with_coordinate(field: Field, axis: int, coordinate: AxisValues) -> Field:
@@ -97,10 +98,11 @@ class Selection:
     labels: Mapping[str, Labels]  # by axis: `data.select`
     step: Step | None = None
     is_complete: bool = True  # whether a key that no axis answers to is an error
+    has_dates: bool = True  # whether the labels of the time apply
 
     def without_time(self) -> "Selection":
         """For another file than that of training."""
-        return Selection({k: v for k, v in self.labels.items() if kind_of(k, None) != "t"}, is_complete=False)
+        return Selection(self.labels, is_complete=False, has_dates=False)
 
     def apply(self, fields: Sequence[Field], forcings: Sequence[str] = ()) -> list[Field]:
         """Select from each field. The `forcings` may have other frames than the rest, so long as they have theirs."""
@@ -113,10 +115,10 @@ class Selection:
                 names = ", ".join(dict.fromkeys(dim for field in fields for dim in field.dims))
                 raise UserError(f"data.select names '{key}', but the axes of the fields are: {names}.")
             for i, axis in axes:
-                if fields[i].axes[axis] == "t":
-                    span = key, *ends_of(f"data.select.{key}", labels)
-                else:
+                if fields[i].axes[axis] != "t":
                     fields[i] = _selected(fields[i], axis, f"data.select.{key}", labels)
+                elif self.has_dates:
+                    span = key, *ends_of(f"data.select.{key}", labels)
         timed = [field for field in fields if "t" in field.axes]
         if not (lead := next((field for field in timed if field.name not in forcings), None)):
             if self.step and self.is_complete:
@@ -133,8 +135,21 @@ class Selection:
             )
 
         time = chosen(lead).time
-        is_dated = [bool(f.name in forcings and tick(time) and tick(f.time)) for f in fields]
-        return [at_times(field, time) if own and time else chosen(field) for field, own in zip(fields, is_dated)]
+
+        def by_dates(field: Field) -> Field:
+            if not (time and tick(time) and tick(field.time)):
+                return chosen(field)
+            if field.name in forcings:
+                return at_times(field, time)
+            if not (span or self.step) or agree(lead.time, field.time):
+                return chosen(field)
+            # Its file has another period or step, but may well have the frames that are selected.
+            if not (found := at_times(field, time)).runs_on:
+                return field
+            axis = field.axes.index("t")
+            return with_coordinate(replace(found.taken(axis, np.arange(len(frames))), runs_on=False), axis, time)
+
+        return list(map(by_dates, fields))
 
     def _frames(self, lead: Field, span: tuple[str, Label, Label] | None) -> tuple[np.ndarray, float | None]:
         """Return the frames to keep, and the step between them in the units of the time."""

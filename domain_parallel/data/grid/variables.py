@@ -118,6 +118,8 @@ def axes_of(field: Field, examples: Examples, lead_time: bool) -> list[Axis]:
             # Beside lead times, the time is that of the last frame that the forecast was given.
             places = np.array(examples.samples) if letter == "n" else np.array(examples.starts) - lead_time
             coordinate, size = at(coordinate, places), len(places)
+        if letter == "t" and examples.history and not lead_time and (valid := valid_times(examples)):
+            coordinate = replace(valid, values=valid.values[0])  # which is not the file's next one ahead of a gap
         if letter == "t" and lead_time and coordinate:
             dim = "time" if dim == VALID_TIME else dim
             if coordinate.attrs.get("standard_name") == "time":
@@ -147,11 +149,18 @@ def valid_times(examples: Examples) -> AxisValues | None:
     if (time := examples.targets[0].time) is None:
         return None
     steps, starts = np.arange(examples.steps), np.array(examples.starts)
-    if not examples.labelled and len(time.values) > 1 and np.ptp(np.diff(time.values)) > (interval(time) or 0) / 2:
+    if (values := continued(time, steps[:, None] + starts)) is None:
+        return None
+    if not examples.labelled and (breaks := examples.breaks) is not None:
         # Across a gap in the file, a forecast goes on by its own step.
-        return replace(time, values=time.values[starts - 1] + (steps[:, None] + 1) * (interval(time) or 0))
-    values = continued(time, steps[:, None] + starts)
-    return None if values is None else replace(time, values=values)
+        ends = np.minimum(starts + examples.steps, len(breaks)) - 1
+        for column in np.flatnonzero(breaks[starts - 1] != breaks[ends]):
+            own = time.values[: starts[column]][breaks[: starts[column]] == breaks[starts[column] - 1]]
+            later = continued(replace(time, values=own, step=interval(time)), len(own) + steps)
+            assert later is not None
+            values = values.astype(np.result_type(values, later))
+            values[:, column] = later
+    return replace(time, values=values)
 
 
 def lead_times(examples: Examples) -> AxisValues:
