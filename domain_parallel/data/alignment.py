@@ -174,8 +174,9 @@ def objections(outline: Outline, model: Field, new: Field) -> Iterator[str]:
         compared = slice(None) if len(old.values) == len(own.values) else [0, -1]
         shifts = own.values[compared].astype(np.float64) - old.values[compared]
         shifts = (shifts + 180) % 360 - 180 if kind_of(new.dims[theirs], own) == "longitude" else shifts
-        spacing = max(abs(interval(axis) or 0) for axis in (old, own))
-        if np.abs(shifts).max() > (0.25 if len(old.values) == len(own.values) else 1.01) * spacing + 1e-6:
+        finer, spacing = sorted(abs(interval(axis) or 0) for axis in (old, own))
+        is_as_fine = len(old.values) == len(own.values) or finer > 0.999 * spacing
+        if np.abs(shifts).max() > (0.25 if is_as_fine else 1.01) * spacing + 1e-6:
             is_moved = True
             yield (
                 f"{new.path} covers another region than the training data: its {new.dims[theirs]} runs from "

@@ -244,6 +244,7 @@ def in_hours(data, step):
         (curvilinear(), curvilinear(600).isel(y=slice(None, None, -1)), "another order"),
         (globe(), globe(600).assign_coords(lat=[60.0, 50, -20]), "spaced otherwise"),
         (globe(), globe(600).drop_vars("lat"), "no coordinate for lat"),
+        (globe(), globe(600).isel(lon=[*range(8), 0]).assign_coords(lon=45.0 * np.arange(9)), "from 0 to 360"),
         (globe().drop_vars("lat"), globe(600).isel(lat=[2, 1, 0]), "south first"),
         (globe(), in_hours(globe(), 3), None),
         (globe(), in_hours(globe(), 6), "6 hours apart, but the model has learned steps of 3 h"),

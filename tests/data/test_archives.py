@@ -225,3 +225,27 @@ def test_one_grib_message_starts_a_forecast(tmp_path):
     examples = load_unlabelled(*keys(tmp_path / "one", 1), outline_of(load(tmp_path / "all", 1)))
     assert_allclose(whole(examples).input[0, 0], data[2], atol=1e-3)
     assert span_text(examples.targets[0].time) == "2020-01-01 12:00:00"
+
+
+@pytest.mark.parametrize("name", ["model_level", "soilLayer"])
+def test_a_file_for_each_level_without_attributes(tmp_path, name):
+    for level in (1, 2):
+        weather()[["sst"]].assign_coords({name: level}).to_netcdf(tmp_path / f"{level}.nc")
+    assert load(tmp_path / "*.nc", 1).input_labels == ["sst1", "sst2"]
+
+
+def test_an_oceans_depths_are_selected_by_their_labels(tmp_path):
+    depths, values = ("deptht", np.float32([0.494025, 1.541375, 5.078224]), {"positive": "down"}), numbers(8, 3, 5, 7)
+    xarray.Dataset({"t": (("time", "deptht", "y", "x"), values)}, {"deptht": depths}).to_netcdf(tmp_path / "a.nc")
+    examples = load(tmp_path / "a.nc", 1, select={"level": [0.494025, 5.07822]})
+    assert_array_equal(whole(examples).input[:, 0], values[:-1, ::2])
+
+
+def test_hours_since_the_year_1_keep_their_calendar(tmp_path):
+    for name, first, since, calendar in (
+        ("a", 0, "2020-12-25", "proleptic_gregorian"),
+        ("b", 737795, "1-1-1", "standard"),
+    ):
+        time = "time", 24 * (first + np.arange(10)), {"units": f"hours since {since}", "calendar": calendar}
+        weather().assign_coords(time=time).to_netcdf(tmp_path / f"{name}.nc")
+    assert span_text(load(tmp_path / "*.nc", 1).targets[0].time) == "2020-12-25 00:00:00 to 2021-01-13 00:00:00"

@@ -198,4 +198,4 @@ def agree(one: AxisValues | None, other: AxisValues | None) -> bool:
     if not (one.units and other.units):
         ours, theirs = one.values, other.values
     step = np.abs(np.diff(ours.astype(float))).min() if len(ours) > 1 else 0.01
-    return np.allclose(ours, theirs, rtol=0, atol=step / 100, equal_nan=True)
+    return np.allclose(ours, theirs, rtol=0, atol=np.nan_to_num(step) / 100, equal_nan=True)

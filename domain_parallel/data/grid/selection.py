@@ -44,7 +44,10 @@ def places_of(labels: Sequence[object], coordinate: AxisValues) -> list[int | No
             hits = np.array([text == str(label) for text in texts])
         return int(hits.argmax()) if hits.any() else None
 
-    readings = ([place(label, values) for label in labels] for values in (levels_of(coordinate), coordinate.values))
+    forms = [levels_of(coordinate), coordinate.values]
+    if coordinate.values.dtype.kind == "f":  # as the names of channels round them
+        forms.append(np.array([float(f"{value:g}") for value in forms[0]]))
+    readings = ([place(label, values) for label in labels] for values in forms)
     return min(readings, key=lambda places: places.count(None))
 
 
@@ -57,7 +60,7 @@ def _selected(field: Field, axis: int, key: str, labels: Labels) -> Field:
     """Channels and samples go by a list of labels, and the grid by its two ends. Without labels, indices count."""
     coordinate = field.array.coordinate(axis) or AxisValues(np.arange(field.array.shape[axis]))
     held = ", ".join(listed([str(value) for value in coordinate.values.tolist()]))
-    if field.axes[axis] != "x":
+    if field.axes[axis] != "x" or key == "data.select.level":  # an ocean's depths may be an axis of the grid
         wanted = list(labels) if isinstance(labels, Sequence) and not isinstance(labels, str) else [labels]
         places = places_of(wanted, coordinate)
         if None in places or len(set(places)) < max(len(places), 1):

@@ -64,8 +64,11 @@ def in_units_of(model: AxisValues, time: AxisValues) -> np.ndarray:
     """Convert dates to the units of `model`. Files of one series often count their times from different dates."""
     if model.units == time.units or not (model.is_dated and time.is_dated):
         return time.values
-    name = _stated_calendar(model)
-    return np.asarray(cftime.date2num(cftime.num2date(time.values, time.units, name), model.units, name))
+    name, own = _stated_calendar(model), _stated_calendar(time)
+    dates = cftime.num2date(time.values, time.units, own if calendar(model) == calendar(time) else name)
+    if own != name:  # counted from the year 1, the standard calendar and the proleptic one are two days apart
+        dates = [cftime.datetime(*date.to_tuple(), calendar=name) for date in dates]
+    return np.asarray(cftime.date2num(dates, model.units, name))
 
 
 def parts_of(text: str) -> tuple[int, ...] | None:
@@ -79,7 +82,9 @@ def parts_of(text: str) -> tuple[int, ...] | None:
 def as_dates(time: AxisValues) -> AxisValues:
     """Give CF's units to dates that are written as text, as numpy's type, or as digits such as 20190301."""
     values, hours = time.values, np.zeros(len(time.values))
-    if time.is_dated or (time.is_numeric and time.units and not re.search("%Y|yyyy", time.units, re.I)):
+    if time.is_dated:
+        return _without_rounding(time)
+    if time.is_numeric and not re.search("%Y|yyyy|^(days?|date|1|none|)$", time.units, re.I):
         return time
     if values.dtype.kind == "M":
         values = np.datetime_as_string(values, "s")
@@ -87,6 +92,9 @@ def as_dates(time: AxisValues) -> AxisValues:
         if not (np.abs(values) >= 10**5).all() or (not time.units and (values % 1).any()):
             return time
         values, hours = values.astype(np.int64), np.round(values % 1 * 1440) / 60  # CDO adds the share of the day
+        years, days = divmod(values, 1000)
+        if ((years >= 1900) & (years < 2100) & (days >= 1) & (days <= 366)).all():  # 2019060 is the year's 60th day
+            values, hours = years, hours + 24 * (days - 1)
     found = [parts_of(item.decode("latin-1") if isinstance(item, bytes) else str(item)) for item in values.tolist()]
     wholes = [(*parts, *FIRST[len(parts) :]) for parts in found if parts]
     try:
@@ -100,6 +108,16 @@ def as_dates(time: AxisValues) -> AxisValues:
     return replace(
         time, values=hours if (hours % 1).any() else hours.astype(np.int64), attrs={**time.attrs, "units": units}
     )
+
+
+def _without_rounding(time: AxisValues) -> AxisValues:
+    """Restore whole hours or minutes. In float32, the days since 1850 are only right to some minutes."""
+    if time.values.dtype.kind == "f" and time.values.dtype.itemsize == 4 and (seconds := tick(time)):
+        for unit in (3600, 1800, 600, 60):
+            whole = np.round(time.values.astype(np.float64) * seconds / unit) * unit / seconds
+            if (whole.astype(np.float32) == time.values).all():
+                return time if (whole == time.values).all() else replace(time, values=whole)
+    return time
 
 
 def between(time: AxisValues | None, first: Label, last: Label, key: str) -> range:

@@ -24,6 +24,7 @@ KIND_BY_NAME = {
     **dict.fromkeys(["lon", "longitude"], "longitude"),
     **dict.fromkeys(["z", "depth", "height", "altitude"], "vertical"),
 }
+OTHER_LEVELS = r"((model|soil|sigma|hybrid)_?)?(level|layer)s?(_number)?|levelist|hybrid|isobaric\d*|depth[tuvw]"
 KIND_BY_ATTRIBUTE = [
     ("units", r"degrees?_?n(orth)?", "latitude"),
     ("units", r"degrees?_?e(ast)?", "longitude"),
@@ -81,7 +82,9 @@ def kind_of(dim: str, coordinate: AxisValues | None) -> str | None:
 
 
 def is_level(dim: str, coordinate: AxisValues | None) -> bool:
-    return kind_of(dim, coordinate) in ("c", "vertical") and not dim.lower().endswith(CHANNELS)
+    if (kind := kind_of(dim, coordinate)) is None:
+        return bool(re.fullmatch(OTHER_LEVELS, dim.lower()))
+    return kind in ("c", "vertical") and not dim.lower().endswith(CHANNELS)
 
 
 def understood(array: LazyArray) -> LazyArray:
