@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from .._torch.private import pytree
 from ..errors import UserError
 from ..instantiation import arguments_of, built
 from .checkpoint.store import Checkpoint, State
 from .config.schema import Config, OptimizerConfig, validates
+from .model import FieldToField
 from .schedule import Schedule
 
 TOTALS = ("total_steps", "T_max", "num_training_steps")  # what schedulers call the steps of a run
@@ -29,13 +32,18 @@ def build_optimizer(
     if not keys.own:
         is_real = not any(map(torch.is_complex, parameters.values()))
         return torch.optim.AdamW(groups, keys.lr, betas=(0.9, 0.95), fused=is_real)
-    groups = (
-        [{"params": list(parameters.values())}] if keys.weight_decay is None else [g for g in groups if g["params"]]
-    )
-    takes_model = next(iter(arguments_of("optimizer", keys.own["_target_"])), None) == "model"
-    optimizer = built("optimizer", keys.own, model if takes_model else groups, offered={"lr": keys.lr})
+    accepted = arguments_of("optimizer", keys.own["_target_"])
+    offered = {"lr": keys.lr}
+    given: Any = list(parameters.values()) if keys.weight_decay is None else [g for g in groups if g["params"]]
+    if takes_model := next(iter(accepted), None) == "model":
+        given = model.module if isinstance(model, FieldToField) else model
+        offered |= {} if keys.weight_decay is None else {"weight_decay": keys.weight_decay}
+    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in accepted.values())
+    optimizer = built("optimizer", (offered if takes_any else {}) | keys.own, given, offered=offered)
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise UserError(f"{keys.own['_target_']} must give a torch.optim.Optimizer whose step needs no closure.")
+    if takes_model and (of_loss := [own for name, own in parameters.items() if name.startswith("loss:")]):
+        optimizer.add_param_group({"params": of_loss})
     return optimizer
 
 
@@ -55,6 +63,8 @@ def make_room(optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Para
             value = None
         elif key != "step" and entry.size == parameter.shape:
             value = torch.zeros_like(parameter, dtype=entry.properties.dtype)
+        elif key != "step" and len(entry.size) == parameter.dim():  # such as Adafactor's means of rows
+            value = parameter.new_zeros(entry.size, dtype=entry.properties.dtype)
         else:
             device = parameter.device if entry.size or on_device else "cpu"
             value = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
@@ -89,7 +99,8 @@ class Rates:
             {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
         ]
         state = self.scheduler.state_dict() if self.scheduler else {}
-        return {"groups": groups, "scheduler": {key: value for key, value in state.items() if not callable(value)}}
+        state = {"groups": groups, "scheduler": {key: value for key, value in state.items() if not callable(value)}}
+        return pytree.tree_map_only(np.generic, np.generic.item, state)  # as a rate that `np.cos` has computed
 
     def load_state_dict(self, state: State) -> None:
         for group, stored in zip(self.optimizer.param_groups, state["groups"]):

@@ -1,6 +1,7 @@
 """All that a step changes: the model, its optimizer, the average of its weights and the random state."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
@@ -43,6 +44,14 @@ def weights_of(model: nn.Module) -> State:
     return weights
 
 
+@contextlib.contextmanager
+def own_random_numbers(seed: int, device_type: str) -> Iterator[None]:
+    """Seed the generators for a while, and then let the training's draws go on as they would have."""
+    with torch.random.fork_rng([] if device_type == "cpu" else [torch.accelerator.current_device_index()]):
+        torch.manual_seed(seed)
+        yield
+
+
 class TrainState:
     def __init__(
         self,
@@ -52,8 +61,11 @@ class TrainState:
         device_type: str,
         parts: Mapping[str, Any] | None = None,
     ) -> None:
-        """`model` is parallelized already. `parts` are the user's objects with a `state_dict`. A `loss` may learn."""
-        self.model, self.schedule, self.device_type, self._parts = model, schedule, device_type, dict(parts or {})
+        """`model` is parallelized already. `parts` are the user's objects, which may have state. A `loss` may learn."""
+        self.model, self.schedule, self.device_type = model, schedule, device_type
+        self._parts = {name: part for name, part in (parts or {}).items() if hasattr(part, "state_dict")}
+        for name in (name for name, part in self._parts.items() if not hasattr(part, "load_state_dict")):
+            raise UserError(f"{name} has a state_dict but no load_state_dict, so the run could not be resumed. Add it.")
         self._parameters = dict(model.named_parameters())
         if isinstance(loss := self._parts.get("loss"), nn.Module):
             self._parameters |= {f"loss:{name}": parameter for name, parameter in loss.named_parameters()}
@@ -87,6 +99,8 @@ class TrainState:
         rate = self.rates.before(self.step)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        for parameter in self._parameters.values():  # the user's optimizer may leave some out, which are clipped too
+            parameter.grad = None
         self.rates.after()
         for parameter, average in self._averages.items():
             # The weights of the steps so far add up to one, so the random start has no share.
@@ -106,6 +120,21 @@ class TrainState:
         swap()
         yield
         swap()
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """Put the model and the loss into eval mode for a while, and undo what the loss notes meanwhile."""
+        loss = self._parts.get("loss")
+        roots = [own for own in (self.model, loss) if isinstance(own, nn.Module)]
+        modes = {module: module.training for root in roots for module in root.modules()}
+        noted = None if loss is None else copy.deepcopy(loss.state_dict())
+        for root in roots:
+            root.eval()
+        yield
+        for module, mode in modes.items():
+            module.training = mode
+        if loss is not None:
+            loss.load_state_dict(noted)
 
     @torch.no_grad()
     def adopt_averages(self) -> None:

@@ -59,7 +59,7 @@ def train_and_score(config: Config, choice: str) -> Path:
         weights_of(model)  # refuses now what the first checkpoint would refuse
         if config.train.activation_checkpointing:
             recompute_blocks(model)
-        loss, callbacks = task.loss().function, Callbacks(config)
+        loss, callbacks = task.loss().function, Callbacks(config, mesh.device_type)
     config = config.replace(run=config.run.replace(dir=folder.name))
     if config.task.history is None:  # the data has settled it
         config = config.replace(task=config.task.replace(history=task.history))
@@ -68,7 +68,7 @@ def train_and_score(config: Config, choice: str) -> Path:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     schedule = Schedule(config.optimizer.lr, config.train.epochs * math.ceil(len(task) / config.train.batch_size))
     model = parallelize(model, mesh, split=own_splits(model, mesh), shard_parameters=config.train.shard_parameters)
-    parts = callbacks.stateful() | ({"loss": loss} if hasattr(loss, "state_dict") else {})
+    parts = callbacks.parts() | {"loss": loss}
     if isinstance(loss, nn.Module):
         parallelize(loss, mesh)
     with job.together():

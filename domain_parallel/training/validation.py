@@ -9,7 +9,7 @@ from .._torch import private
 from .capturing import captured
 from .checkpoint.store import Record
 from .config.schema import Config
-from .state import TrainState
+from .state import TrainState, own_random_numbers
 from .tasks.base import AnyBatch, Task
 
 
@@ -34,16 +34,10 @@ class Validation:
         """Take the training loss of the averaged weights, with the same random numbers each time."""
         task, state, total, criterion = self.task, self.state, 0.0, self.task.criterion()
         assert task.valid
-        modes = {module: module.training for module in state.model.modules()}
-        devices = [torch.accelerator.current_device_index()] if state.device_type != "cpu" else []
-        with torch.no_grad(), state.averaged(), torch.random.fork_rng(devices):
-            torch.manual_seed(self.seed)
-            state.model.eval()
+        with torch.no_grad(), state.averaged(), state.in_eval_mode(), own_random_numbers(self.seed, state.device_type):
             for indices, batch in task.in_batches(task.valid, range(len(task.valid))):
                 total += criterion(self._model, task.for_criterion(batch)).item() * len(indices)
             _reshard(state.model)
-        for module, mode in modes.items():
-            module.training = mode
         loss, best = total / len(task.valid), self.record["best_loss"]
         if loss < (math.inf if best is None else best):
             self.record = {"best_step": state.step, "best_loss": loss, "misses": 0}

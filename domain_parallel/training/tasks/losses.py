@@ -107,6 +107,7 @@ def loss_function(config: Config, default: str, gradient_weight: float, periodic
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             signature.bind(0, 0, 0, **dict.fromkeys({"batch"} & signature.parameters.keys()))
+            _check_weight(list(signature.parameters.values()))
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"{keys['_target_']} cannot be called as loss(prediction, target, weight): {error}."
@@ -115,6 +116,14 @@ def loss_function(config: Config, default: str, gradient_weight: float, periodic
     sobolev = functools.partial(_sobolev, gradient_weight, tuple(periodic))
     named: dict[str, LossFunction] = {"sobolev": sobolev, "mse": mse, "l1": l1, "relative_l2": relative_l2}
     return named[config.loss.name or default]
+
+
+def _check_weight(arguments: Sequence[inspect.Parameter]) -> None:
+    """Refuse a third argument that is plainly meant for something else, as in `loss(prediction, target, p=2)`."""
+    if len(arguments) > 2 and (third := arguments[2]).name != "weight" and third.kind is not third.VAR_POSITIONAL:
+        has_default = third.default is not None and third.default is not third.empty
+        if has_default or any(own.name == "weight" for own in arguments[3:]):
+            raise TypeError(f"its third argument is `{third.name}`")
 
 
 def mse(prediction: Tensor, target: Tensor, weight: Tensor) -> Tensor:
