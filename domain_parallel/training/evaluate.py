@@ -37,6 +37,8 @@ def run(words: Sequence[str]) -> None:
     paths = {key: Path(name).expanduser() for key in ("output", "page") if (name := getattr(config.predict, key))}
     if "output" in paths and paths["output"].suffix.lower() not in LABELLED:
         raise UserError(f"cannot tell a format from the name {paths['output']}. End it in .nc or .zarr.")
+    if config.predict.steps > 1 and not task.history:
+        raise UserError("steps is for a forecast, and this run predicts no later frames.")
     with ExitStack() as stack:
         outputs = {key: stack.enter_context(Output(path, [path])) for key, path in paths.items()}
         with torch.no_grad(), tf32(config.train.tf32):
@@ -47,6 +49,10 @@ def run(words: Sequence[str]) -> None:
             outputs["output"].write_alone(lambda file: write_scores(file, results, task.test.example(0), attrs))
         if "page" in outputs:
             outputs["page"].write_alone(lambda file: file.write_bytes(page.page(config, facts, results, [])))
+    if results.leads and (reach := len(results.leads.values)) < config.predict.steps:
+        job.warn(f"the frames to score reach only {reach:,} of the {config.predict.steps:,} steps.")
+    if config.predict.climatology and "acc" not in results.scores:
+        job.warn(f"climatology={config.predict.climatology} is not used: the ACC is for a grid.")
     if count := task.not_finite():
         job.warn(f"{count:,} predicted values are not finite, and so are the scores of their lead times.")
     terminal = Terminal(silent=job.rank() > 0)

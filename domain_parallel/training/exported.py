@@ -28,7 +28,7 @@ from .config.schema import Config, Values, validated
 from .model import build_model
 from .predict import with_weights
 from .tasks.channels import Wiring, bounds_of
-from .tasks.diffusion import network, sample
+from .tasks.diffusion import sample, velocity_of
 from .tasks.points import build_point_model
 from .trained import Trained, load_run
 
@@ -40,7 +40,12 @@ def load_model(run_dir: str | os.PathLike[str], *overrides: str) -> "TrainedMode
     """
     trained = load_run(run_dir)
     stored = completed(cast(Values, OmegaConf.to_container(trained.config)))
-    with_trusted_model(stored, read_arguments(overrides).overrides)
+    given = read_arguments(overrides).overrides
+    for key in (key for key in given if not key.startswith("model.") and key != "task.sampler_steps"):
+        raise UserError(f"load_model has no key '{key}'. Its keys are: model._target_, task.sampler_steps.")
+    checked = with_trusted_model(stored, given)
+    if "task.sampler_steps" in given:
+        stored["task"]["sampler_steps"] = checked["task"]["sampler_steps"]
     with torch.random.fork_rng([]):  # building seeds the generator
         return TrainedModel(validated(stored), trained).eval()
 
@@ -112,20 +117,20 @@ class TrainedModel(nn.Module):
         given = given if dates is None else self._with_forcings(given, dates)
         changes = frames[:, :, :width].diff(dim=1).flatten(1, 2)
         normalised = (torch.cat([latest, changes, given], 1) - self.mean) / self.std
-        output = self._predict(normalised.nan_to_num(0, 0, 0).to(torch.float32)) * self.target_std + self.target_mean
+        dtype = next((own.dtype for own in self.network.parameters() if own.is_floating_point()), torch.float32)
+        output = self._predict(normalised.nan_to_num(0, 0, 0).to(dtype), latest) * self.target_std + self.target_mean
         output = torch.cat([output[:, :width] + latest, output[:, width:]], 1)
         return output.clamp(*self.bounds).to(x.dtype if x.is_floating_point() else torch.float32)
 
-    def _predict(self, x: Tensor) -> Tensor:
+    def _predict(self, x: Tensor, latest: Tensor) -> Tensor:
         if self._positions:
             return self.network(x[:, : -self._positions].mT, x[:, -self._positions :].mT).mT
         if not self._sampler_steps:
             return self.network(*self._wiring.split(x))
 
-        def velocity(noisy: Tensor, angle: float) -> Tensor:
-            return network(self.network, self._wiring.split(x), noisy, x.new_full((len(x),), math.tan(angle)))
-
-        return sample(velocity, x.new_empty(len(x), len(self.outputs), *x.shape[2:]).normal_(), self._sampler_steps)
+        noise = x.new_empty(len(x), len(self.outputs), *x.shape[2:]).normal_()
+        absent = torch.cat([latest.isnan(), torch.zeros_like(noise[:, latest.shape[1] :], dtype=torch.bool)], 1)
+        return sample(velocity_of(self.network, self._wiring.split(x), absent), noise, self._sampler_steps)
 
     def _with_forcings(self, read: Tensor, dates: Sequence[object]) -> Tensor:
         first = self._examples.targets[0]

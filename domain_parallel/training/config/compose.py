@@ -17,23 +17,29 @@ from .arguments import PATHS, Arguments, read_arguments, value_of
 from .files import GROUPS, NAMED, OURS, PACKAGE, UserConfigs, check_option, options_of
 from .schema import OPEN, Config, Values, validated
 
-TABLES = ("data.split", "data.select", "data.bounds", "loss.weights", "callbacks")  # replaced whole, not merged
+# These are replaced whole, not merged, and null empties them.
+TABLES = ("data.split", "data.select", "data.bounds", "loss.weights", "schedule", "callbacks")
+SECTIONS = ("loss", "schedule", "callbacks")  # which may be given whole, also with hydra's +
 
 
 def load_config(given: Arguments | Sequence[str]) -> Config:
     """Compose and check the configuration for what follows a command."""
     arguments = given if isinstance(given, Arguments) else read_arguments(given)
     folder, where = arguments.folder, f" in {arguments.file or arguments.folder}" if arguments.folder else ""
-    choices, changes = {"model": "custom"} if "model._target_" in arguments.overrides else {}, {}
+    choices = {"model": "custom"} if "model._target_" in arguments.overrides else {}
+    changes, parsed = dict[str, str](), dict[str, object]()
     for key, text in arguments.overrides.items():
         if key in GROUPS:
             check_option(key, text, folder)
         if key in GROUPS or (folder and key not in ("run", "train") and options_of(key.lstrip("+"), folder)):
             choices[key] = text
-        elif key == "loss" and not text.startswith("{"):
-            changes["loss.name"] = text
-        else:
+        elif (key := key.lstrip("+") if key.lstrip("+") in SECTIONS else key) != "loss":
             changes[key] = text
+        elif isinstance(keys := value_of(key, text), dict):
+            parsed |= {f"loss.{name}": value for name, value in keys.items()}
+            changes |= dict.fromkeys(parsed, text)
+        else:
+            changes["loss.name"] = text
     words = [f"{group}={option}" for group, option in choices.items()]
     values = _composed(words, UserConfigs(folder, arguments.file, choices), where) if folder else _defaults(*words)
 
@@ -58,9 +64,14 @@ def load_config(given: Arguments | Sequence[str]) -> Config:
 
     try:
         config = OmegaConf.create(values)
+        if "callbacks._target_" in changes and not isinstance(values["callbacks"], dict):
+            config.callbacks = None  # the file's list gives way
         for key, text in changes.items():
-            value = literal(value_of(key, text)) if key in PATHS else value_of(key, text)
-            OmegaConf.update(config, key, value, merge=key not in TABLES)
+            value = parsed[key] if key in parsed else value_of(key, text)
+            if key in TABLES:
+                OmegaConf.update(config, key, {} if value is None else value, merge=False)
+            else:
+                OmegaConf.update(config, key, literal(value) if key in PATHS else value)
         for given, other in (("loss.name", "loss._target_"), ("loss._target_", "loss.name")):
             if (
                 given in changes and other not in changes and OmegaConf.select(config, other)

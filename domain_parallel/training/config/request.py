@@ -19,6 +19,7 @@ KEPT = (
     *("data.coarse_path", "data.positions", "data.axes", "data.join", "data.limit_gb"),
 )
 SCORING = ("task.rollout", "task.test_examples", "report.channels", "report.leads")  # kept too, and only for `evaluate`
+DATASET = "data._target_"
 OWN = {
     "predict": ("output", "steps", "start", "coarse", "checkpoint"),
     "evaluate": ("output", "steps", "climatology", "page", "checkpoint"),
@@ -40,9 +41,11 @@ def read_request(words: Sequence[str], command: str = "predict") -> PredictReque
     for key, equals, value in (word.partition("=") for word in words):
         if not equals:
             raise UserError(f"'{key}' is not of the form key=value. {USAGE[command]}")
-        if (key := key.lstrip("+")) not in (*keys, "data._target_") and not key.startswith(("model.", "data.select.")):
+        given[key.lstrip("+")] = value
+    for key in given:
+        is_of_dataset = key.startswith("data.") and key.split(".")[1] not in DataConfig.model_fields
+        if not (key in keys or key.startswith(("model.", "data.select.")) or (is_of_dataset and DATASET in given)):
             raise UserError(f"{command} has no key '{key}'. Its keys are: {', '.join(keys)}.")
-        given[key] = value
     for key in ("run.dir", "output")[: 1 + (command == "predict")]:
         if given.get(key, "null") == "null":
             raise UserError(f"{command} needs {key}. {USAGE[command]}")
@@ -61,13 +64,20 @@ def config_for(request: PredictRequest, run: DictConfig) -> Config:
     """Combine the request with the configuration that a run stored, whose interpolations are never worked out."""
     stored, given, wanted = completed(cast(Values, OmegaConf.to_container(run))), request.given, request.own.predict
     data, is_own_split = stored["data"], wanted.scored == "test split"
-    if data["path"] and not (request.own.data.path or is_own_split):
+    if data["path"] and not (request.own.data.path or is_own_split or DATASET in given):
         raise UserError(f"{request.command} needs data.path. {USAGE[request.command]}")
     for key in (key for key in given if key.startswith("task.") and key[5:] not in stored["task"]):
         raise UserError(f"{key} is not for this run, which has task={stored['task']['name']}.")
     checked = with_trusted_model(stored, given)
-    if request.own.data.path and "data._target_" not in given:  # a file in place of the user's dataset
+    dataset = {key: value for key, value in checked["data"].items() if key not in DataConfig.model_fields}
+    is_other = request.own.data.path or any(data.get(key) != value for key, value in dataset.items())
+    if is_other and dataset.get("_target_") != data.get("_target_"):  # the stored arguments are another class's
         stored["data"] = data = {key: value for key, value in data.items() if key in DataConfig.model_fields}
+        data["path"] = data["test_path"] = data["valid_path"] = None
+    data |= dataset
+    # A split of other frames or samples would not be the run's, so all that is asked for is scored.
+    if is_own_split and (is_other or any(kind_of(key, None) in ("t", "n") for key in checked["data"]["select"])):
+        data["path"], wanted = data["test_path"] or data["path"], wanted.replace(scored="file")
     for key, value in data.items():
         if (
             "_target_" in f"{key}{value}"
@@ -79,13 +89,13 @@ def config_for(request: PredictRequest, run: DictConfig) -> Config:
     if wanted.coarse is not None and data["coarsen"] == 1:
         raise UserError("coarse is for a run that downscales, and this one has no data.coarsen.")
 
-    fresh = [key for key in FRESH if key != "data.path" or not is_own_split]
+    fresh = [key for key in FRESH if key != "data.path" or request.own.data.path]
     for key in (*fresh, *(key for key in (*KEPT, *SCORING) if key in given)):
         section, _, name = key.rpartition(".")
         stored.get(section, stored)[name] = checked.get(section, checked)[name]
     if request.command == "predict" and "data.coarse_path" not in given:  # data.path has the coarse fields
         data["coarse_path"] = None
-    if not is_own_split:  # the dates of training say nothing of another file
+    if wanted.scored != "test split":  # the dates of training say nothing of another file
         data["select"] = {key: labels for key, labels in data["select"].items() if kind_of(key, None) != "t"}
     data["select"] = {**data["select"], **checked["data"]["select"]}
     if "train.batch_size" in given:

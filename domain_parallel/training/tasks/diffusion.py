@@ -57,6 +57,18 @@ def denoising_loss(loss: Loss, wiring: Wiring, model: nn.Module, batch: Batch) -
     return loss(output, angle.sin() * target - angle.cos() * noise, batch.weight, [batch.input])
 
 
+def velocity_of(model: nn.Module, given: Sequence[Tensor], missing: Tensor) -> Callable[[Tensor, float], Tensor]:
+    """Return what `sample` integrates, for these inputs."""
+
+    def velocity(x: Tensor, angle: float) -> Tensor:
+        sigma = torch.full((len(x),), math.tan(angle), dtype=x.dtype, device=x.device)
+        output = shard_alike(x, network(model, given, x, sigma))[1]
+        # Where there is no value, as on land, the model learnt nothing, and must still see a target of zero.
+        return torch.where(missing, x * (-1 / math.tan(angle)), output)
+
+    return velocity
+
+
 def sample(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, steps: int) -> Tensor:
     """Integrate `velocity(x, t)` by Adams-Bashforth's rule of second order, in steps that shrink towards t = 0."""
     angles = [math.atan(LARGEST_SIGMA) * (1 - step / steps) ** 2 for step in range(steps + 1)]
@@ -88,12 +100,7 @@ class Diffusion(GridTask):
         wiring = self.wiring()
 
         def predict(given: Tensor) -> Tensor:
-            def velocity(x: Tensor, angle: float) -> Tensor:
-                sigma = torch.full((size,), math.tan(angle), device=x.device)
-                output = shard_alike(x, network(model, wiring.split(given), x, sigma))[1]
-                # Where there is no value, as on land, the model learnt nothing, and must still see a target of zero.
-                return torch.where(missing, x * (-1 / math.tan(angle)), output)
-
+            velocity = velocity_of(model, wiring.split(given), missing)
             noise = self._noise(places, batch.target.shape[1:], member, next(steps))
             return wiring.bounded(sample(velocity, noise, self.config.task.sampler_steps), given)
 
