@@ -145,6 +145,8 @@ def draw_curves(x: np.ndarray, curves: Mapping[str, Mapping[str, np.ndarray]], l
         for name, values in own.items():
             style = ":." if "mean" in name else "--." if " " in name else "-o"
             (lines[name],) = axes.plot(x, values, style, color=f"C{scores.index(name.split()[0])}", markersize=4)
+        axes.update_datalim([(x[0], 0)])  # so that the margin above is a share of the whole height
+        axes.autoscale_view()
         axes.set(xlabel=label, title=title, ylim=(0, None))
         axes.locator_params("x", integer=True)
     figure.legend(lines.values(), lines, loc="outside right upper", frameon=False)

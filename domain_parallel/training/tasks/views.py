@@ -51,9 +51,8 @@ class Maps:
         if lead in self.leads:
             given = [channel if channel < channels(test.state) else 0 for channel in self.shown]
             layers = np.stack([block.input[:1, given], truth[:1, self.shown], prediction[:1, self.shown]], 2)
-            self.previews[lead] = self._gathered(
-                layers.reshape(-1, 3 * len(given), *truth.shape[2:]), 3 * len(given), size
-            )
+            layers = layers.reshape(len(layers), 3 * len(given), *truth.shape[2:])  # a rank's slab may be empty
+            self.previews[lead] = self._gathered(layers, 3 * len(given), size)
         channel = self.shown[0]
         if not lead and (
             found := spectra(np.stack([truth[:, channel], prediction[:, channel]]), size, self.slabs, test)
@@ -98,11 +97,17 @@ class Maps:
         time, first = self.test.targets[0].time, self.test.targets[0]
         notes = [f"sample {self.sample}"] if first.size("n") > 1 else []
         if "t" in first.axes:
-            notes.append(text_of(time, time.values[self.time + lead]) if time else f"frame {self.time + lead}")
+            when = text_of(time, time.values[self.time + lead]) if time else f"frame {self.time + lead}"
+            notes.append(f"time {when}" if time and not time.is_dated else when)
         if self.test.history:
             step = interval(time)
             notes.append(f"{step_text(time, step * (lead + 1)) if time and step else f'{lead + 1} frame(s)'} ahead")
-        return ", ".join(notes + [f"slice {n // 2} of the last axis" for n in self.test.grid[2:]])
+        for axis, n in zip(first.where("x")[2:], self.test.grid[2:]):
+            if (found := first.array.coordinate(axis)) and found.is_numeric:
+                notes.append(f"at {first.dims[axis]} = {found.values[n // 2]:g} {found.units}".rstrip())
+            else:
+                notes.append(f"slice {n // 2} of the last axis")
+        return ", ".join(notes)
 
     def _title(self, channel: int) -> str:
         """Name a channel with its level and its units."""
