@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose
 from pool import on_ranks
 
 import domain_parallel as dp
+from domain_parallel.errors import UserError
+from domain_parallel.training.config.compose import load_config
 from domain_parallel.training.tasks import losses as named
 from domain_parallel.training.trained import load_run
 
@@ -108,6 +110,107 @@ def test_own_parts_resume_on_another_mesh_as_if_unbroken(ranks, tmp_path, keys, 
     assert losses(tmp_path / "parts", "time") == sorted(losses(tmp_path / "parts", "time"))
 
 
+class Annealed:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, prediction, target, weight):
+        self.calls += 1
+        return named.mse(prediction, target, weight) * self.calls
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class Drawing:
+    def on_step(self, run, metrics):
+        torch.rand(run.rank + 1)
+
+
+def unweighted(prediction, target, p=2):
+    return (prediction - target).abs().pow(p).mean()
+
+
+def test_neither_validation_nor_a_callbacks_draws_change_the_losses(ranks, tmp_path):
+    keys = [*TINY, f"loss._target_={__name__}.Annealed", "data.split={valid:0.2}", "train.steps=3"]
+    succeed(*keys, "train.validate_every=99", f"run.dir={tmp_path}/plain")
+    ranks.run(train, *keys, "train.validate_every=1", f"callbacks={__name__}.Drawing", f"run.dir={tmp_path}/busy")
+    assert losses(tmp_path / "busy") == pytest.approx(losses(tmp_path / "plain"), rel=1e-4)
+
+
+def head_only(model, **keys):
+    return torch.optim.SGD(model.project.parameters(), **keys)
+
+
+def filtered(params, lr):
+    return torch.optim.SGD([parameter for parameter in params if parameter.requires_grad], lr)
+
+
+def cosine(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 10) if step else 1)
+
+
+def test_an_optimizer_of_some_parameters_gets_its_rate_and_leaves_no_gradient(ranks, tmp_path):
+    keys = [*TINY, *OWN[:2], f"schedule._target_={__name__}.cosine", "optimizer.lr=1e-9", "optimizer.clip=null"]
+    for name in ("head_only", "filtered"):
+        words = [f"optimizer._target_={__name__}.{name}", f"run.dir={tmp_path}/{name}"]
+        for steps in (2, 3):
+            assert "test RMSE" in (output := ranks.run(train, *keys, *words, f"train.steps={steps}")[0]), output
+        assert losses(tmp_path / name, "lr") == pytest.approx(1e-9 * np.cos([0, 0.1, 0.2]), rel=1e-6, abs=0)
+    assert losses(tmp_path / "head_only", "grad_norm") == pytest.approx(losses(tmp_path / "filtered", "grad_norm"))
+
+
+def test_a_factored_state_of_split_weights_resumes(ranks, tmp_path):
+    keys = ["model.width=4", "model.depth=1", "model.modes=3", *TINY[1:], "optimizer._target_=torch.optim.Adafactor"]
+    succeed(*keys, "train.steps=3", f"run.dir={tmp_path}/whole")
+    for steps, replicas in ((1, 1), (3, 2)):
+        ranks.run(train, *keys, f"train.steps={steps}", f"mesh.data={replicas}", f"run.dir={tmp_path}/parts")
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_evaluate_scores_the_dates_that_it_is_given_also_with_empty_pieces(ranks, tmp_path):
+    weather(20)[["sst"]].isel(latitude=[0, 1, 2]).to_netcdf(path := tmp_path / "a.nc")
+    run, dates = [TINY[0], f"run.dir={tmp_path}/run"], "data.select={time:[2001-03-01,2001-03-06]}"
+    output = ranks.run(train, *run, f"data.path={path}", "task=forecast", "task.history=1", "train.steps=1")[0]
+    assert "test RMSE" in output, output
+    own, named_again = (ranks.run(evaluate, *run, dates, "steps=9", *more)[0] for more in ([], [f"data.path={path}"]))
+    assert own == named_again and "overlap the training set" in own and "of the 9 steps" in own, own
+
+
+def test_a_loaded_diffusion_model_takes_its_steps_and_any_dtype(tmp_path):
+    weather(10)[["sst"]].to_netcdf(tmp_path / "a.nc")
+    words = [TINY[0], "task=diffusion", "task.history=1", "task.rollout=1", "task.members=1", "task.sampler_steps=2"]
+    succeed(*words, "train.steps=1", f"data.path={tmp_path}/a.nc", f"run.dir={tmp_path}/run")
+    model = dp.load_model(tmp_path / "run", TINY[0], "task.sampler_steps=3").double()
+    x = torch.tensor(weather(10).sst.values[:1, None])
+    assert model(x).isnan().equal(x.isnan()) and model.network.module.steps == 3
+    with pytest.raises(UserError, match="no key 'seed'"):
+        dp.load_model(tmp_path / "run", TINY[0], "seed=1")
+
+
+@pytest.mark.parametrize(
+    ("word", "key", "value"),
+    [
+        ("+loss=l1", "loss", {"name": "l1", "weights": {"y": 2}, "_target_": None}),
+        ("loss={name:l1,weights:{z:3}}", "loss", {"name": "l1", "weights": {"z": 3}, "_target_": None}),
+        ("loss.weights=null", "loss", {"name": None, "weights": {}, "_target_": "a.loss"}),
+        ("schedule=null", "schedule", {}),
+        ("schedule={_target_:b.Rates}", "schedule", {"_target_": "b.Rates"}),
+        ("callbacks=null", "callbacks", ()),
+        ("+callbacks=[b.Log]", "callbacks", ({"_target_": "b.Log"},)),
+        ("callbacks._target_=b.Log", "callbacks", ({"_target_": "b.Log"},)),
+    ],
+)
+def test_the_command_line_replaces_a_files_parts(tmp_path, word, key, value):
+    text = "loss: {_target_: a.loss, weights: {y: 2}}\nschedule: {_target_: a.Rates, gamma: 1}\ncallbacks: [a.Log]"
+    (tmp_path / "a.yaml").write_text(text)
+    assert load_config([str(tmp_path / "a.yaml"), word]).as_dict()[key] == value
+    assert load_config(["loss={_target_:a.loss,p:1}"]).loss.own == {"_target_": "a.loss", "p": 1}
+
+
 def test_validation_changes_no_loss_and_an_early_stop_keeps_the_best(ranks, tmp_path):
     keys = [*TINY, "optimizer.lr=3", "train.keep_checkpoints=1", "data.split={valid:0.2}", "train.ema=0.1"]
     output = ranks.run(train, *keys, "train.validate_every=1", "train.patience=2", f"run.dir={tmp_path}/a")[0]
@@ -138,6 +241,8 @@ def test_a_dataset_trains_as_its_file_does_and_a_scalar_reaches_its_argument(ran
     assert_same_run(tmp_path / "own", tmp_path / "file")
     assert "add data._target_=" in ranks.run(evaluate, run, model)[0]
     assert f"{summary(tmp_path / 'own')['test_rmse']:.4g}" in ranks.run(evaluate, run, model, HEAT[0])[0]
+    assert "3 to score" in ranks.run(evaluate, run, model, HEAT[0], "data.count=3")[0]
+    assert "3 to score" in ranks.run(evaluate, f"run.dir={tmp_path}/file", model, HEAT[0], "data.count=3")[0]
     loaded = dp.load_model(tmp_path / "own", model)
     x, nu = items[7]["input"][None], torch.full((1, 1, 7, 5), 7.0)
     normalised = (torch.cat([x, nu], 1) - loaded.mean) / loaded.std
@@ -215,6 +320,8 @@ def test_a_forecast_that_diverges_says_so_and_names_stay_text(ranks, tmp_path):
         (["loss=huber"], "sobolev, mse, l1 or relative_l2"),
         (["loss._target_=torch.nn.MSELoss"], "cannot be called as loss(prediction, target, weight)"),
         (["loss._target_=torch.addcmul"], "torch.addcmul"),
+        (["loss._target_=torch.nn.functional.mse_loss"], "its third argument is `size_average`"),
+        ([f"loss._target_={__name__}.unweighted"], "its third argument is `p`"),
         (["loss.weights={q:2}"], "the outputs are: y"),
         (["loss.delta=1"], "unknown key 'loss.delta'"),
         (["optimizer._target_=torch.optim.LBFGS"], "no closure"),
