@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ..data.grid.examples import Examples
-from ..data.grid.fields import levels_of
+from ..data.grid.fields import levels_of, single_levels
 from ..data.io.arrays import Attributes
 from ..data.io.output import Output
 from ..data.io.writers import LABELLED, WRITERS, NewArray, write_vector
-from ..data.outline import plain_attrs, plain_values, single_levels
+from ..data.outline import plain_attrs, plain_values
 from ..errors import UserError
 from ..runtime import job
 from .predict import open_run

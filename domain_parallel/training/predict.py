@@ -36,7 +36,7 @@ def open_run(words: Sequence[str], command: str) -> Opened:
     with job.together():
         request = read_request(words, command)
         trained = load_run(str(request.own.run.dir), request.own.predict.checkpoint == "best")
-        config = config_for(request, trained.config)
+        config = config_for(request, trained.config, trained.outline)
     job.set_timeout(config.run.timeout)
     mesh = build_mesh(config)
     with job.together():

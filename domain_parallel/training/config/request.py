@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from omegaconf import DictConfig, OmegaConf
 
 from ...data.io.readers.conventions import kind_of
+from ...data.outline import Outline
 from ...errors import UserError
 from .arguments import Arguments, value_of
 from .compose import completed, load_config
@@ -60,7 +61,7 @@ def read_request(words: Sequence[str], command: str = "predict") -> PredictReque
     )
 
 
-def config_for(request: PredictRequest, run: DictConfig) -> Config:
+def config_for(request: PredictRequest, run: DictConfig, outline: Outline) -> Config:
     """Combine the request with the configuration that a run stored, whose interpolations are never worked out."""
     stored, given, wanted = completed(cast(Values, OmegaConf.to_container(run))), request.given, request.own.predict
     data, is_own_split = stored["data"], wanted.scored == "test split"
@@ -76,7 +77,7 @@ def config_for(request: PredictRequest, run: DictConfig) -> Config:
         data["path"] = data["test_path"] = data["valid_path"] = None
     data |= dataset
     # A split of other frames or samples would not be the run's, so all that is asked for is scored.
-    if is_own_split and (is_other or any(kind_of(key, None) in ("t", "n") for key in checked["data"]["select"])):
+    if is_own_split and (is_other or any(axis_of(key, outline) in ("t", "n") for key in checked["data"]["select"])):
         data["path"], wanted = data["test_path"] or data["path"], wanted.replace(scored="file")
     for key, value in data.items():
         if (
@@ -96,13 +97,20 @@ def config_for(request: PredictRequest, run: DictConfig) -> Config:
     if request.command == "predict" and "data.coarse_path" not in given:  # data.path has the coarse fields
         data["coarse_path"] = None
     if wanted.scored != "test split":  # the dates of training say nothing of another file
-        data["select"] = {key: labels for key, labels in data["select"].items() if kind_of(key, None) != "t"}
+        data["select"] = {key: labels for key, labels in data["select"].items() if axis_of(key, outline) != "t"}
     data["select"] = {**data["select"], **checked["data"]["select"]}
     if "train.batch_size" in given:
         stored["train"]["accumulate"] = 1
     if wanted.scored and "steps" in wanted.model_fields_set:
         stored["task"]["rollout"] = wanted.steps
     return validated(stored | {"predict": wanted})
+
+
+def axis_of(key: str, outline: Outline) -> str | None:
+    """Tell what kind of axis a key of `data.select` names, such as a time that is called `ocean_time`."""
+    fields = (outline.get("grid") or outline).get("targets", ())
+    letters = {dim.lower(): letter for field in fields for dim, letter in zip(field["dims"], field["axes"])}
+    return letters.get(key.lower()) or kind_of(key, None)
 
 
 def with_trusted_model(stored: Values, given: Mapping[str, str]) -> Values:

@@ -41,7 +41,7 @@ def must_be(expected: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value] * (value is not None))
 AS_PATH = BeforeValidator(lambda value: str(value) if type(value) is int else value or None)  # 2019 is one, "" is none
 
 Number = StrictInt | StrictFloat

@@ -37,7 +37,7 @@ from ..trained import Trained
 from .base import Criterion, MakeTensor, Results, Task
 from .losses import LossFunction, loss_function
 from .scores import Scorer
-from .views import point_views
+from .views import point_views, shown_channels
 
 
 class PointsToPoints(FieldToField):
@@ -103,6 +103,7 @@ class PointTask(Task[list[CloudGroup]]):
             )
         super().__init__(config, mesh, trained)
         self.replica, self.dims, first = Slabs(mesh["domain"]), self.examples.schema.dims, self.examples.example(0)
+        self.shown = shown_channels(config.report.channels, first)
         self.widths = {"in_channels": first.in_channels - self.dims, "out_channels": first.out_channels}
 
     def sizes(self) -> dict[str, int | list[int]]:
@@ -192,7 +193,7 @@ class PointTask(Task[list[CloudGroup]]):
                 if index == 0:
                     shown = block.input[0, :1], (block.target + block.offset)[0, :1], values[0, :1]
                     first = np.concatenate([*shown, block.input[0, -self.dims :]]).reshape(3 + self.dims, -1)
-        results = scorer.results({})
+        results = scorer.results({}, self.shown if self.config.report.channels else None)
         points, cut = point_views(first, self._owners(model), self.replica.mesh.size(), self.test, is_local(model))
         return replace(results, sections=[points, *results.sections, cut])
 

@@ -8,10 +8,9 @@ from functools import partial
 import numpy as np
 
 from ...data.grid.examples import Block, Examples, channels, labels, with_channels
-from ...data.grid.fields import Field
+from ...data.grid.fields import Field, single_levels
 from ...data.grid.forcings import degrees_on_grid
 from ...data.io.dates import interval, step_text, text_of
-from ...data.outline import single_levels
 from ...data.points.samples import Clouds
 from ...data.slabs import Slabs
 from ...runtime import job
