@@ -245,32 +245,30 @@ class Examples:
 
     def parts(self, index: int, region: Region, most: float = math.inf, steps: int | None = None) -> Iterator[Part]:
         """Read an example's input, and its targets for so many `steps`, about `most` values at a time."""
-        (sample, time), width = self.place(index), channels(self.state)
-        count = (steps or self.steps) if self.labelled else 0
+        (sample, time), count = self.place(index), (steps or self.steps) if self.labelled else 0
         for number, (field, own) in enumerate(with_channels(self.targets)):
-            in_state = number < len(self.state)
-            past = self.history * in_state
-            for tile in tiles(field, own, region, most / (past + count)) if past + count else ():
-                frames = (finite(frame) for frame in tile.read(field, sample, range(time - past, time + count)))
-                offset = next(frames) if past else None
-                for slot in range(1, past):
-                    before, offset = offset, next(frames)
-                    yield Part("input", 0, shifted(tile.channels, slot * width), tile.rows, offset - before)
-                if self.refines:
-                    offset = finite(tile.read(self.inputs[number], sample, range(time, time + 1))[0])
-                if offset is not None:
-                    yield Part("input", 0, tile.channels, tile.rows, offset)
-                for step, frame in enumerate(frames):
-                    yield Part(
-                        "target",
-                        step,
-                        tile.channels,
-                        tile.rows,
-                        frame if offset is None else np.subtract(frame, offset, out=frame),
-                    )
+            times = range(time - self.history * (number < len(self.state)), time + count)
+            for tile in tiles(field, own, region, most / len(times)) if times else ():
+                yield from self._parts_of_target(number, tile, sample, times, time)
         if self.refines and not count:
             yield from _as_they_are(self.inputs[: len(self.state)], 0, sample, time, region, most)
         yield from self.given_parts(index, region, most)
+
+    def _parts_of_target(self, number: int, tile: "Tile", sample: int, times: range, time: int) -> Iterator[Part]:
+        """The frames before `time` make the input, and the others the targets."""
+        frames = (finite(frame) for frame in tile.read(self.targets[number], sample, times))
+        offset = next(frames) if times.start < time else None
+        for slot in range(1, time - times.start):
+            before, offset = offset, next(frames)
+            yield Part("input", 0, shifted(tile.channels, slot * channels(self.state)), tile.rows, offset - before)
+        if self.refines:
+            offset = finite(tile.read(self.inputs[number], sample, times)[0])
+        if offset is not None:
+            yield Part("input", 0, tile.channels, tile.rows, offset)
+        for step, frame in enumerate(frames):
+            if offset is not None:
+                frame -= offset
+            yield Part("target", step, tile.channels, tile.rows, frame)
 
     def given_parts(self, index: int, region: Region, most: float = math.inf, step: int = 0) -> Iterator[Part]:
         """Read the fields that are only given. A forecast has them at the time of its latest frame."""
