@@ -14,8 +14,9 @@ from domain_parallel.training.checkpoint import saver
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a job's processes in /proc")
 
-ENDLESS = [*TINY, "train.epochs=10000", "mesh.domain=2"]
-SHORT = [*TINY, "train.steps=6", "train.checkpoint_every=2"]
+EAGER = [*TINY, "train.capture=false"]  # the model counts its steps, so a capture would warn
+ENDLESS = [*EAGER, "train.epochs=10000", "mesh.domain=2"]
+SHORT = [*EAGER, "train.steps=6", "train.checkpoint_every=2"]
 
 
 @contextlib.contextmanager

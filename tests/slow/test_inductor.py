@@ -35,7 +35,8 @@ def kernels_between_start_and_wait():
     mesh = mesh_of(2)
     layers = nn.Conv2d(4, 4, 3, padding=1), nn.GELU(), nn.Conv2d(4, 4, 3, padding=1)
     model, x = torch.compile(dp.parallelize(nn.Sequential(*layers), mesh)), dp.shard(torch.randn(1, 4, 16, 8), mesh, 2)
-    model(x).sum().backward()
+    for _ in range(2):  # the ranks are compared in these passes
+        model(x).sum().backward()
     with torch.profiler.profile() as trace:
         model(x).sum().backward()
     letters = {"domain_parallel::start": "(", "domain_parallel::wait": ")", "aten::convolution": "c"}

@@ -104,6 +104,8 @@ def loss_function(config: Config, default: str, gradient_weight: float, periodic
     if keys := config.loss.own:
         is_class = inspect.isclass(imported("loss", keys["_target_"]))
         function = built("loss", keys) if is_class else bound("loss", keys)
+        if isinstance(function, functools.partial):  # hydra's subclass does work in each call that cannot be captured
+            function = functools.partial(function.func, *function.args, **function.keywords)
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             signature.bind(0, 0, 0, **dict.fromkeys({"batch"} & signature.parameters.keys()))
