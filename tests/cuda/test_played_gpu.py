@@ -27,7 +27,8 @@ def test_launches_and_traffic_are_those_of_a_steady_step(name):
 
     x = dp.shard(torch.randn(2, 2, 44, 36), mesh_of((2, 2)), (2, 3), ((20, 24), (20, 16)))
     play, step = played_and_real(MODELS[name](), x)
-    step()
+    for _ in range(2):  # the ranks are compared in these
+        step()
     before = launches()
     assert (play.bytes, play.messages, play.received) == (real := step()), f"{play} against {real}"
     # Under a dispatch mode, autograd takes a few more steps in some formulas.
