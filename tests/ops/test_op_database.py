@@ -12,9 +12,9 @@ def ranks():
 
 
 def test_a_sample_of_torchs_op_database(ranks):
-    results = [result for result in sweep(ranks, ranks.run(names)[0][::6], 1) if result[1] != UNTESTED]
+    results = [result for result in sweep(ranks, ranks.run(names)[0][::9], 1) if result[1] != UNTESTED]
     assert [result for result in results if result[1] == WRONG] == []
     listed = listed_as_split()  # tests/slow/test_op_table.py takes them all
     assert [result for result in results if result[0] in listed and result[1] != SPLIT] == []
     refused = [result for result in results if result[1] == REFUSED]
-    assert len(results) > 90 and len(refused) <= 0.02 * len(results), refused
+    assert len(results) > 60 and len(refused) <= 0.02 * len(results), refused
