@@ -67,7 +67,8 @@ def in_units_of(model: AxisValues, time: AxisValues) -> np.ndarray:
     name, own = _stated_calendar(model), _stated_calendar(time)
     dates = cftime.num2date(time.values, time.units, own if calendar(model) == calendar(time) else name)
     if own != name:  # counted from the year 1, the standard calendar and the proleptic one are two days apart
-        dates = [cftime.datetime(*date.to_tuple(), calendar=name) for date in dates]
+        parts = (date.to_tuple()[:7] for date in dates)
+        dates = [cftime.datetime(y, m, d, h, n, s, micro, calendar=name) for y, m, d, h, n, s, micro in parts]
     return np.asarray(cftime.date2num(dates, model.units, name))
 
 
