@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import UserError
 from .alignment import fields_like, in_order_of
-from .grid.examples import Examples, finite
+from .grid.examples import Examples, channels, finite
 from .grid.fields import Field, difference
 from .io.arrays import AxisValues, LazyArray, Limit, Region
 from .io.dates import dates_of, tick
@@ -90,7 +90,7 @@ def _as_series(array: LazyArray) -> tuple[LazyArray, dict[str, list[int]]]:
 
 def _mean(fields: Sequence[Field], places: list[tuple[int, int]], region: Region) -> np.ndarray:
     shape = [part.stop - part.start for part in region]
-    total, count = np.zeros((2, sum(field.size("c") for field in fields), *shape))
+    total, count = np.zeros((2, channels(fields), *shape))
     for sample, time in places if math.prod(shape) else ():
         frame = finite(np.concatenate([field.read(sample, range(time, time + 1), region)[0] for field in fields]))
         total += np.nan_to_num(frame)

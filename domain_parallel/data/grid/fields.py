@@ -88,17 +88,17 @@ class Field:
     def taken(self, axis: int, indices: np.ndarray) -> "Field":
         """Keep these elements along an axis, of the other coordinates too."""
         array, dim, frames = taken(self.array, axis, indices), self.dims[axis], self.array.frames
-        stored = (self.array.shape[axis] - 1 - indices)[::-1] if dim == array.flipped else indices
-        companions = {
-            name: taken(own, own.dims.index(dim), stored) if own.dims and dim in own.dims else own
-            for name, own in array.companions.items()
-        }
-        if self.axes[axis] in "nt":  # they are the first file's alone, and only their first element is ever read
-            companions = dict(array.companions)
-        if frames and self.axes[axis] in "nt":
-            frames = tuple(
-                (np.take(frames, indices) if self.axes[axis] == "n" else indices.searchsorted(frames)).tolist()
-            )
+        if self.axes[axis] in "nt":
+            companions = dict(array.companions)  # the first file's alone, and only their first element is ever read
+            if frames:
+                kept = np.take(frames, indices) if self.axes[axis] == "n" else indices.searchsorted(frames)
+                frames = tuple(kept.tolist())
+        else:
+            stored = (self.array.shape[axis] - 1 - indices)[::-1] if dim == array.flipped else indices
+            companions = {
+                name: taken(own, own.dims.index(dim), stored) if own.dims and dim in own.dims else own
+                for name, own in array.companions.items()
+            }
         return replace(self, array=replace(array, companions=companions, frames=frames))
 
     def read(self, sample: int, times: range, region: Region, rows: slice = slice(None)) -> np.ndarray:

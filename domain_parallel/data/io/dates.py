@@ -27,7 +27,7 @@ FIRST, LAST = (1, 1, 1, 0, 0, 0), (9999, 12, 31, 23, 59, 59)  # of each part of 
 
 
 def calendar(time: AxisValues) -> str:
-    name = str(time.attrs.get("calendar", "standard")).lower()
+    name = _stated_calendar(time)
     return SAME_CALENDAR.get(name, name)
 
 
