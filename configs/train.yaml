@@ -17,6 +17,13 @@ schedule: {}  # with _target_, a scheduler of torch's or your own in place of th
 
 callbacks: null  # a list of objects that hear of the steps, each with a _target_
 
+forces:  # on a surface, integrated from its true and its predicted fields
+  pressure: null  # the target that is the pressure
+  shear: null  # the target that is the shear stress on the body; with a minus in front, the one on the fluid
+  directions: {}  # vectors or their names, such as {drag:inflow}; by default drag along the first axis, lift along the last
+  reference: 1  # what forces are divided by: a number, a case's number by name, or a list of such factors
+  normals: null  # outward if they point into the fluid, else inward; by default the fluid is outside the body
+
 report:
   channels: []  # those that get maps and curves, such as [t2m,z500]; by default the first of each field
   leads: []  # the steps ahead that get maps; by default the first and the last

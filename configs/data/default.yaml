@@ -12,6 +12,10 @@ diagnostics: []  # fields that a forecast predicts and is never given
 conditions: []  # scalars, such as a viscosity, that the model gets as an argument and not as channels
 bounds: {}  # the limits of outputs, such as {tp:[0,null]}
 positions: null  # for a model of points: their coordinates' name or names, or grid to take a grid as points
+cases: null  # for points: a table of cases, CSV or .xlsx, whose columns data.inputs and the forces keys may name
+surface: null  # for points: a file, a folder or a glob of surfaces, to which the input signed_distance is measured
+area_weights: false  # for points: whether the loss and the scores weigh by `areas`; or the name of another array
+graph: null  # for points: cells or neighbors; by default a forecast takes the cells, where there are any
 axes: null  # a letter for each axis, such as ntxy (n: sample, t: time, c: channel, x, y, z: grid)
 join: null  # time or samples: what a glob's files are joined along, where they do not tell
 coarse_path: null  # for downscaling: a coarse data set, which is interpolated to the grid of the targets

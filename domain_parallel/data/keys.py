@@ -7,10 +7,10 @@ from .grid.selection import Labels
 
 # A stored configuration of release 0.1.0 lacks these.
 ADDED: dict[str, object] = {
-    **dict.fromkeys(["valid_path", "coarse_path", "time_step", "dataset"]),
+    **dict.fromkeys(["valid_path", "coarse_path", "time_step", "dataset", "cases", "surface", "graph"]),
     **dict.fromkeys(["forcings", "diagnostics", "conditions"], ()),
     **dict.fromkeys(["select", "split"], dict[str, object]()),
-    "shuffle_split": False,
+    **dict.fromkeys(["shuffle_split", "area_weights"], False),
 }
 
 
@@ -32,6 +32,10 @@ class DataKeys(Protocol):
     diagnostics: tuple[str, ...]
     conditions: tuple[str, ...]
     positions: str | tuple[str, ...] | None
+    cases: str | None
+    surface: str | None
+    area_weights: bool | str
+    graph: Literal["cells", "neighbors"] | None
     axes: str | dict[str, str] | None
     join: Literal["time", "samples"] | None
     time_step: str | int | float | None

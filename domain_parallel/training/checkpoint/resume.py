@@ -24,6 +24,7 @@ FREE = (
     "mesh.*",
     "run.*",
     "report.*",
+    "forces.*",
     "callbacks",
     "data.limit_gb",
     "train.patience",

@@ -20,10 +20,13 @@ PATHS = (
     "data.valid_path",
     "data.coarse_path",
     "data.test_path",
+    "data.cases",
+    "data.surface",
     "train.init_from",
     "run.dir",
     "output",
     "page",
+    "table",
     "climatology",
 )
 MOST_RUNS = 1000

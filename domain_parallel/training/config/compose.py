@@ -18,7 +18,7 @@ from .files import GROUPS, NAMED, OURS, PACKAGE, UserConfigs, check_option, opti
 from .schema import OPEN, Config, Values, validated
 
 # These are replaced whole, not merged, and null empties them.
-TABLES = ("data.split", "data.select", "data.bounds", "loss.weights", "schedule", "callbacks")
+TABLES = ("data.split", "data.select", "data.bounds", "loss.weights", "forces.directions", "schedule", "callbacks")
 SECTIONS = ("loss", "schedule", "callbacks")  # which may be given whole, also with hydra's +
 
 

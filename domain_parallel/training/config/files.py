@@ -81,7 +81,7 @@ class UserConfigs(FileConfigSource):
                 entries.append(entry)
         if isinstance(content.get("loss"), str):
             content["loss"] = {"name": content["loss"]}
-        for key in content.keys() & {*GROUPS, "train", "run", "loss", "schedule", "report"}:
+        for key in content.keys() & {*GROUPS, "train", "run", "loss", "schedule", "forces", "report"}:
             if content[key] is None:  # all its lines are comments
                 del content[key]
             elif key in GROUPS and isinstance(content[key], str):

@@ -18,12 +18,14 @@ FRESH = ("run.dir", "run.timeout", "data.path", "mesh.domain", "mesh.data", "mes
 KEPT = (
     *("seed", "task.members", "task.sampler_steps", "train.batch_size", "train.tf32", "train.capture"),
     *("data.coarse_path", "data.positions", "data.axes", "data.join", "data.limit_gb"),
+    *("data.cases", "data.surface", "data.area_weights"),
+    *("forces.pressure", "forces.shear", "forces.directions", "forces.reference", "forces.normals"),
 )
 SCORING = ("task.rollout", "task.test_examples", "report.channels", "report.leads")  # kept too, and only for `evaluate`
 DATASET = "data._target_"
 OWN = {
-    "predict": ("output", "steps", "start", "coarse", "checkpoint"),
-    "evaluate": ("output", "steps", "climatology", "page", "checkpoint"),
+    "predict": ("output", "steps", "start", "coarse", "table", "checkpoint"),
+    "evaluate": ("output", "steps", "climatology", "page", "table", "checkpoint"),
 }
 USAGE = {
     "predict": "For example: domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc",
@@ -96,6 +98,9 @@ def config_for(request: PredictRequest, run: DictConfig, outline: Outline) -> Co
         stored.get(section, stored)[name] = checked.get(section, checked)[name]
     if request.command == "predict" and "data.coarse_path" not in given:  # data.path has the coarse fields
         data["coarse_path"] = None
+    for key in ("cases", "surface") if request.own.data.path else ():
+        if f"data.{key}" not in given:  # new cases may well be numbered like those of training
+            data[key] = None
     if wanted.scored != "test split":  # the dates of training say nothing of another file
         data["select"] = {key: labels for key, labels in data["select"].items() if axis_of(key, outline) != "t"}
     data["select"] = {**data["select"], **checked["data"]["select"]}

@@ -62,6 +62,8 @@ CHANNELS = "a number of channels, or two for the inputs and the targets, such as
 SPLIT = "shares such as {valid:0.1,test:0.2}, or ends such as {train:[1979,2015],valid:[2016-01-01,2017-12-31]}"
 CALLBACKS = "a list of classes, such as [{_target_:my_module.Logger,every:10}]"
 START = "all or last, or a time such as 2019-03-25T06"
+DIRECTIONS = "vectors, or names of the cases' vectors, such as {drag:inflow,lift:[0,0,1]}"
+REFERENCE = "a number above 0, a name of a case's number, or a list of their factors, such as [0.6,speed,speed,area]"
 MOST_RANKS = 1 << 20
 USUAL_WEIGHT_DECAY = 0.2
 DOMAIN = "1 to 3 numbers of pieces, such as 4 or [2,2], or auto"
@@ -177,6 +179,10 @@ class DataConfig(OpenKeys):
     conditions: Names
     bounds: Annotated[dict[str, tuple[Number | None, Number | None]], must_be("limits by field, such as {tp:[0,null]}")]
     positions: Annotated[str | tuple[str, ...], must_be("a name or a list of names, such as [u,v]")] | None
+    cases: PathText | None
+    surface: PathText | None
+    area_weights: Annotated[StrictBool | str, must_be("true or false, or the name of an array of weights")]
+    graph: Annotated[Literal["cells", "neighbors"], must_be("cells or neighbors")] | None
     axes: Annotated[str | dict[str, str] | None, must_be("letters such as ntxy, or letters by name: {x:nxy,y:ncxy}")]
     join: Annotated[Literal["time", "samples"], must_be("time or samples")] | None
     coarsen: Count
@@ -188,6 +194,14 @@ class DataConfig(OpenKeys):
     @property
     def dataset(self) -> Values | None:
         return self.own
+
+
+class ForcesConfig(Keys):
+    pressure: Annotated[str | None, must_be("the name of a target")]
+    shear: Annotated[str | None, must_be("the name of a target")]
+    directions: Annotated[dict[str, tuple[Number, ...] | str], must_be(DIRECTIONS)]
+    reference: Annotated[tuple[Positive | str, ...], ONE_OR_MORE, must_be(REFERENCE)]
+    normals: Annotated[Literal["outward", "inward"], must_be("outward or inward")] | None
 
 
 class MeshConfig(Keys):
@@ -247,6 +261,7 @@ class PredictConfig(Keys):
     checkpoint: Annotated[Literal["best", "last"], must_be("best or last")] = "best"
     climatology: PathText | None = None
     page: PathText | None = None
+    table: PathText | None = None
     scored: Literal["file", "test split"] | None = None  # what `evaluate` scores; no key of the user's
 
 
@@ -260,6 +275,7 @@ class Config(Keys):
     loss: LossConfig
     schedule: OpenKeys
     callbacks: Annotated[tuple[Values, ...], BeforeValidator(as_callbacks)]
+    forces: ForcesConfig
     report: ReportConfig
     train: TrainConfig
     run: RunConfig
@@ -304,8 +320,8 @@ def _check_combination(config: Config) -> None:
         raise UserError(f"mesh.data={mesh.data} and mesh.domain={domain} do not make mesh.ranks={mesh.ranks}.")
     if task.name == "forecast" and not task.history:
         raise UserError(f"task.history must be a whole number of at least 1, but is {task.history}.")
-    if on_points(config) and task.name != "regression":
-        raise UserError(f"task={task.name} is for fields on a grid. At points, use task=regression.")
+    if on_points(config) and task.name == "diffusion":
+        raise UserError("task=diffusion is for fields on a grid. At points, use task=regression or task=forecast.")
     for part in (part for part in ("valid", "test") if getattr(data, f"{part}_path")):
         if not (data.path or data.own):
             raise UserError(f"data.{part}_path needs data.path: the embedded data set brings its own test samples.")
