@@ -1,4 +1,4 @@
-"""What balanced cuts gain when one of two ranks is slow. Writes its table into docs/balance.md. Linux only."""
+"""What balanced cuts gain when one of two ranks is slow. Writes its table into docs/benchmarks.md. Linux only."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def main() -> None:
     head = ["Model", "Speed of rank 1", "Balanced rows", "Even step", "Balanced step", "Gain", "Ideal gain"]
     text = f"{table(head, rows)}\n\nMeasured on {hardware()}."
     print(text)
-    write_between_markers(Path(__file__).parents[1] / "docs" / "balance.md", "balance", text)
+    write_between_markers(Path(__file__).parents[1] / "docs" / "benchmarks.md", "balance", text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a step costs the host, eager and captured, against plain PyTorch. Writes into docs/capture.md."""
+"""What a step costs the host, eager and captured, against plain PyTorch. Writes into docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from workloads import Workload, ours, transformer
 
 import domain_parallel as dp
 
-PAGE = Path(__file__).parents[1] / "docs" / "capture.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 ROUNDS, STEPS = 7, 10
 
 # So small that kernels take next to no time, as on a GPU.

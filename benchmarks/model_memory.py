@@ -1,7 +1,7 @@
 """Each tested model's peak memory on one of two ranks, against one process: python benchmarks/model_memory.py
 
 It counts tensor allocations, so the machine need not be quiet. It needs the packages of `make test-models`, and writes
-its table into docs/tested-models.md.
+its table into docs/benchmarks.md.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ def main() -> None:
     head = ["Package", "Model", "Largest input", "One process, MiB", "A rank, MiB", "Share"]
     if not pattern:
         text = f"{table(head, rows)}\n\nMeasured on CPUs, with torch {torch.__version__.split('+')[0]}."
-        write_between_markers(ROOT / "docs" / "tested-models.md", "models", text)
+        write_between_markers(ROOT / "docs" / "benchmarks.md", "models", text)
 
 
 if __name__ == "__main__":

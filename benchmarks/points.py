@@ -1,6 +1,6 @@
 """Point clouds on two ranks against one process. Run it on a quiet machine: python benchmarks/points.py
 
-At the full size it needs about 10 GB of memory, and writes its tables into docs/points.md.
+At the full size it needs about 10 GB of memory, and writes its tables into docs/benchmarks.md.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import domain_parallel as dp
 from domain_parallel.comm import traffic
 
 FULL_SIZE, NEIGHBOURS, WIDTH = 1_000_000, 6, 16
-PAGE = Path(__file__).parents[1] / "docs" / "points.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 mesh = functools.cache(lambda: dp.init_mesh(device_type="cpu"))
 

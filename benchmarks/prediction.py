@@ -1,4 +1,4 @@
-"""`explain`'s predicted steps: against measured ones on two ranks, and up to 1,024. Writes into docs/scaling.md."""
+"""`explain`'s predicted steps: against measured ones on two ranks, and up to 1,024. Writes into docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from domain_parallel.comm.transport import Exchange
 from domain_parallel.tools.dry_run import Play
 from domain_parallel.tools.text import size_text, time_text
 
-PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SLOW = {"bandwidth": 50e6, "latency": 2e-3}
 SAMPLE = 1, 3, 256, 256
 SMALL = {"UNet": lambda: UNet(3, 3, 2), "FNO": lambda: FNO(3, 3, 2), "DiT": lambda: DiT(3, 3, 2, depth=2)}

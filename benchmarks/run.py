@@ -1,6 +1,6 @@
 """Takes the figures of docs/benchmarks.md, and writes them there. Run it on a machine that does nothing else.
 
-Where there are GPUs it takes those of docs/gpu-benchmarks.md instead, unless DOMAIN_PARALLEL_DEVICE=cpu.
+Where there are GPUs it takes those of its section "On GPUs" instead, unless DOMAIN_PARALLEL_DEVICE=cpu.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from measure import Failure, Team, hardware, interleaved, ratio, table, write_be
 from workloads import OVERLAPPING, WORKLOADS
 
 DEVICE = os.environ.get("DOMAIN_PARALLEL_DEVICE") or ("cuda" if torch.cuda.device_count() else "cpu")
-PAGE = Path(__file__).parent.parent / "docs" / ("benchmarks.md" if DEVICE == "cpu" else "gpu-benchmarks.md")
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+PREFIX = "" if DEVICE == "cpu" else "gpu_"  # of the markers between which the tables go
 PEERS = {"PhysicsNeMo": "physicsnemo", "DTensor": "torch"}
 ABSENT, BY_HAND = "not installed", "by hand"
 COLOURS = {"ours": "#0072b2", "eager": "#56b4e9", "PhysicsNeMo": "#e69f00", "DTensor": "#999999"}
@@ -237,11 +238,11 @@ def main() -> None:
         text = sections[name](works, options.rounds)
         print(f"\n{name}\n{text}\n", flush=True)
         if not options.work:
-            write_between_markers(PAGE, name, text)
+            write_between_markers(PAGE, PREFIX + name, text)
     if not options.work and "speed" in (options.sections or sections):
         installed = importlib.util.find_spec("physicsnemo")
         peer = f", PhysicsNeMo {importlib.metadata.version('nvidia-physicsnemo')}" if installed else ""
-        write_between_markers(PAGE, "hardware", f"Taken on {hardware(DEVICE)}{peer}.")
+        write_between_markers(PAGE, PREFIX + "hardware", f"Taken on {hardware(DEVICE)}{peer}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """torch-harmonics at 361 x 720 on ranks against one process. Run it on a quiet machine: python benchmarks/sphere.py
 
-It needs the `sphere` extra, and writes its table into docs/sphere.md.
+It needs the `sphere` extra, and writes its table into docs/benchmarks.md.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch_harmonics.examples.models import SphericalFourierNeuralOperator
 
 import domain_parallel as dp
 
-PAGE = Path(__file__).parents[1] / "docs" / "sphere.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 ROWS, WIDTH = 361, 64
 WORK = {"transforms": "Transform and inverse", "sfno": "SFNO", "disco": "DISCO convolution"}
 PLAIN, EAGER, CAPTURED, THEIRS = "plain", "eager", "captured", "theirs"
