@@ -11,7 +11,7 @@ MODELS_VENV ?= .ci/venv/models
 DEVICE_TESTS ?= tests/cuda tests/ops/test_lists.py tests/ops/test_neighborhood.py tests/api/test_parameters.py \
 	tests/api/test_edges.py tests/models/test_models.py tests/test_examples.py
 
-.PHONY: demo test test-slow test-standin test-gpu test-models fuzz op-table benchmark lint setup
+.PHONY: demo test test-slow test-standin test-gpu test-models fuzz op-table keys benchmark lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/domain-parallel train mesh.domain=2
@@ -57,6 +57,9 @@ benchmark: $(MODELS_VENV)/.installed-models
 
 op-table: $(VENV)/.installed
 	$(BIN)/python tests/op_database.py
+
+keys: $(VENV)/.installed
+	$(BIN)/python tests/key_page.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

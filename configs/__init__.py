@@ -1,1 +1,1 @@
-"""The hydra configuration of `domain-parallel train`. docs/training.md describes every key."""
+"""The defaults of `domain-parallel train`, as hydra's configuration. docs/command/keys.md lists every key."""

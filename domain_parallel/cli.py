@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -14,10 +15,12 @@ from .comm.environment import is_launched
 from .errors import UserError
 from .runtime import job, launcher
 from .training.config.arguments import Arguments, read_arguments, sweep, value_of
-from .training.config.compose import as_yaml, load_config
+from .training.config.compose import load_config
 from .training.config.files import SUFFIXES
+from .training.config.listing import command_help, train_help
 from .training.config.request import read_request
 from .training.config.schema import Config, on_points, ranks_wanted, validates
+from .training.config.sections import ExplainConfig
 
 TRAIN_HELP = """\
 [CONFIG.yaml] [model=fno|dit|gno|...] [task=regression|forecast|diffusion] [key=value ...]
@@ -30,19 +33,7 @@ examples:
 PREDICT_HELP = """\
 run.dir=FOLDER data.path=FILE output=FILE.nc|FILE.zarr [key=value ...]
 
-Applies a run's best or newest checkpoint to a file, which need not hold targets. Any mesh gives the same output.
-For points, output may also be a folder, a .npz, .pt, .h5 or .vtu file, or a pattern such as 'out/*.vtu'.
-
-keys:
-  mesh.domain=1, mesh.data=1     as for train
-  steps=1                        the frames that a forecast predicts, each from the one before
-  start=all                      a forecast starts from every time in the file, from its end with start=last,
-                                 or from a date, such as start=2019-03-25T06
-  checkpoint=best|last           which weights, if the run has validated
-  coarse=true|false              whether a file to downscale is on the coarse grid; by default its size tells
-  seed, task.members, task.sampler_steps, train.batch_size, train.tf32, train.capture,
-  data.positions, data.axes, data.join, data.select, data.limit_gb
-                                 by default the run's own
+Applies a trained run to a file, which need not hold targets. Any device mesh gives the same output.
 
 examples:
   domain-parallel predict run.dir=runs/darcy data.path=new.pt output=predicted.nc
@@ -52,15 +43,7 @@ EVALUATE_HELP = """\
 run.dir=FOLDER [data.path=FILE] [output=FILE.nc|FILE.zarr] [key=value ...]
 
 Scores a run on a file, or else on its own test split: RMSE, bias and ACC, and for ensembles CRPS and spread,
-by channel and lead time, beside those of the baselines. Any mesh gives the same scores.
-
-keys:
-  steps=6                        the lead times of a forecast; by default the run's task.rollout
-  climatology=FILE               for the ACC: by dayofyear, month or hour, or frames to average;
-                                 by default each point's mean over the scored frames
-  data.select={time:[FROM,TO]}   score only these dates
-  page=FILE.html                 also write a report, for report.channels and report.leads
-  checkpoint, task.test_examples, and the other keys of predict
+by channel and lead time, beside those of the baselines. Any device mesh gives the same scores.
 
 examples:
   domain-parallel evaluate run.dir=runs/t2m output=scores.nc
@@ -68,8 +51,8 @@ examples:
 EXPLAIN_HELP = """\
 [the keys of train] [grid=[721,1440]] [channels=73] [page=explain.html]
 
-Plays one training step on any mesh, in this process and without data, and shows what it holds and sends.
-Of data.path only the shapes are read. With mesh.domain=auto it first ranks the meshes of mesh.ranks ranks.
+Plays one training step on any device mesh, in this process and without data, and shows what it holds and sends.
+Of data.path only the shapes are read. With mesh.domain=auto it first compares the ways to use mesh.ranks ranks.
 
 examples:
   domain-parallel explain model=dit 'grid=[721,1440]' channels=73 train.batch_size=1 'mesh.domain=[32,32]'
@@ -78,7 +61,7 @@ CHECK_HELP = """\
 [the keys of train] [grid=[48,48]] [channels=1]
 
 Runs the model whole and on pieces, on small random inputs, and names the first module that differs.
-The exit status is 0 if all agree. Without a mesh it takes two ranks.
+The exit status is 0 if all agree. Without mesh.domain it takes two ranks.
 
 examples:
   domain-parallel check model=unet 'mesh.domain=[2,2]'
@@ -109,7 +92,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
         (train, "train a model", TRAIN_HELP),
         (predict, "write a trained model's predictions for a data file", PREDICT_HELP),
         (evaluate, "score a trained model by channel and lead time", EVALUATE_HELP),
-        (explain, "show what a run would hold and send, on any mesh", EXPLAIN_HELP),
+        (explain, "show what a run would hold and send, on any device mesh", EXPLAIN_HELP),
         (check, "compare a model on pieces with the model whole", CHECK_HELP),
         (inspect, "show how a data file will be read", INSPECT_HELP),
     ):
@@ -209,7 +192,7 @@ def explain(options: argparse.Namespace) -> int:
     from .training.planning import explain_run
 
     arguments = arguments_of(options)
-    page = value_of("page", arguments.overrides.pop("page", "explain.html"))
+    page = value_of("page", arguments.overrides.pop("page", str(ExplainConfig().page)))
     config = load_config(with_shortcuts(arguments))
     preface, explanation = explain_run(config, ranks_wanted(config))
     print(f"{preface}{explanation}")
@@ -268,9 +251,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not options.help:
             return options.run(options)
         options.parser.print_help()
+        width = shutil.get_terminal_size().columns
         if options.run is train:
-            keys = as_yaml(plan_runs(options)[0][0])
-            print(f"\nkeys and their values (a key inside a section is set as train.epochs=5):\n\n{keys}", end="")
+            print(f"\n{train_help(plan_runs(options)[0][0], width)}")
+        elif options.run is not inspect:
+            print(f"\n{command_help(options.command, width)}")
         return 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,7 +1,7 @@
 # @package _global_
 model:
   name: custom
-  _target_: null  # such as my_package.MyModel; any other model.* key is an argument of it
+  _target_: null
   channels_last: false
 
 optimizer:

@@ -3,7 +3,7 @@ model:
   name: sfno
   width: 32
   depth: 4
-  scale: 3  # the blocks work on a grid that is so many times coarser
+  scale: 3
 
 optimizer:
   lr: 0.005

@@ -4,7 +4,7 @@ model:
   width: 64
   depth: 4
   heads: 2
-  slices: 64  # for each head: the parts of the domain that attend to each other
+  slices: 64
 
 optimizer:
   lr: 0.004

@@ -1,7 +1,9 @@
-"""A user's own configuration files, and sweeps."""
+"""A user's own configuration files, sweeps, and the lists of keys."""
 
 import json
+import re
 
+import key_page
 import pytest
 from jobs import train
 from omegaconf import OmegaConf
@@ -10,6 +12,7 @@ from domain_parallel import cli
 from domain_parallel.errors import UserError
 from domain_parallel.runtime import launcher
 from domain_parallel.training.config.compose import as_yaml, load_config
+from domain_parallel.training.config.sections import Config, ExplainConfig, Keys, PredictConfig
 
 TEXT = """\
 model: dit
@@ -155,3 +158,55 @@ def test_a_sweep_within_one_job_trains_each_run(ranks, tmp_path):
     assert [OmegaConf.load(tmp_path / name / "config.yaml").mesh.domain for name in "01"] == [4, [2, 2]]
     first, second = (json.loads((tmp_path / name / "summary.json").read_text())["test_rmse"] for name in "01")
     assert first == pytest.approx(second, rel=1e-4)
+
+
+def helped(capsys, *words):
+    assert cli.main([*words, "--help"]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_page_of_keys_is_up_to_date():
+    assert key_page.PAGE.read_text(encoding="utf-8") == key_page.page(), "run `make keys`"
+
+
+def test_every_key_has_a_meaning_and_is_on_the_page():
+    page, sections = key_page.page(), [("", Config), ("", PredictConfig), ("", ExplainConfig)]
+    for prefix, section in sections:
+        for name, field in section.model_fields.items():
+            if name in ("predict", "scored"):  # the user types neither
+                continue
+            assert re.fullmatch(r"[A-Z].*\.", field.description or "", re.DOTALL), f"{prefix}{name} needs a sentence"
+            assert f"`{prefix}{name}`" in page or name == "name", f"{prefix}{name} needs a default in configs/"
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Keys):
+                sections.append((f"{prefix}{name}.", field.annotation))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["model=dit", "task=diffusion", "mesh.domain=[2,3]", "data.split={train:[1979,2015-06]}", "run.dir=é #1 ${a}"],
+        ["model._target_=my.Net", "model.size={a:1}", "optimizer._target_=my.SGD", "optimizer.momentum=1e-9"],
+    ],
+)
+def test_help_gives_the_values_of_its_command_line_with_their_meanings(capsys, monkeypatch, tmp_path, words):
+    monkeypatch.setenv("COLUMNS", "100")
+    listed = helped(capsys, "train", *words).partition("for example):\n")[2]
+    assert max(map(len, listed.splitlines())) <= 100
+    assert re.search(r"\n  epochs: 20 +# The number of passes", listed)
+    write(tmp_path, {"a.yaml": listed.replace("  _target_: null", "  #")})
+    assert load_config([str(tmp_path / "a.yaml")]) == load_config(words)
+
+
+@pytest.mark.parametrize(
+    ("command", "shown", "absent"),
+    [
+        ("predict", ["start=all", "Where forecasts start", "task.members"], "climatology"),
+        ("evaluate", ["steps=null", "climatology=null", "report.leads"], "start="),
+        ("explain", ["page=explain.html", "short for data.pde.grid"], "checkpoint"),
+        ("check", ["channels=null"], "page="),
+    ],
+)
+def test_each_commands_help_lists_its_own_keys(capsys, monkeypatch, command, shown, absent):
+    monkeypatch.setenv("COLUMNS", "300")
+    text = helped(capsys, command)
+    assert all(words in text for words in shown) and absent not in text
