@@ -21,22 +21,30 @@ class Graph(NamedTuple):
     shapes: Tensor  # (edges, dims + 1): the offset over the neighbourhood's reach, and a measure of that reach
 
 
-def connect(positions: Tensor, neighbors: int, radius: float | None) -> Graph:
-    batch, count, _ = positions.shape
+def _search(positions: Tensor, neighbors: int, radius: float | None) -> tuple[Tensor, Tensor]:
+    """Return the sources and the targets of the edges, sorted by target."""
+    (batch, count, _), positions = positions.shape, positions.detach()
+    if radius is not None:
+        sample, target, source = radius_search(positions, positions, radius).unbind()
+        return sample * count + source, sample * count + target
+    nearest, _ = knn(positions, positions, min(neighbors, count))
+    numbers = torch.arange(batch * count, device=positions.device).view(batch, count, 1)
+    starts = count * torch.arange(batch, device=positions.device).view(batch, 1, 1)
+    return (nearest + starts).flatten(), (torch.zeros_like(nearest) + numbers).flatten()
+
+
+def connect(positions: Tensor, neighbors: int, radius: float | None, edges: Tensor | None = None) -> Graph:
+    """Measure the `edges`, or else those that a search finds. A point's reach is `radius`, or its longest edge."""
+    sources, targets = _search(positions, neighbors, radius) if edges is None else edges.unbind()
     places = positions.flatten(0, 1)
+    offsets, zeros = places[sources] - places[targets], torch.zeros_like(places[:, :1])
+    lengths = offsets.norm(dim=-1, keepdim=True)
     if radius is None:
-        nearest, distances = knn(positions, positions, min(neighbors, count))
-        numbers = torch.arange(batch * count, device=positions.device).view(batch, count, 1)
-        starts = count * torch.arange(batch, device=positions.device).view(batch, 1, 1)
-        sources, targets = (nearest + starts).flatten(), (torch.zeros_like(nearest) + numbers).flatten()
-        reach = distances[..., -1:].clamp(min=1e-12).expand_as(nearest).reshape(-1, 1)
+        reach = zeros.scatter_reduce(0, targets[:, None], lengths, "amax")[targets].clamp(min=1e-12)
     else:
-        sample, target, source = radius_search(positions.detach(), positions.detach(), radius).unbind()
-        sources, targets = sample * count + source, sample * count + target
-        reach = torch.full_like(sources, radius, dtype=positions.dtype)[:, None]
-    degrees = torch.zeros_like(places[:, :1]).index_add_(0, targets, torch.ones_like(reach))
-    shapes = torch.cat([(places[sources] - places[targets]) / reach, reach.log() / 4], dim=-1)
-    return Graph(sources, targets, degrees, shapes)
+        reach = torch.full_like(lengths, radius)
+    degrees = zeros.index_add(0, targets, torch.ones_like(reach)).clamp(min=1)
+    return Graph(sources, targets, degrees, torch.cat([offsets / reach, reach.log() / 4], dim=-1))
 
 
 class Block(nn.Module):
@@ -58,7 +66,8 @@ class GNO(nn.Module):
     """Maps features (batch, points, in_channels) at positions (batch, points, dims) to (batch, points, out_channels).
 
     The batch axis may be left out. Positions should fill about the unit cube. A point hears from its nearest
-    `neighbors`, or with `radius` from all points within that distance.
+    `neighbors`, or with `radius` from all points within that distance. It hears along `edges` instead, if they are
+    given: (2, E), as sources and targets, with the points of a batch numbered through.
     """
 
     def __init__(
@@ -85,13 +94,17 @@ class GNO(nn.Module):
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, out_channels))
 
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+    def find_edges(self, positions: Tensor) -> Tensor:
+        """Return the edges that `forward` would find for (points, dims), so that a fixed geometry is searched once."""
+        return torch.stack(_search(positions[None], self.neighbors, self.radius))
+
+    def forward(self, x: Tensor, positions: Tensor, edges: Tensor | None = None) -> Tensor:
         check_cloud(x, positions, self.in_channels, self.dims)
         if x.dim() == 2:
-            return self.forward(x[None], positions[None]).squeeze(0)
-        graph = connect(positions, self.neighbors, self.radius)
-        edges = F.gelu(self.edges(graph.shapes.to(x.dtype)))
+            return self.forward(x[None], positions[None], edges).squeeze(0)
+        graph = connect(positions, self.neighbors, self.radius, edges)
+        kernels = F.gelu(self.edges(graph.shapes.to(x.dtype)))
         hidden = self.embed(x, positions).flatten(0, 1)
         for block in self.blocks:
-            hidden = block(hidden, graph, edges)
+            hidden = block(hidden, graph, kernels)
         return self.project(hidden).unflatten(0, x.shape[:2])

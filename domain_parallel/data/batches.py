@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -55,14 +54,6 @@ class _Later(Sequence[Batch]):
         return tuple(map(self._batch_of, steps)) if isinstance(steps, range) else self._batch_of(steps)
 
 
-class CloudGroup(NamedTuple):
-    """Those of a replica's samples of a batch that have one number of points."""
-
-    batch: Batch  # with tensors (sample, channel, point) on the mesh of the replica
-    indices: Sequence[int]
-    weight: float  # of its mean loss, given that gradients are averaged; 0 if it only keeps the replica in step
-
-
 def read_batch(examples: Dataset, indices: Sequence[int], slabs: Slabs, statistics: Statistics) -> Batch:
     with job.together():
         finish = start_batch(examples, indices, slabs, statistics)
@@ -81,7 +72,7 @@ def start_batch(examples: Dataset, indices: Sequence[int], slabs: Slabs, statist
     first, own = examples.example(indices[0]), indices[slabs.rows(len(indices))]
     region, labelled_steps = slabs.region(first.grid), first.steps if first.labelled else 1
     first.check_size(region)
-    shape, area = [part.stop - part.start for part in region], first.weights(region)
+    shape, area = [part.stop - part.start for part in region], examples.weights_of(own, region)
     most = part_size(len(own) * (first.in_channels + labelled_steps * first.out_channels) * math.prod(shape))
     blocks = functools.cache(lambda: list(examples.read_steps(own, region)))
 
@@ -101,7 +92,7 @@ def start_batch(examples: Dataset, indices: Sequence[int], slabs: Slabs, statist
 
     def start_given(step: int) -> Callable[[], Tensor]:
         given = np.empty((len(own), channels(first.given), *shape), np.float32)
-        fill(given, [], lambda index: first.given_parts(index, region, most, step))
+        fill(given, [], lambda index: examples.given_parts(index, region, most, step))
         _zero_missing(given)
         return start(given)
 
@@ -140,24 +131,18 @@ def _zero_missing(values: np.ndarray) -> np.ndarray:
     return np.logical_not(missing, out=missing)
 
 
-def start_groups(
-    clouds: Dataset, indices: Sequence[int], slabs: Slabs, replica: Slabs, statistics: Statistics
-) -> Callable[[], list[CloudGroup]]:
-    """Start this replica's groups, which `replica` cuts. All get equally many, since a forward pass may send."""
-    points = {index: math.prod(clouds.example(index).grid) for index in indices}
-
-    def by_size(share: Sequence[int]) -> list[list[int]]:
-        return [[index for index in share if points[index] == n] for n in dict.fromkeys(map(points.get, share))]
-
-    groups = [by_size(indices[start:stop]) for start, stop in pairwise(slabs.cut(0, len(indices)))]
-    own = [(group, len(group) * len(groups) / len(indices)) for group in groups[slabs.place(0)]]
-    own += [([min(indices, key=points.__getitem__)], 0.0)] * (max(map(len, groups)) - len(own))
-    started = [start_batch(clouds, group, replica, statistics) for group, _ in own]
-
-    def as_points(batch: Batch) -> Batch:
-        return Batch(batch.input.flatten(2), batch.target.flatten(2), batch.weight.flatten(2), batch.slab)
-
-    return lambda: [CloudGroup(as_points(finish()), *group) for finish, group in zip(started, own)]
+def flattened(batch: Batch) -> Batch:
+    """Make one axis of a grid's points."""
+    if batch.input.dim() == 3:
+        return batch
+    later = _Later(len(batch.later) + 1, lambda step: flattened(batch.later[step - 1]))
+    return batch._replace(
+        input=batch.input.flatten(2),
+        target=batch.target.flatten(2),
+        weight=batch.weight.flatten(2),
+        later=tuple(later) if isinstance(batch.later, tuple) else later,
+        present=None if batch.present is None else batch.present.flatten(2),
+    )
 
 
 def blank_batch(

@@ -17,6 +17,8 @@ from .io.dates import interval, span_text, step_text, tick
 from .keys import DataKeys, TaskKeys
 from .loading import open_source, splits_in
 from .points.cloud_loading import FOR_POINTS, load_clouds
+from .points.connectivity import CELLS
+from .points.frames import TIMES
 from .points.samples import Clouds, Shapes
 from .splits import Splits
 from .statistics import evenly_spaced
@@ -49,7 +51,8 @@ def inspect_points(data: DataKeys, task: TaskKeys) -> tuple[str, bool]:
     except UserError as error:
         return report([("data", str(data.path)), *zip(["not possible", ""], str(error).split("\n", 1))]), False
     examples = f"{len(train):,} to train on, {len(test):,} to test on" + ("" if len(test) else ": give data.test_path")
-    rows = [*point_rows(train, test), ("examples", examples)]
+    warnings = dict.fromkeys(text for part in (train, test) for own in part.samples for text in own.examples.warnings)
+    rows = [*point_rows(train, test), ("examples", examples), *rows_of("warning", list(warnings))]
     return report(contents(train.path, train.holds, "first holds"), titled(FOR_POINTS, rows)), True
 
 
@@ -172,13 +175,28 @@ def point_rows(clouds: Clouds, test: Clouds) -> list[Row]:
     positions = f"{', '.join(schema.positions)}, in {schema.dims}-D"
     if clouds.grid is not None:
         positions = f"those of a grid of {' x '.join(map(str, clouds.grid.grid))}, taken as scattered points"
+    after = f"the frame after every {schema.history} of " if schema.history else ""
+    state = dict(list(schema.targets.items())[: len(schema.targets) - schema.diagnostics] if schema.history else ())
+    series = [cloud.examples.targets[0].size("t") for cloud in clouds.samples if schema.history]
+    frames = " to ".join(f"{n:,}" for n in sorted({min(series), max(series)})) if series else ""
+    step = f", {schema.time_step:g} apart" if schema.time_step else ""
     return [
         ("positions", positions),
-        ("inputs", named(schema.inputs) or "only the positions"),
-        ("targets", named(schema.targets)),
+        ("inputs", named(state | schema.inputs) or "only the positions"),
+        ("targets", after + named(schema.targets)),
+        *([("weights", f"{clouds.areas}, in the loss and the scores")] if clouds.areas else []),
+        *([("frames", f"{frames} in each of {len(series):,} time series{step}")] if series else []),
         *not_used(
-            [name for name, array in clouds.holds.items() if not array.is_auxiliary],
-            {*schema.positions, *schema.inputs, *schema.targets},
+            [name for name, array in clouds.holds.items() if not (array.is_auxiliary or array.cells)],
+            {
+                *schema.positions,
+                *schema.inputs,
+                *schema.targets,
+                *clouds.beside.used,
+                clouds.areas or "",
+                *CELLS,
+                *TIMES,
+            },
         ),
         ("points", " to ".join(f"{n:,}" for n in sorted({min(counts), max(counts)})) + " in a sample"),
     ]

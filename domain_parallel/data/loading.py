@@ -175,20 +175,25 @@ def load_unlabelled(
     source = open_source(data.path, data, limit, bool(outline["history"]))
     source = replace(source, selection=Selection(data.select, _step_for(outline, source, start), is_complete=False))
     examples = examples_like(outline, source, data, limit, labelled=False, coarse=coarse)
+    return with_starts(examples, source.path, steps, every_window, start)
+
+
+def with_starts(examples: Examples, path: Path, steps: int, every_window: bool, start: Label) -> Examples:
+    """Keep those of the examples without targets that `load_unlabelled` is asked for."""
     first, times, history = examples.targets[0], examples.times, examples.history
     if start is not None:
         frames = between(first.time, start, start, "start")
         if not frames or frames[0] + bool(history) not in times:
             problem = f"leaves too few frames for task.history={history}" if frames else "is no frame"
-            raise UserError(f"start={start} {problem} in {source.path}, which runs from {span_text(first.time)}.")
+            raise UserError(f"start={start} {problem} in {path}, which runs from {span_text(first.time)}.")
         times = range(frames[0] + bool(history), frames[0] + bool(history) + 1)
     elif history and not every_window:
         if first.array.frames:
-            raise UserError(f"the samples in {source.path} end at different times. Give start=all, or a time.")
+            raise UserError(f"the samples in {path} end at different times. Give start=all, or a time.")
         times = times[-1:]
     examples = replace(examples, times=times)
     if len(longer := examples.ahead(steps)) < len(examples):
-        note = f"the forcings in {source.path} end too soon, so {len(examples) - len(longer):,} starts are left out."
+        note = f"the forcings in {path} end too soon, so {len(examples) - len(longer):,} starts are left out."
         return replace(longer, warnings=(*longer.warnings, note))
     return longer
 

@@ -28,6 +28,12 @@ def split(whole: Data, stated: Mapping[str, Any], wanted: Collection[str], shuff
     """Return the training part, the `wanted` ones, and those that are `stated` as a share or by their ends."""
     ends = _as_ends(stated, "test" in wanted)
     by_label = not all(end is None or (_is_number(end) and 0 <= end <= 1) for pair in ends.values() for end in pair)
+    if isinstance(whole, Clouds) and whole.schema.history and (by_label or len(whole.samples) == 1):
+        series = [split(cloud.examples, stated, wanted, shuffle) for cloud in whole.samples]
+        return {
+            name: replace(whole, samples=[c._replace(examples=own[name]) for c, own in zip(whole.samples, series)])
+            for name in series[0]
+        }
     frames = whole.times.stop if isinstance(whole, Examples) and (by_label or len(whole.samples) == 1) else 0
     if (by_label and not frames) or (shuffle and frames):
         key = "data.split has dates" if by_label and not frames else "data.shuffle_split is for samples"

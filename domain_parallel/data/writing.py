@@ -1,7 +1,7 @@
 """Writes predictions on a grid to NetCDF or zarr, one rank's slab at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +80,14 @@ class PredictionWriter(Output):
         expected = (len(own), self.examples.out_channels, *(part.stop - part.start for part in region))
         if values.shape != expected:
             raise ValueError(f"this rank's slab has shape {expected}, but the values have {values.shape}")
+        self._write(own, values, member, step)
+
+    def write_examples(self, slabs: Mapping[int, np.ndarray], step: int = 0) -> None:
+        """Write this rank's slabs of any examples, by index, however they were dealt to the replicas."""
+        self._write(list(slabs), np.array(list(slabs.values())), 0, step)
+
+    def _write(self, own: list[int], values: np.ndarray, member: int, step: int) -> None:
+        region = self.slabs.region(self.examples.grid)
         if not (0 <= member < (self.members or 1) and 0 <= step < self.examples.steps):
             raise ValueError(f"the output has no member {member} at step {step}")
 

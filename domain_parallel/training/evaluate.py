@@ -11,6 +11,7 @@ from ..data.grid.examples import Examples
 from ..data.grid.fields import levels_of, single_levels
 from ..data.io.arrays import Attributes
 from ..data.io.output import Output
+from ..data.io.tables import as_csv
 from ..data.io.writers import LABELLED, WRITERS, NewArray, write_vector
 from ..data.outline import plain_attrs, plain_values
 from ..errors import UserError
@@ -34,7 +35,9 @@ MEANINGS = {
 
 def run(words: Sequence[str]) -> None:
     config, task, model, facts, origin = open_run(words, "evaluate")
-    paths = {key: Path(name).expanduser() for key in ("output", "page") if (name := getattr(config.predict, key))}
+    paths = {
+        key: Path(name).expanduser() for key in ("output", "page", "table") if (name := getattr(config.predict, key))
+    }
     if "output" in paths and paths["output"].suffix.lower() not in LABELLED:
         raise UserError(f"cannot tell a format from the name {paths['output']}. End it in .nc or .zarr.")
     if config.predict.steps > 1 and not task.history:
@@ -49,6 +52,8 @@ def run(words: Sequence[str]) -> None:
             outputs["output"].write_alone(lambda file: write_scores(file, results, task.test.example(0), attrs))
         if "page" in outputs:
             outputs["page"].write_alone(lambda file: file.write_bytes(page.page(config, facts, results, [])))
+        if "table" in outputs:
+            outputs["table"].write_alone(lambda file: file.write_bytes(as_csv(results.cases or {})))
     if results.leads and (reach := len(results.leads.values)) < config.predict.steps:
         job.warn(f"the frames to score reach only {reach:,} of the {config.predict.steps:,} steps.")
     if config.predict.climatology and "acc" not in results.scores:

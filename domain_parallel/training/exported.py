@@ -18,8 +18,11 @@ from ..data.grid.forcings import computed_field
 from ..data.grid.geometry import periodic_axes
 from ..data.grid.selection import with_coordinate
 from ..data.io.arrays import AxisValues, missing
+from ..data.io.cells import edges_into
 from ..data.io.dates import as_dates
-from ..data.outline import Outline, outlined_examples
+from ..data.outline import outlined_examples
+from ..data.points.cloud_loading import schema_of
+from ..data.points.samples import Schema
 from ..errors import UserError
 from .config.arguments import read_arguments
 from .config.compose import completed
@@ -29,7 +32,7 @@ from .model import build_model
 from .predict import with_weights
 from .tasks.channels import Wiring, bounds_of
 from .tasks.diffusion import sample, velocity_of
-from .tasks.points import build_point_model
+from .tasks.point_models import build_point_model
 from .trained import Trained, load_run
 
 
@@ -50,14 +53,16 @@ def load_model(run_dir: str | os.PathLike[str], *overrides: str) -> "TrainedMode
         return TrainedModel(validated(stored), trained).eval()
 
 
-def _at_points(schema: Outline) -> Examples:
+def _at_points(schema: Schema) -> Examples:
     def field(name: str, size: int) -> Field:
         return Field(name, missing((size, 1)), "cx", Path())
 
-    inputs, targets = (
-        [field(name, math.prod(shape)) for name, shape in schema[side]] for side in ("inputs", "targets")
+    given, targets = (
+        [field(name, math.prod(shape)) for name, shape in side.items()] for side in (schema.inputs, schema.targets)
     )
-    return Examples([*inputs, field("position", schema["dims"])], targets, 0, range(1), range(1))
+    state = targets[: len(targets) - schema.diagnostics] if schema.history else []
+    inputs = [*state, *given, field("position", schema.dims)]
+    return Examples(inputs, targets, schema.history, range(1), range(1), diagnostics=schema.diagnostics)
 
 
 class TrainedModel(nn.Module):
@@ -77,7 +82,7 @@ class TrainedModel(nn.Module):
         super().__init__()
         outline, self._positions = trained.outline, trained.data.get("dims", 0)
         if self._positions:
-            examples = _at_points(outline["points"])
+            examples = _at_points(schema_of(outline))
             model = build_point_model(
                 config, {key: trained.data[key] for key in ("in_channels", "out_channels", "dims")}
             )
@@ -89,6 +94,7 @@ class TrainedModel(nn.Module):
         self.network, self.history, self._examples = with_weights(model, trained), examples.history, examples
         self.inputs, self.outputs = labels(examples.inputs), labels(examples.targets)
         self._calendar = ((outline.get("time") or {}).get("ends") or [0, {}])[1].get("calendar", "standard")
+        self._on_cells, self._shared = outline.get("graph") == "cells", outline.get("shared_corners", 0)
         self._wiring = Wiring(examples.condition_channels, (), ())
         self._sampler_steps = config.task.sampler_steps if config.task.name == "diffusion" else 0
         given, wanted = trained.statistics.input, trained.statistics.target
@@ -99,8 +105,11 @@ class TrainedModel(nn.Module):
     def extra_repr(self) -> str:
         return f"inputs={self.inputs}, outputs={self.outputs}, history={self.history}"
 
-    def forward(self, x: Tensor, dates: Sequence[object] | None = None) -> Tensor:
-        """With the `dates` of each example's latest frame, `x` lacks the computed forcings, which are filled in."""
+    def forward(self, x: Tensor, dates: Sequence[object] | None = None, cells: Tensor | None = None) -> Tensor:
+        """With the `dates` of each example's latest frame, `x` lacks the computed forcings, which are filled in.
+
+        A model that was trained on a mesh's cells needs them: the numbers of each one's corners, filled up with -1.
+        """
         examples, dims = self._examples, len(self._examples.grid)
         frames = (x[:, None] if self.history <= 1 and x.dim() == dims + 2 else x).to(self.mean.dtype)
         expected = [label for field in examples.inputs if dates is None or not field.computed for label in field.labels]
@@ -118,13 +127,29 @@ class TrainedModel(nn.Module):
         changes = frames[:, :, :width].diff(dim=1).flatten(1, 2)
         normalised = (torch.cat([latest, changes, given], 1) - self.mean) / self.std
         dtype = next((own.dtype for own in self.network.parameters() if own.is_floating_point()), torch.float32)
-        output = self._predict(normalised.nan_to_num(0, 0, 0).to(dtype), latest) * self.target_std + self.target_mean
+        output = (
+            self._predict(normalised.nan_to_num(0, 0, 0).to(dtype), latest, cells) * self.target_std + self.target_mean
+        )
         output = torch.cat([output[:, :width] + latest, output[:, width:]], 1)
         return output.clamp(*self.bounds).to(x.dtype if x.is_floating_point() else torch.float32)
 
-    def _predict(self, x: Tensor, latest: Tensor) -> Tensor:
+    def _edges(self, cells: Tensor | None, batch: int, count: int) -> Tensor:
+        """Make the graph of training, with the nodes of a batch numbered through."""
+        if cells is None or cells.dim() != 2 or (len(cells) != count if self._shared else cells.max() >= count):
+            raise UserError(
+                "this model was trained on the cells of a mesh. Give them as cells=, of shape (cells, corners)."
+            )
+        table = cells.numpy(force=True)
+        offsets, corners = np.r_[0, (table >= 0).sum(1).cumsum()], table[table >= 0]
+        edges = torch.from_numpy(
+            edges_into(slice(0, count), offsets, corners, max(count, table.max() + 1), self._shared)
+        )
+        return torch.cat([edges + row * count for row in range(batch)], 1)
+
+    def _predict(self, x: Tensor, latest: Tensor, cells: Tensor | None) -> Tensor:
         if self._positions:
-            return self.network(x[:, : -self._positions].mT, x[:, -self._positions :].mT).mT
+            graph = (self._edges(cells, len(x), x.shape[2]).to(x.device),) if self._on_cells else ()
+            return self.network(x[:, : -self._positions].mT, x[:, -self._positions :].mT, *graph).mT
         if not self._sampler_steps:
             return self.network(*self._wiring.split(x))
 

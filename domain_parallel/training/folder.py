@@ -21,8 +21,8 @@ from .config.schema import Config
 
 CONFIG, METRICS, CHECKPOINTS, PROFILE = "config.yaml", "metrics.jsonl", "checkpoints", "profile"
 SUMMARY, PICTURE, REPORT = "summary.json", "prediction.png", "report.html"
-WEIGHTS, STATISTICS = "weights.pt", "statistics.json"
-RESULTS = SUMMARY, PICTURE, REPORT, WEIGHTS, STATISTICS
+WEIGHTS, STATISTICS, CASES = "weights.pt", "statistics.json", "case_scores.csv"
+RESULTS = SUMMARY, PICTURE, REPORT, WEIGHTS, STATISTICS, CASES
 NO_TENSORBOARD = "run.tensorboard needs the extra 'tensorboard': pip install \"domain-parallel[tensorboard]\""
 HEADER = b"# The keys of this domain-parallel run. Each start writes this file again.\n"
 

@@ -30,7 +30,7 @@ from .schedule import Schedule
 from .state import TrainState, accumulate
 from .tasks.base import AnyBatch, Task
 from .tasks.build import open_task
-from .tasks.points import is_local
+from .tasks.point_models import is_local
 from .weights import own_splits
 
 SMALL = {1: 256, 2: 48, 3: 20}  # by the number of grid axes: the most points along one that `check` takes

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 
 from .. import parallelize
+from ..data.io.output import Output
+from ..data.io.tables import as_csv
 from ..errors import UserError, printable
 from ..runtime import job
 from .capturing import for_inference
@@ -18,9 +21,12 @@ from .config.schema import Config
 from .report.terminal import Terminal, duration
 from .tasks.base import Row, Task
 from .tasks.build import build_mesh, check_ranks_agree, open_task
+from .tasks.case_scores import as_text
 from .tf32 import tf32
 from .trained import Trained, load_run
 from .weights import own_splits
+
+MOST_PRINTED = 20  # cases
 
 
 class Opened(NamedTuple):
@@ -72,8 +78,16 @@ def run(words: Sequence[str]) -> None:
     config, task, model, _, origin = open_run(words, "predict")
     terminal, start = Terminal(silent=job.rank() > 0), time.monotonic()
     progress = terminal.progress(0, len(task), "predicting", "example")
-    with torch.no_grad(), tf32(config.train.tf32), progress as show:
-        task.predict(model, config.predict.output, origin, lambda done: show(done, None))
+    table = Path(config.predict.table).expanduser() if config.predict.table else None
+    with Output(table, [table]) if table else nullcontext() as output:
+        with torch.no_grad(), tf32(config.train.tf32), progress as show:
+            cases = task.predict(model, config.predict.output, origin, lambda done: show(done, None))
+        if output:
+            output.write_alone(lambda file: file.write_bytes(as_csv(cases or {})))
+    if cases:
+        terminal.table(as_text(cases, range(min(count := len(cases["case"]), MOST_PRINTED))))
+        if table or count > MOST_PRINTED:
+            terminal.rows([("forces", str(table or f"of {MOST_PRINTED} of {count:,}; table=FILE.csv writes all"))])
     if count := task.not_finite():
         job.warn(
             f"{count:,} predicted values are not finite, so {config.predict.output} holds infinities or NaN. The model "

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import debug, parallelize
 from ..comm import transport
+from ..data.io.tables import as_csv
 from ..errors import UserError
 from ..runtime import job
 from ..tools.profiling import Stopwatch, profiler
@@ -21,7 +22,7 @@ from .checkpoint import resume
 from .checkpoint.saver import Saver
 from .checkpoint.store import Checkpoint, Record, State
 from .config.schema import AUTO, Config
-from .folder import CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
+from .folder import CASES, CHECKPOINTS, METRICS, PICTURE, PROFILE, REPORT, STATISTICS, SUMMARY, WEIGHTS, RunFolder
 from .loop import fit
 from .model import FieldToField
 from .planning import with_best_mesh, with_mesh
@@ -32,7 +33,7 @@ from .schedule import Schedule
 from .state import TrainState, weights_of
 from .tasks.base import AnyBatch, Task
 from .tasks.build import build_mesh, check_ranks_agree, open_task
-from .tasks.points import PointsToPoints
+from .tasks.point_models import PointsToPoints
 from .tf32 import tf32
 from .trained import checkpoint_of, load_run
 from .validation import Validation
@@ -123,12 +124,16 @@ def train_and_score(config: Config, choice: str) -> Path:
                 0, ("best", f"step {best['best_step']:,}, with a validation loss of {best['best_loss']:.4g}")
             )
         folder.write_json(SUMMARY, summary)
+        if cases := results.cases:
+            folder.write(CASES, lambda file: file.write(as_csv(cases)))
         folder.plot(state.step, results.summary)
         folder.write(PICTURE, lambda file: file.write(page.png(results.sections[0])))
         folder.write(REPORT, lambda file: file.write(page.page(config, facts, results, folder.logged())))
         callbacks.tell("on_end", own, summary)
     terminal.results(results)
     files = {"weights": WEIGHTS, "picture": PICTURE, "report": REPORT}
+    if results.cases:
+        files["cases"] = CASES
     if config.train.profile and state.step > first:
         files["traces"] = PROFILE
     terminal.rows([(label, str(folder.path / name)) for label, name in files.items()])

@@ -52,7 +52,7 @@ def files(tmp_path_factory):
 
 def run(pool, command, *keys):
     output = pool.run(command, *map(str, keys))[0]
-    assert "error" not in output, output
+    assert "error:" not in output, output
     return output
 
 

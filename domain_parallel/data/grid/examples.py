@@ -158,6 +158,14 @@ class Examples:
         """Return the weight of each point of `region`, or None if all count alike."""
         return None if self.area is None else np.broadcast_to(self.area, self.grid)[region]
 
+    @property
+    def is_weighted(self) -> bool:
+        return self.area is not None
+
+    def weights_of(self, indices: Sequence[int], region: Region) -> np.ndarray | None:
+        """Return the weights of these examples' points. Unlike those of clouds, they are alike for all."""
+        return self.weights(region)
+
     def split(self) -> tuple["Examples", "Examples"]:
         """Hold out the last fifth: of the samples where there are several, and of the time otherwise."""
         cut = (len(self.samples) if len(self.samples) > 1 else self.times.stop) * 4 // 5

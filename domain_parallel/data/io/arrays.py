@@ -53,6 +53,18 @@ class Reordering(NamedTuple):
     labels: AxisValues  # as they were
 
 
+Triangles = tuple[np.ndarray, np.ndarray]  # the vertices (V, 3), and their numbers for each triangle (F, 3)
+
+
+class Cells(NamedTuple):
+    """What a mesh's cells say of its positions."""
+
+    edges_into: Callable[[slice], np.ndarray]  # the edges (2, E) that end in these rows: see cells.py
+    triangles: Callable[[int], Triangles | None] | None = None  # a surface to draw, in about so many at most
+    is_surface: bool = False  # whether the file's reader computes its normals and areas
+    shared: int = 0  # if the positions are those of the cells, the corners that neighbours have in common
+
+
 @dataclass(frozen=True, eq=False)
 class LazyArray:
     """An array on disk. `read` takes a slice for each axis and returns that block, with NaN for missing values."""
@@ -70,6 +82,8 @@ class LazyArray:
     chunks: tuple[int, ...] | None = None  # the shape of the blocks that are only decoded whole
     frames: tuple[int, ...] | None = None  # of each sample, if they differ. Missing values fill up the shorter ones.
     is_auxiliary: bool = False  # whether it is used only if it is named
+    checksum: int | None = None  # of its values, if opening the file has read them anyway
+    cells: Cells | None = None  # if these are the positions of a mesh
     remark: str = ""  # on a choice that the reader had to make, for a warning
     # How the file differs from what `read` returns, so that predictions can be stored the file's way.
     swapped: tuple[str, ...] = ()

@@ -1,7 +1,8 @@
 """Meshes as VTK's own library reads and writes them, and what follows from their cells."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -10,7 +11,8 @@ from xml.sax.saxutils import escape
 import numpy as np
 
 from ...errors import UserError
-from .arrays import library, unused
+from .arrays import Triangles, library, unused
+from .cells import edges_into
 
 Mesh = Any  # a vtkDataSet
 
@@ -49,14 +51,33 @@ def _raising(path: Path) -> Iterator[None]:
         raise ValueError(lines[min(1, len(lines) - 1)].partition("): ")[2] or lines[-1])
 
 
+def _listed_in(path: Path, names: Iterable[str]) -> list[Path]:
+    """Return the files that `path` lists, which must lie in its folder or below."""
+    files = [path.parent / name for name in names]
+    for file in files:
+        if not file.resolve().is_relative_to(path.parent.resolve()):
+            raise UserError(f"{path} refers to {file}, outside its folder, which is never followed. Move that there.")
+        if not file.is_file():
+            raise UserError(f"{path} needs its piece {file}, which does not exist. Copy that too.")
+    return files
+
+
 def pieces_of(path: Path) -> list[Path]:
-    """Return the files that a .pvtu file lists, which must lie in its folder or below."""
-    pieces = [path.parent / piece.get("Source", "") for piece in ElementTree.parse(path).iter("Piece")]
-    for piece in (piece for piece in pieces if not piece.resolve().is_relative_to(path.parent.resolve())):
-        raise UserError(f"{path} refers to {piece}, outside its folder, which is never followed. Move that there.")
-    for piece in (piece for piece in pieces if not piece.is_file()):
-        raise UserError(f"{path} needs its piece {piece}, which does not exist. Copy that too.")
-    return pieces
+    """Return the pieces of a .pvtu file."""
+    return _listed_in(path, (piece.get("Source", "") for piece in ElementTree.parse(path).iter("Piece")))
+
+
+def frames_of(path: Path) -> dict[float, Path]:
+    """Return the files of a .pvd collection, by their times and in that order."""
+    entries = sorted(
+        (float(own.get("timestep", 0)), own.get("file", "")) for own in ElementTree.parse(path).iter("DataSet")
+    )
+    frames = dict(zip((time for time, _ in entries), _listed_in(path, (name for _, name in entries))))
+    if not entries or len(frames) < len(entries):
+        raise UserError(
+            f"{path} must list one file for each time. Merge the parts of a time, or give a glob of one part."
+        )
+    return frames
 
 
 def read_mesh(path: Path) -> Mesh:
@@ -119,6 +140,15 @@ class Geometry:
     def is_surface(self) -> bool:
         return bool(self.cells) and np.isin(_as_numpy(self._grid.GetDistinctCellTypesArray()), POLYGONS).all().item()
 
+    @property
+    def dimension(self) -> int:
+        """That of the cells: 0 for mere vertices, 2 for a surface and 3 for a volume."""
+        return self._grid.GetMaxSpatialDimension() if self.cells else 0
+
+    def edges_into(self, rows: slice, of_cells: bool) -> np.ndarray:
+        """Cells are neighbours across a face, which has at least as many corners as they have dimensions."""
+        return edges_into(rows, self._offsets, self._corners, len(self.points), self.dimension if of_cells else 0)
+
     def centers(self) -> np.ndarray:
         """The mean of each cell's corners."""
         sums = np.add.reduceat(self.points[self._corners], self._offsets[:-1], dtype=np.float64)
@@ -141,10 +171,47 @@ class Geometry:
         areas = np.linalg.norm(self._area_vectors(), axis=1)
         return areas if of_cells else self._at_points(areas)
 
+    def area_vectors(self, of_cells: bool) -> np.ndarray:
+        """What a pressure is multiplied by. At a point on an edge, it is shorter than the normal times the area."""
+        return self._area_vectors() if of_cells else self._at_points(self._area_vectors())
+
     def normals(self, of_cells: bool) -> np.ndarray:
-        vectors = self._area_vectors() if of_cells else self._at_points(self._area_vectors())
+        vectors = self.area_vectors(of_cells)
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors / np.where(lengths > 0, lengths, 1)
+
+
+def _filtered(mesh: Mesh, step: Any) -> Mesh:
+    step.SetInputData(mesh)
+    step.Update()
+    return step.GetOutput()
+
+
+def read_triangles(path: Path, most: float = math.inf) -> Triangles:
+    """Read a surface, or the boundary of a volume, as triangles. More than `most` are merged to about so many."""
+    core = _module("vtkFiltersCore", path)
+    splitter = core.vtkTriangleFilter()
+    splitter.PassVertsOff()
+    splitter.PassLinesOff()
+    boundary = _filtered(read_mesh(path), _module("vtkFiltersGeometry", path).vtkDataSetSurfaceFilter())
+    if not (surface := _filtered(boundary, splitter)).GetNumberOfPolys():
+        raise UserError(f"{path} holds no surface: it has no polygons.")
+    if surface.GetNumberOfPolys() > most:
+        measure = core.vtkMassProperties()
+        measure.SetInputData(surface)
+        side, merger = math.sqrt(2 * measure.GetSurfaceArea() / most), core.vtkQuadricClustering()
+        extents = np.diff(surface.GetBounds())[::2]
+        merger.SetNumberOfDivisions(*np.clip(extents / side, 2, 256).astype(int).tolist())
+        surface = _filtered(surface, merger)
+    corners = _as_numpy(surface.GetPolys().GetConnectivityArray())
+    return _as_numpy(surface.GetPoints().GetData()).astype(np.float64), corners.reshape(-1, 3).copy()
+
+
+def without_data(mesh: Mesh) -> Mesh:
+    """Return the points and cells alone."""
+    bare = mesh.NewInstance()
+    bare.CopyStructure(mesh)
+    return bare
 
 
 def cloud_of(points: np.ndarray, path: Path) -> Mesh:
@@ -154,10 +221,7 @@ def cloud_of(points: np.ndarray, path: Path) -> Mesh:
         _module("util.numpy_support", path).numpy_to_vtk(np.pad(points, [(0, 0), (0, 3 - points.shape[1])]), deep=True)
     )
     mesh.SetPoints(places)
-    vertices = _module("vtkFiltersGeneral", path).vtkVertexGlyphFilter()
-    vertices.SetInputData(mesh)
-    vertices.Update()
-    return vertices.GetOutput()
+    return _filtered(mesh, _module("vtkFiltersGeneral", path).vtkVertexGlyphFilter())
 
 
 def write_mesh(path: Path, mesh: Mesh, arrays: Mapping[str, np.ndarray], on_cells: bool) -> None:

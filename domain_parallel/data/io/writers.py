@@ -11,6 +11,7 @@ import torch
 
 from . import vtk
 from .arrays import Attributes, Region, library
+from .tables import as_csv
 
 CHUNK_VALUES = 1 << 18
 
@@ -104,13 +105,27 @@ def new_pt(path: Path) -> Iterator[Create]:
 
 
 @contextmanager
-def new_mesh(path: Path, like: Path | None = None, on_cells: bool = False) -> Iterator[Create]:
+def new_mesh(path: Path, like: Path | None = None, on_cells: bool = False, with_data: bool = True) -> Iterator[Create]:
     """Put the arrays on the mesh `like`, or on a vertex for each point. The first array holds the positions."""
     arrays: dict[str, np.ndarray] = {}
     yield lambda new: arrays.setdefault(new.name, np.empty(new.shape, new.dtype)).__setitem__
     (_, points), *fields = arrays.items()
     mesh = vtk.read_mesh(like) if like else vtk.cloud_of(points, path)
-    vtk.write_mesh(path, mesh, dict(fields), on_cells=bool(like) and on_cells)
+    vtk.write_mesh(path, mesh if with_data else vtk.without_data(mesh), dict(fields), bool(like) and on_cells)
+
+
+@contextmanager
+def new_csv(path: Path) -> Iterator[Create]:
+    """Write a row for each point, with a vector's columns named as ParaView names them."""
+    arrays: dict[str, np.ndarray] = {}
+    yield lambda new: arrays.setdefault(new.name, np.empty(new.shape, new.dtype)).__setitem__
+    columns = {
+        f"{name}:{number}" if values[0].size > 1 else name: column
+        for name, values in arrays.items()
+        for number, column in enumerate(values.reshape(len(values), -1).T)
+    }
+    with open(path, "xb") as file:
+        file.write(as_csv(columns))
 
 
 WRITERS: dict[str, Callable[..., AbstractContextManager[Create]]] = {
@@ -120,6 +135,7 @@ WRITERS: dict[str, Callable[..., AbstractContextManager[Create]]] = {
     **dict.fromkeys(vtk.WRITERS, new_mesh),
     **dict.fromkeys([".nc", ".nc4"], new_netcdf),
     ".zarr": new_zarr,
+    ".csv": new_csv,
 }
 LABELLED = (".nc", ".nc4", ".zarr")  # the formats with named axes, which also take attributes of the whole file
 

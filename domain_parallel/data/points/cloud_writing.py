@@ -1,20 +1,27 @@
 """Writes predictions at points, in the input's order, one rank's rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import UserError
-from ..grid.examples import with_channels
-from ..io.arrays import unused
+from ..grid.examples import Examples, with_channels
+from ..io.arrays import Attributes, LazyArray, Region, unused
 from ..io.output import Output
 from ..io.readers.meshes import CELL_CENTERS, MESHES
 from ..io.writers import CHUNK_VALUES, LABELLED, WRITERS, NewArray, Put, new_mesh, write_vector
+from ..slabs import Slabs
+from ..writing import PredictionWriter
 from .samples import Cloud, Clouds
 
-STAND_INS = {".pvtu": ".vtu", ".stl": ".vtp"}  # for the formats that are only read
+STAND_INS = {".pvtu": ".vtu", ".stl": ".vtp", ".tsv": ".csv"}  # for the formats that are only read
+
+# Takes a batch's indices, a step, and by index this rank's rows of the positions and of the predictions that it has.
+Write = Callable[[Sequence[int], int, Mapping[int, tuple[np.ndarray, np.ndarray]]], None]
 
 
 def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
@@ -25,12 +32,45 @@ def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
         return [output / (cloud.name + suffix) for cloud, suffix in zip(samples, suffixes)]
     if output.suffix.lower() not in WRITERS:
         raise UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(WRITERS)}.")
-    if output.suffix.lower() in MESHES and len(samples) > 1 and "*" not in output.name:
+    if output.suffix.lower() in (*MESHES, ".csv") and len(samples) > 1 and "*" not in output.name:
         raise UserError(
             f"a {output.suffix} file holds one sample, but there are {len(samples):,}. "
             f"Let a star stand for their names, as in 'output={output.with_suffix('') / f'*{output.suffix}'}'."
         )
     return [output.with_name(output.name.replace("*", cloud.name)) for cloud in samples]
+
+
+def predicted_frames(clouds: Clouds) -> Clouds:
+    """Make a sample of each step of each forecast, named after its frame, and after its start if several reach it."""
+    forecasts, frames = [clouds.at(index) for index in range(len(clouds))], []
+    digits = len(str(max(cloud.frame + cloud.examples.steps for cloud in forecasts)))
+    for cloud in forecasts:
+        overlap = len(cloud.examples) > 1 and cloud.examples.steps > 1
+        start = f"_from_{cloud.frame - 1:0{digits}}" if overlap else ""
+        for frame in range(cloud.frame, cloud.frame + cloud.examples.steps):
+            frames.append(
+                cloud._replace(name=f"{cloud.name}{start}_{frame:0{digits}}", frames=cloud.frames[frame : frame + 1])
+            )
+    return replace(clouds, samples=frames)
+
+
+def with_coordinates(clouds: Clouds, cloud: Cloud) -> Examples:
+    """Return the examples of a time series, whose targets have the positions as their coordinates."""
+    examples, first = cloud.examples, cloud.examples.targets[0]
+    if clouds.grid is not None:
+        return examples
+    places, (dim,) = examples.inputs[-len(clouds.schema.positions) :], first.grid_names
+
+    def coordinate(axis: int, region: Region) -> np.ndarray:
+        return np.concatenate([own.read(examples.samples[0], range(1), region)[0] for own in places])[axis]
+
+    taken = {*clouds.schema.targets, *(name for own in examples.targets for name in own.dims)}
+    coordinates = {
+        unused(name, taken): LazyArray((cloud.points,), partial(coordinate, axis), (dim,))
+        for axis, name in enumerate("xyz"[: clouds.schema.dims])
+    }
+    targets = [replace(own, array=replace(own.array, companions=coordinates)) for own in examples.targets]
+    return replace(examples, targets=targets)
 
 
 class PointWriter(Output):
@@ -72,9 +112,11 @@ class PointWriter(Output):
 
     def _open_file(self, file: Path, samples: Sequence[Cloud]) -> None:
         self.opened.close()
-        writer, source = WRITERS[file.suffix.lower()], samples[0].path
-        if writer is new_mesh and source.suffix.lower() in MESHES:
-            writer = partial(new_mesh, like=source, on_cells=self.clouds.schema.positions == [CELL_CENTERS])
+        writer, schema, cloud = WRITERS[file.suffix.lower()], self.clouds.schema, samples[0]
+        if writer is new_mesh and cloud.path.suffix.lower() in MESHES:
+            # Past the end of a time series, no file has arrays that are true at that time.
+            like, with_data = (cloud.frames[0], True) if cloud.frames else (cloud.path, not schema.history)
+            writer = partial(new_mesh, like=like, on_cells=schema.positions == [CELL_CENTERS], with_data=with_data)
         self._create = self.opened.enter_context(writer(file))
         counts = np.array([cloud.points for cloud in samples])
         self._points, self._taken = int(counts.sum()), {"sample", "point", "point_count"}
@@ -91,3 +133,47 @@ class PointWriter(Output):
         channels = {f"{name}_channel_{i + 1}" if i else f"{name}_channel": n for i, n in enumerate(rows.shape[1:])}
         chunks = [min(points, CHUNK_VALUES // 4), *channels.values()]
         return NewArray(name, {"point": points, **channels}, rows.dtype, chunks=chunks)
+
+
+@contextmanager
+def writer_for(output: Path, clouds: Clouds, slabs: Slabs, origin: Attributes) -> Iterator[Write]:
+    """Choose how predictions are stored. NetCDF and zarr keep a grid's axes, and a time series' times."""
+    history, steps = clouds.schema.history, clouds.example(0).steps
+    is_labelled, is_one_file = output.suffix.lower() in LABELLED, "*" not in output.name
+    if is_labelled and is_one_file and clouds.grid is not None:
+        with PredictionWriter(output, clouds.grid, slabs, attrs=origin) as writer:
+            yield partial(_write_slabs, [writer], [0])
+    elif is_labelled and history:
+        if is_one_file and len(clouds.samples) > 1:
+            raise UserError(
+                f"a {output.suffix} file holds one time series, but there are {len(clouds.samples):,}. "
+                f"Let a star stand for their names, as in 'output={output.with_suffix('') / f'*{output.suffix}'}'."
+            )
+        with ExitStack() as stack:
+            writers = [
+                stack.enter_context(PredictionWriter(file, with_coordinates(clouds, cloud), slabs, attrs=origin))
+                for file, cloud in zip(output_files(output, clouds.samples), clouds.samples)
+            ]
+            yield partial(_write_slabs, writers, clouds.firsts)
+    else:
+        with PointWriter(output, predicted_frames(clouds) if history else clouds) as points:
+
+            def write(indices: Sequence[int], step: int, rows: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
+                for index in indices:
+                    points.write(index * steps + step, *rows.get(index, np.empty((2, 0, 0))))
+
+            yield write
+
+
+def _write_slabs(
+    writers: Sequence[PredictionWriter],
+    firsts: Sequence[int],
+    indices: Sequence[int],
+    step: int,
+    rows: Mapping[int, tuple[np.ndarray, np.ndarray]],
+) -> None:
+    """Give each writer those examples of a batch that follow its first one."""
+    for writer, first in zip(writers, firsts):
+        own = range(first, first + len(writer.examples))
+        if any(index in own for index in indices):
+            writer.write_examples({index - first: rows[index][1] for index in rows if index in own}, step=step)

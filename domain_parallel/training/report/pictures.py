@@ -13,7 +13,6 @@ from ..tasks.spectra import Spectrum
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.collections import PathCollection
     from matplotlib.figure import Figure
 
 MOST_POINTS = 256  # along an axis
@@ -88,47 +87,6 @@ def draw_fields(
             axes.set(facecolor="0.85", ylabel=plane.labels[0] * (title == titles[0]))  # grey shows missing values
             axes.yaxis.set_inverted(plane.is_image)
             part.colorbar(image, ax=axes, orientation="horizontal", pad=0.02).ax.locator_params(nbins=4)
-
-
-def scatter(
-    figure: "Figure", place: tuple[int, ...], positions: np.ndarray, values: np.ndarray, style: Style, title: str = ""
-) -> "PathCollection":
-    """Draw points in as many dims as they spread in: a flat mesh has three coordinates too."""
-    spread = [own for own in positions if own.size and np.ptp(own)] or [positions[0]]
-    axes = figure.add_subplot(*place, projection="3d" if len(spread) == 3 else None)
-    axes.set(title=title, facecolor="0.85" if title and len(spread) < 3 else "white")  # a small error is nearly white
-    size = float(np.clip(20_000 / max(len(values), 1), 1, 80))
-    if len(spread) == 1:
-        return axes.scatter(spread[0], values, c=values, s=min(size, 12), linewidths=0, **style)
-    marks: Style = {"s": size / 2, "depthshade": False} if len(spread) == 3 else {"s": size}
-    dots, extents = (
-        axes.scatter(*spread, **{"c": values, "linewidths": 0, **marks, **style}),
-        [np.ptp(own) for own in spread],
-    )
-    axes.set_aspect("equal" if max(extents) < 10 * min(extents) else "auto")
-    axes.locator_params(nbins=4)
-    return dots
-
-
-def draw_points(
-    positions: np.ndarray, preview: np.ndarray, given: str | None, target: str, title: str, figure: "Figure"
-) -> None:
-    """Draw the input if there is one, and truth, prediction and error."""
-    names = [f"input: {given}", *(f"{name}: {target}" for name in ("truth", "prediction", "error"))]
-    shown = list(zip(names, panels(preview, False)))[0 if given else 1 :]
-    figure.set_size_inches(3.5 * len(shown), 4.8)
-    for number, (name, (values, style)) in enumerate(shown, 1):
-        dots = scatter(figure, (1, len(shown), number), positions, values, style, name)
-        figure.colorbar(dots, orientation="horizontal", pad=0.08).ax.locator_params(nbins=5)
-    figure.suptitle(title, fontsize="medium")
-
-
-def draw_partition(positions: np.ndarray, owners: np.ndarray, figure: "Figure") -> None:
-    figure.set_size_inches(5.5, 4.2)
-    dots = scatter(figure, (1, 1, 1), positions, owners % 10, {"cmap": "tab10", "vmin": -0.5, "vmax": 9.5})
-    if len(ranks := np.unique(owners)) > 0 and ranks.max() < 10:
-        handles, _ = dots.legend_elements(num=None)  # type: ignore[arg-type]
-        figure.legend(handles, [f"rank {rank:.0f}" for rank in ranks], loc="outside upper center", ncols=5)
 
 
 def _panels(figure: "Figure", count: int) -> Sequence["Axes"]:

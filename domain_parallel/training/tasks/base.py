@@ -36,6 +36,11 @@ AnyBatch = TypeVar("AnyBatch")
 MakeTensor = Callable[[tuple[int, ...]], Tensor]  # from a global shape
 Criterion = Callable[[nn.Module, AnyBatch], Tensor]
 Summary = dict[str, float | list[float | None] | None]
+CaseTable = dict[str, list[str | float]]  # by column, a value for each case
+
+
+def without_slabs(batch: AnyBatch) -> AnyBatch:
+    return pytree.tree_map_only((np.ndarray, LazySlab), lambda _: None, batch)
 
 
 @dataclass(frozen=True)
@@ -56,12 +61,14 @@ class Results:
     sections: list[Section]  # the first one's drawing is also the run's picture
     scores: dict[str, np.ndarray] = field(default_factory=dict)  # each as (lead time, channel), or with a further axis
     leads: AxisValues | None = None
+    cases: CaseTable | None = None  # at points
 
 
 class Task(ABC, Generic[AnyBatch]):
     """A task on the training and test examples, or on a new file for a trained run. `build.open_task` makes one.
 
-    Only `compute_statistics`, `read`, the criterion, `evaluate` and `predict` may communicate, on all ranks alike.
+    Only `compute_statistics`, `warnings`, `read`, `for_criterion`, the criterion, `evaluate` and `predict` may
+    communicate, on all ranks alike.
     """
 
     examples: Dataset  # to train on, or to predict for
@@ -147,7 +154,7 @@ class Task(ABC, Generic[AnyBatch]):
 
     def for_criterion(self, batch: AnyBatch) -> AnyBatch:
         """Leave out what the criterion does not read, and what would make each batch a new kind of call."""
-        return pytree.tree_map_only((np.ndarray, LazySlab), lambda _: None, batch)
+        return without_slabs(batch)
 
     @abstractmethod
     def sizes(self) -> dict[str, int | list[int]]:
@@ -195,5 +202,10 @@ class Task(ABC, Generic[AnyBatch]):
         """Score the test examples. The caller has turned training and gradients off, here and for `predict`."""
 
     @abstractmethod
-    def predict(self, model: nn.Module, output: str, origin: Attributes, progress: Callable[[int], None]) -> None:
-        """Write the predictions for all examples with their `origin`, and tell `progress` how many are done."""
+    def predict(
+        self, model: nn.Module, output: str, origin: Attributes, progress: Callable[[int], None]
+    ) -> CaseTable | None:
+        """Write the predictions for all examples with their `origin`, and tell `progress` how many are done.
+
+        Return the forces on each case, if the run has any.
+        """

@@ -7,10 +7,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ... import init_mesh
 from ...data.outline import Outline
-from ...data.points.cloud_loading import FOR_POINTS, holds_points
+from ...data.points.cloud_loading import FOR_POINTS, holds_points, refuse_keys_of_points
 from ...errors import UserError
 from ...runtime import job
 from ..checkpoint import resume
+from ..config.arguments import PATHS
 from ..config.schema import Config, domain_shape, on_points
 from ..trained import Trained
 from .base import Task
@@ -43,6 +44,9 @@ def open_task(
     if on_points(config):
         return PointTask(config, mesh, trained, like)
     try:
+        refuse_keys_of_points(config.data)
+        if config.forces.pressure or config.forces.shear or config.data.graph or config.predict.table:
+            raise UserError(f"data.graph, table and the forces keys are for points or meshes, with {FOR_POINTS}.")
         return (Diffusion if config.task.name == "diffusion" else GridTask)(config, mesh, trained, like)
     except UserError as error:
         if trained or not holds_points(config.data):
@@ -62,6 +66,6 @@ def check_ranks_agree(task: Task[Any], config: Config) -> None:
         for key, first, other in resume.differences(
             seen[0][1],
             keys,
-            free=("data.*path", "run.dir", "train.init_from", "predict.output", "predict.page", "predict.climatology"),
+            free=[*PATHS, *(f"predict.{key}" for key in PATHS)],
         ):
             raise UserError(f"{key} is {first} on rank 0, but {other} on rank {rank}. Give all nodes the same keys.")

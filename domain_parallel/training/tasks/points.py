@@ -1,103 +1,107 @@
-"""Regression of values at the points of clouds or meshes."""
+"""Regression and forecasts of values at the points of clouds or meshes."""
 
-import inspect
 import json
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from domain_parallel.models import POINT_MODELS
 
-from ... import ShardTensor, partition
-from ...comm.mesh import mesh_info
+from ... import ShardTensor
+from ...comm.mesh import is_playing, mesh_info
 from ...comm.reductions import start_all_reduce
-from ...data.batches import CloudGroup, blank_batch, read_batch, start_groups
-from ...data.grid.examples import Block
+from ...data.batches import Batch, blank_batch
+from ...data.grid.examples import Block, channels
 from ...data.inspection import Row, point_rows
-from ...data.io.arrays import Attributes
-from ...data.io.writers import LABELLED
+from ...data.io.arrays import Attributes, Region
 from ...data.outline import Outline
 from ...data.points.cloud_loading import FOR_POINTS, load_cloud_splits, load_unlabelled_clouds, outline_of_clouds
-from ...data.points.cloud_writing import PointWriter
+from ...data.points.cloud_writing import writer_for
+from ...data.points.groups import CloudGroup, check_cells, start_groups
 from ...data.points.samples import Clouds, Dataset
 from ...data.prefetch import read_ahead
+from ...data.rollout import Feedback, feed_back, roll_out
 from ...data.slabs import Slabs
-from ...data.writing import PredictionWriter
 from ...errors import UserError
+from ...runtime import job
 from ..config.schema import Config, validates
-from ..model import FieldToField, model_for
 from ..trained import Trained
-from .base import Criterion, MakeTensor, Results, Task
+from .base import CaseTable, Criterion, MakeTensor, Results, Task, without_slabs
+from .case_scores import CaseScores
+from .channels import Predictor, Wiring
+from .forces import forces_of
+from .geometries import Arrangement, Geometries
+from .grid import by_reach
 from .losses import LossFunction, loss_function
+from .point_models import build_point_model, edges_argument, is_local, own_module
+from .point_views import PointViews
 from .scores import Scorer
-from .views import point_views, shown_channels
+from .views import shown_channels
 
 
-class PointsToPoints(FieldToField):
-    """Calls another's model with features and positions, and checks what comes back."""
+class Group(NamedTuple):
+    """What the criterion needs of a `CloudGroup`."""
 
-    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        y, expected = self.module(x, positions), (*x.shape[:2], self.out_channels)
-        if not isinstance(y, Tensor) or y.shape != expected:
-            found = tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__
-            raise UserError(f"the model returned {found}, but the targets have shape {expected}. Change model.*.")
-        return y
+    batch: Batch
+    weight: float
+    arrangement: Arrangement | None
 
 
-def build_point_model(config: Config, sizes: dict[str, int]) -> nn.Module:
-    model = model_for(config, sizes)
-    return PointsToPoints(model.module, model.out_channels, True) if isinstance(model, FieldToField) else model
+def _predictor(model: nn.Module, arrangement: Arrangement | None, wiring: Wiring, features: int) -> Predictor:
+    return lambda x: wiring.bounded((arrangement or Arrangement()).call(model, x, features), x)
 
 
-def is_local(model: nn.Module) -> bool:
-    """Whether points exchange values with their neighbours, which should then lie on the same rank."""
-    model = inspect.unwrap(model)
-    return getattr(model.module if isinstance(model, FieldToField) else model, "uses_neighbors", True)
+def _by_reach(test: Clouds, leads: int) -> list[tuple[Clouds, list[int], list[int]]]:
+    """Group the examples by how many of `leads` steps their split holds, with their indices there and in `test`."""
+    if not test.schema.history:
+        return [(test, list(range(len(test))), list(range(len(test))))]
+    groups: dict[int, tuple[list, list[int], list[int]]] = {}
+    for cloud, first in zip(test.samples, test.firsts):
+        for examples, numbers in by_reach(cloud.examples, leads, None):
+            samples, indices, origins = groups.setdefault(examples.steps, ([], [], []))
+            before = sum(len(own.examples) for own in samples)
+            indices += [before + number for number in numbers]
+            origins += [first + (cloud.examples.find(0, examples.place(number)[1]) or 0) for number in numbers]
+            samples.append(cloud._replace(examples=examples))
+    return [(replace(test, samples=groups[steps][0]), *groups[steps][1:]) for steps in sorted(groups, reverse=True)]
 
 
-def at_points(model: nn.Module, given: Tensor, features: int) -> Tensor:
-    """Map (sample, channel, point) to the same, with the points in the order and the cut that they came in.
+class PointTask(Task[list[Any]]):
+    """The mesh axis `data` deals out whole samples, and `domain` cuts each.
 
-    The channels after the `features` are the positions.
+    A batch is read as a list of `CloudGroup`, and reaches the criterion as a list of `Group`.
     """
-    given = given.mT
-    orders = [partition(own[:, features:]) for own in given] if is_local(model) else []
-    if orders:
-        given = torch.stack([order.apply(own) for order, own in zip(orders, given)])
-    output = model(given[..., :features], given[..., features:])
-    return (torch.stack([order.restore(own) for order, own in zip(orders, output)]) if orders else output).mT
-
-
-class PointTask(Task[list[CloudGroup]]):
-    """The mesh axis `data` deals out whole samples, and `domain` cuts each."""
 
     examples: Clouds
+    valid: Clouds | None = None
     test: Clouds
 
     def __init__(
         self, config: Config, mesh: DeviceMesh, trained: Trained | None = None, like: Outline | None = None
     ) -> None:
+        data, wanted = config.data, config.predict
         if config.model.name not in (*POINT_MODELS, "custom"):
             raise UserError(f"model={config.model.name} needs a grid. With data.positions, use {FOR_POINTS}.")
-        if config.data.conditions:
+        if data.conditions:
             raise UserError("data.conditions is for a grid. At points, name the scalars in data.inputs.")
-        if trained and config.predict.scored != "test split":
-            if config.predict.steps > 1:
+        if trained and wanted.scored != "test split":
+            if wanted.steps > 1 and not config.task.history:
                 raise UserError("steps is for a forecast, and this run is a regression at points.")
+            start = None if wanted.start in ("all", "last") else wanted.start
             self.examples = self.test = load_unlabelled_clouds(
-                config.data, config.task, trained.outline, bool(config.predict.scored)
+                data, config.task, trained.outline, bool(wanted.scored), wanted.steps, wanted.start == "all", start
             )
         else:
-            train, self.valid, self.test = load_cloud_splits(config.data, config.task, validates(config))
-            self.examples, self.valid = (self.test, None) if trained else (train, self.valid)
-        if like and like.get("points") != json.loads(json.dumps(self.outline()["points"])):
+            train, valid, self.test = load_cloud_splits(data, config.task, validates(config))
+            self.examples = self.test if trained else train.ahead(config.task.steps)
+            self.valid = valid.ahead(config.task.steps) if valid and not trained else None
+        if like and like.get("points") != json.loads(json.dumps(outline_of_clouds(self.examples)["points"])):
             raise UserError(
                 "train.init_from has a model for other fields than this run's. Check data.inputs and data.targets."
             )
@@ -105,26 +109,53 @@ class PointTask(Task[list[CloudGroup]]):
         self.replica, self.dims, first = Slabs(mesh["domain"]), self.examples.schema.dims, self.examples.example(0)
         self.shown = shown_channels(config.report.channels, first)
         self.widths = {"in_channels": first.in_channels - self.dims, "out_channels": first.out_channels}
+        self.forces, self.geometries = forces_of(config.forces, self.test), Geometries(self.replica, self.dims)
+        if wanted.table and not (wanted.scored or self.forces):
+            raise UserError("a prediction's table has the forces, and this run has none. Give forces.pressure.")
+        self.on_cells = False  # which the model helps to settle
+
+    def _parts(self) -> list[Clouds]:
+        return [part for part in (self.examples, self.valid, self.test) if part]
 
     def sizes(self) -> dict[str, int | list[int]]:
         points = sum(cloud.points for cloud in self.examples.samples)
         return {"examples": len(self), "points": points, **self.widths, "dims": self.dims}
 
     def outline(self) -> Outline:
-        return outline_of_clouds(self.examples)
+        cells = self.examples.samples[0].cells if self.on_cells else None
+        return outline_of_clouds(self.examples) | ({"graph": "cells", "shared_corners": cells.shared} if cells else {})
 
     def fingerprint(self) -> str:
         schema, counts = self.examples.schema, [cloud.points for cloud in (*self.examples.samples, *self.test.samples)]
         fields = ", ".join(f"{name} {tuple(shape)}" for name, shape in (schema.inputs | schema.targets).items())
-        checksum = zlib.crc32(repr(counts).encode())
+        checksum = zlib.crc32(repr([*counts, len(self.examples), len(self.test)]).encode())
         return f"{fields} at {sum(counts)} points (checksum of the samples' counts: {checksum})"
 
+    def warnings(self) -> Iterator[str]:
+        later = (text for part in self._parts() for cloud in part.samples for text in cloud.examples.warnings)
+        yield from dict.fromkeys([*super().warnings(), *later, *self.examples.beside.warnings()])
+
     def describe_examples(self) -> tuple[list[Row], str]:
-        pieces = self.replica.mesh.size()
-        return point_rows(self.examples, self.test), f"; each sample's points cut in {pieces}" if pieces > 1 else ""
+        pieces, rows = self.replica.mesh.size(), point_rows(self.examples, self.test)
+        if self.on_cells:
+            rows.append(("graph", "the cells of the mesh"))
+        return rows, f"; each sample's points cut in {pieces}" if pieces > 1 else ""
 
     def build_model(self) -> nn.Module:
-        return build_point_model(self.config, {**self.widths, "dims": self.dims})
+        self._model = model = build_point_model(self.config, {**self.widths, "dims": self.dims})
+        argument, graph = edges_argument(model), self.config.data.graph
+        if self.trained:
+            graph = self.trained.outline.get("graph")
+        elif argument and not graph:
+            is_needed = argument.default is argument.empty and not hasattr(own_module(model), "find_edges")
+            graph = "cells" if is_needed or (self.history and self.examples.samples[0].cells) else None
+        if graph == "cells":
+            if not argument:
+                raise UserError("data.graph=cells needs model=gno, or a model whose forward has an argument `edges`.")
+            for cloud in (cloud for part in self._parts() for cloud in part.samples):
+                check_cells(cloud)
+        self.on_cells = graph == "cells"
+        return model
 
     def build_loss(self) -> LossFunction:
         return loss_function(self.config, "sobolev", 0, [False])
@@ -132,37 +163,44 @@ class PointTask(Task[list[CloudGroup]]):
     def read(
         self, batches: Iterable[Sequence[int]], examples: Dataset | None = None
     ) -> Generator[list[CloudGroup], None, None]:
-        clouds = examples or self.examples
-        return read_ahead(lambda own: start_groups(clouds, own, self.slabs, self.replica, self.statistics), batches)
+        clouds = cast(Clouds, examples or self.examples)
+        return read_ahead(
+            lambda own: start_groups(clouds, own, self.slabs, self.replica, self.statistics, self.on_cells), batches
+        )
 
-    def blank(self, size: int, tensor: MakeTensor) -> list[CloudGroup]:
+    def blank(self, size: int, tensor: MakeTensor) -> list[Group]:
         points = max(cloud.points for cloud in self.examples.samples)
-        return [CloudGroup(blank_batch(self.examples.example(0), size, [points], tensor), [], 1.0)]
+        return [Group(blank_batch(self.examples.example(0), size, [points], tensor), 1.0, None)]
 
     def repeats(self, model: nn.Module) -> bool:
         clouds = *self.examples.samples, *self.test.samples
-        return not is_local(model) and len({cloud.points for cloud in clouds}) == 1
+        return not (is_local(model) or self.on_cells) and len({cloud.points for cloud in clouds}) == 1
 
-    def for_criterion(self, batch: list[CloudGroup]) -> list[CloudGroup]:
-        return super().for_criterion([group._replace(indices=[0] * len(group.indices)) for group in batch])
+    def for_criterion(self, batch: list[CloudGroup]) -> list[Group]:
+        arrangements = [self.geometries.arrange(self._model, group) for group in batch]
+        return [
+            Group(without_slabs(group.batch), group.weight, own if own.orders else None)
+            for group, own in zip(batch, arrangements)
+        ]
 
-    def criterion(self) -> Criterion[list[CloudGroup]]:
+    def criterion(self) -> Criterion[list[Group]]:
         features, mesh, replicas = self.widths["in_channels"], mesh_info(self.slabs.mesh), self.config.mesh.replicas
-        function, wiring = self.loss(), self.wiring()
+        function, wiring, first = self.loss(), self.wiring(), self.examples.example(0)
+        feedback = Feedback.of(self.history if first.steps > 1 else 0, self.statistics, channels(first.state))
+        is_weighted = self.examples.is_weighted
 
-        def loss(model: nn.Module, batch: list[CloudGroup]) -> Tensor:
-            first, *others = (
-                function(
-                    wiring.bounded(at_points(model, own.input, features), own.input),
-                    own.target,
-                    own.weight,
-                    [own.input],
-                )
-                * weight
-                for own, _, weight in batch
-            )
-            total = sum(others, first)
-            if mesh.data_axis is None or replicas == 1 or not batch[0].indices:
+        def terms(model: nn.Module, group: Group) -> Iterator[Tensor]:
+            steps = feed_back(_predictor(model, group.arrangement, wiring, features), group.batch, feedback)
+            for number, (step, given, output) in enumerate(steps):
+                # Areas have any unit, and a loss expects weights of about 1.
+                weight = step.weight / step.weight.mean((1, 2), True).clamp(min=1e-30) if is_weighted else step.weight
+                value = function(output, step.target, weight, (group.batch.input, given), number)
+                yield value * (group.weight / (1 + len(group.batch.later)))
+
+        def loss(model: nn.Module, batch: list[Group]) -> Tensor:
+            total, *others = (term for group in batch for term in terms(model, group))
+            total = sum(others, total)
+            if mesh.data_axis is None or replicas == 1 or is_playing():
                 return total
             # Gradients are averaged over the replicas later; the value that is logged, here.
             mine = (total.full_tensor() if isinstance(total, ShardTensor) else total).detach()
@@ -170,50 +208,65 @@ class PointTask(Task[list[CloudGroup]]):
 
         return loss
 
-    def _predictions(self, model: nn.Module, groups: list[CloudGroup]) -> Iterator[tuple[int, Block, np.ndarray]]:
-        """Yield the index of each of this replica's samples, with this rank's rows of it and of its prediction."""
-        for batch, indices, weight in groups:
-            values = self.restored(at_points(model, batch.input, self.widths["in_channels"]), batch)
-            for row, index in enumerate(indices if weight else ()):
-                yield index, batch.slab.example(row), values[row : row + 1]
+    def _region(self, clouds: Clouds, index: int) -> Region:
+        return self.replica.region(clouds.example(index).grid)
 
-    def _owners(self, model: nn.Module) -> np.ndarray:
-        """Return the piece that the model computes each of this rank's rows of the first test sample in."""
-        batch = read_batch(self.test, [0], self.replica, self.statistics)
-        if not is_local(model):
-            return np.full(batch.slab.input[0, 0].size, self.replica.place(2))
-        order = partition(batch.input.flatten(2)[0, -self.dims :].mT)
-        return np.digitize(cast(ShardTensor, order.inverse).to_local().cpu().numpy(), np.cumsum(order.sizes))
+    def _steps(self, model: nn.Module, groups: list[CloudGroup]) -> Iterator[dict[int, tuple[Block, np.ndarray]]]:
+        """For each step, yield this rank's rows of each of its replica's examples, and of their predictions."""
+        wiring, rollouts = self.wiring(), []
+        for group in groups:
+            predictor = _predictor(model, self.geometries.arrange(model, group), wiring, self.widths["in_channels"])
+            rollouts.append(roll_out(predictor, group.batch, self.history, self.statistics))
+        for steps in zip(*rollouts):
+            found = {}
+            for group, (step, output) in zip(groups, steps):
+                values = self.restored(output, step)
+                for row, index in enumerate(group.indices if group.weight else ()):
+                    found[index] = step.slab.example(row), values[row : row + 1]
+            yield found
 
     def evaluate(self, model: nn.Module) -> Results:
-        scorer, first = Scorer(self.test, self.statistics, len(self.test)), None
-        for _, groups in self.in_batches(self.test, range(len(self.test))):
-            for index, block, values in self._predictions(model, groups):
-                scorer.add([index], 0, block, values[None])
-                if index == 0:
-                    shown = block.input[0, :1], (block.target + block.offset)[0, :1], values[0, :1]
-                    first = np.concatenate([*shown, block.input[0, -self.dims :]]).reshape(3 + self.dims, -1)
+        reaches = _by_reach(self.test, self.config.task.rollout)
+        scorer = Scorer(self.test, self.statistics, len(self.test), reaches[0][0].example(0).steps)
+        cases = CaseScores([(self.test.at(index), 0) for index in range(len(self.test))], self.forces, self.dims)
+        views = PointViews(self.test, self.replica, self.shown, is_local(model) or self.on_cells)
+        for clouds, indices, origins in reaches:
+            origin = dict(zip(indices, origins))
+            for _, groups in self.in_batches(clouds, indices):
+                for lead, found in enumerate(self._steps(model, groups)):
+                    with job.together():
+                        for index, (block, values) in found.items():
+                            area = clouds.weights_of([index], region := self._region(clouds, index))
+                            scorer.add([origin[index]], lead, block, values[None], area)
+                            if not lead:
+                                cases.add(origin[index], region, block, values, area)
+                    for group in groups if not lead else ():
+                        if group.weight and origin[index := group.indices[0]] == 0:
+                            views.add(*found[index], self.geometries.arrange(model, group).orders)
         results = scorer.results({}, self.shown if self.config.report.channels else None)
-        points, cut = point_views(first, self._owners(model), self.replica.mesh.size(), self.test, is_local(model))
-        return replace(results, sections=[points, *results.sections, cut])
+        summary, rows, sections = cases.results(table := cases.table())
+        *fields, cut = views.sections()
+        return replace(
+            results,
+            summary=results.summary | summary,
+            rows=results.rows + rows,
+            sections=[*fields, *sections[:-1], *results.sections, sections[-1], cut],
+            cases=table,
+        )
 
-    def predict(self, model: nn.Module, output: str, origin: Attributes, progress: Callable[[int], None]) -> None:
-        clouds, path = self.examples, Path(output)
-        on_grid = clouds.grid if path.suffix.lower() in LABELLED and "*" not in path.name else None
-        with (
-            PredictionWriter(output, on_grid, self.slabs, attrs=origin)
-            if on_grid
-            else PointWriter(output, clouds) as writer
-        ):
+    def predict(
+        self, model: nn.Module, output: str, origin: Attributes, progress: Callable[[int], None]
+    ) -> CaseTable | None:
+        clouds, steps = self.examples, self.examples.example(0).steps
+        wanted = [(clouds.at(index), step) for index in range(len(clouds)) for step in range(steps)]
+        cases = CaseScores(wanted, self.forces, self.dims)
+        with writer_for(Path(output).expanduser(), clouds, self.slabs, origin) as write:
             for indices, groups in self.in_batches(clouds, range(len(self))):
-                found = {
-                    index: (block.input[0, -self.dims :], values[0])
-                    for index, block, values in self._predictions(model, groups)
-                }
-                if isinstance(writer, PredictionWriter):
-                    slabs = [values for _, values in found.values()]
-                    writer.write(indices, np.reshape(slabs, (len(slabs), *groups[0].batch.slab.target.shape[1:])))
-                else:
-                    for index in indices:
-                        writer.write(index, *found.get(index, np.empty((2, 0, 0))))
+                for step, found in enumerate(self._steps(model, groups)):
+                    rows = {index: (block.input[0, -self.dims :], own[0]) for index, (block, own) in found.items()}
+                    write(indices, step, rows)
+                    with job.together():
+                        for index, (block, values) in found.items() if self.forces else ():
+                            cases.add(index * steps + step, self._region(clouds, index), block, values, None)
                 progress(indices[-1] + 1)
+        return cases.table() if self.forces else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -171,7 +172,7 @@ class Scorer:
         notes = {
             f"Over {self.norms.shape[1]:,} test examples": True,
             "one step ahead": self.first.history,
-            "weighted by area": self.first.area is not None,
+            "weighted by area": self.test.is_weighted,
             "with the RMSE of the ensemble's mean": self.members,
             "with the training mean as the baseline of diagnostics": self.first.diagnostics,
         }
@@ -180,7 +181,7 @@ class Scorer:
     def _leads(self) -> AxisValues:
         if not self.first.history:
             return AxisValues(np.zeros(1, int), {"long_name": "frames ahead"})
-        times = lead_times(self.first.ahead(self.sums.shape[1]))
+        times = lead_times(replace(self.first, steps=self.sums.shape[1]))
         per_hour = next((count for unit, count in (("sec", 3600), ("min", 60)) if times.units.startswith(unit)), 0)
         if per_hour and not (times.values % per_hour).any():
             return AxisValues(times.values // per_hour, {**times.attrs, "units": "hours"})

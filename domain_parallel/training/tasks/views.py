@@ -11,7 +11,6 @@ from ...data.grid.examples import Block, Examples, channels, labels, with_channe
 from ...data.grid.fields import Field, single_levels
 from ...data.grid.forcings import degrees_on_grid
 from ...data.io.dates import interval, step_text, text_of
-from ...data.points.samples import Clouds
 from ...data.slabs import Slabs
 from ...runtime import job
 from ..report import pictures
@@ -20,7 +19,6 @@ from .channels import for_channels
 from .spectra import spectra
 
 MOST_LISTED = 64  # ranks in the table of the decomposition
-MOST_DRAWN = 20_000  # points of a cloud
 USUAL_MAPS = 4  # fields
 
 
@@ -140,35 +138,3 @@ def grid_decomposition(test: Examples, slabs: Slabs, batch_size: int) -> Section
         caption += f" The first {MOST_LISTED} of {len(pieces):,} ranks are listed."
     regions = [piece[1:] for piece in pieces]
     return Section("Decomposition", caption, partial(pictures.draw_regions, regions, names, test.grid), table)
-
-
-def point_views(
-    first: np.ndarray | None, owners: np.ndarray, pieces: int, test: Clouds, partitioned: bool
-) -> tuple[Section, Section]:
-    """Return the values and the decomposition of the first test sample.
-
-    `first` has this rank's rows of an input, the truth, the prediction and the positions, if its replica computed them.
-    `owners` has the piece that each row is computed in.
-    """
-    cloud, schema, own = test.samples[0], test.schema, None
-    if first is not None:
-        # A stride would beat against the rows of a structured mesh.
-        kept = np.random.default_rng(job.rank()).random(len(owners)) < MOST_DRAWN / cloud.points
-        own = np.concatenate([owners[None, kept], first[:, kept]]), np.bincount(owners, minlength=pieces)
-    shares = list(filter(None, job.collect(own)))
-    drawn, counts = np.concatenate([values for values, _ in shares], 1), np.sum([n for _, n in shares], 0)
-    given, target = next(iter(schema.inputs), None), next(iter(schema.targets))
-    shown = f"{drawn.shape[1]:,} of its " if drawn.shape[1] < cloud.points else ""
-    title = f"test sample {cloud.name}, {shown}{cloud.points:,} points"
-    if max(cloud.examples.in_channels - schema.dims, cloud.examples.out_channels) > 1:
-        title += ", first channel"
-    caption = (
-        "The first test sample is cut evenly along a space-filling curve, so that neighbours share a rank."
-        if partitioned
-        else "The first test sample is cut in the order of its file, since this model needs no neighbours."
-    )
-    table = [["rank of the domain", "points"], *([str(i), f"{n:,}"] for i, n in enumerate(counts[:MOST_LISTED]))]
-    return (
-        Section("Points", draw=partial(pictures.draw_points, drawn[4:], drawn[1:4], given, target, title)),
-        Section("Decomposition", caption, partial(pictures.draw_partition, drawn[4:], drawn[0]), table),
-    )

@@ -12,8 +12,10 @@ from pathlib import Path
 
 from ....errors import UserError
 from ..arrays import Arrays, LazyArray, Limit, listed, reading
+from ..tables import TEXT_TABLES
 from ..transforms import kept_whole
 from ..vtk import pieces_of
+from .csv_points import open_csv
 from .grib import open_grib
 from .hdf5 import open_hdf5
 from .matlab import open_matlab
@@ -31,9 +33,13 @@ READERS = {
     ".npy": open_npy,
     ".npz": open_npz,
     **dict.fromkeys(MESHES, open_mesh),
+    **dict.fromkeys(TEXT_TABLES, open_csv),
 }
-GRID_FORMATS = [suffix for suffix in READERS if suffix not in MESHES]
-POINT_FORMATS = [".npz", ".pt", ".pth", ".h5", ".hdf5", *MESHES]  # the files of a folder that are samples
+ONLY_POINTS = (*MESHES, *TEXT_TABLES)
+GRID_FORMATS = [suffix for suffix in READERS if suffix not in ONLY_POINTS]
+# A folder's samples are its files of the first kind that it has: surfaces and tables often lie beside the samples.
+SAMPLE_KINDS = (".npz", ".pt", ".pth", ".h5", ".hdf5", ".vtu", ".pvtu", ".vtk"), (".vtp",), (".stl",), TEXT_TABLES
+POINT_FORMATS = [suffix for kind in SAMPLE_KINDS for suffix in kind]
 SIGNATURES = {b"CDF": open_netcdf, b"GRIB": open_grib, b"\x93NUMPY": open_npy, b"MATLAB": open_matlab}
 MISTAKES = {  # what a download may turn out to be
     (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed by gzip, bzip2, xz or zstd. Unpack it first",
@@ -67,7 +73,8 @@ def point_files(path: Path) -> list[Path]:
     if len(files) == 1 and files[0].is_dir() and not is_store(files[0]):
         with reading(files[0]):
             inside = find_files(files[0] / "[!.]*") if any(files[0].glob("[!.]*")) else []
-        files = [file for file in inside if file.suffix.lower() in POINT_FORMATS] or files
+        by_kind = ([file for file in inside if file.suffix.lower() in kind] for kind in SAMPLE_KINDS)
+        files = next(filter(None, by_kind), files)
     pieces = set()
     for file in (file for file in files if file.suffix.lower() == ".pvtu"):
         with reading(file):
@@ -99,7 +106,7 @@ def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
     with reading(path):
         if path.is_dir():
             arrays = open_zarr(path, limit) if is_store(path) else open_folder(path, limit)
-        elif path.is_file() and (reader := reader_for(path)) and (points or reader is not open_mesh):
+        elif path.is_file() and (reader := reader_for(path)) and (points or reader not in (open_mesh, open_csv)):
             arrays = reader(path, limit)
             if reader is open_npz and not points:  # clouds are opened for each sample
                 check_sums(path)

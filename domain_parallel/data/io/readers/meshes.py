@@ -1,91 +1,71 @@
-"""VTK meshes and STL surfaces. They can only be parsed whole, so a rank puts aside the rows that it has read."""
+"""VTK meshes and STL surfaces."""
 
-import contextlib
-import functools
-import tempfile
-from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import vtk
-from ..arrays import FILE_LOCK, REAL, Arrays, LazyArray, Limit, Region
+from ..arrays import REAL, Arrays, Cells, Limit
+from ..whole_files import WholeFile
 
 MESHES = tuple(vtk.READERS)
 CELL_CENTERS = "cell_centers"
-COMPUTED = {"normals": (3,), "areas": ()}  # of a surface, with their shapes at a point or a cell
+COMPUTED = {"normals": (3,), "areas": (), "area_vectors": (3,)}  # of a surface, with their shapes at a point or a cell
 
 
-@functools.lru_cache(maxsize=1)
-def _parsed(path: Path) -> tuple[dict[str, np.ndarray], vtk.Geometry, vtk.Mesh]:
-    """Read a mesh, which owns the memory of its arrays. Call it inside `one_mesh`, which empties the cache."""
+class Parsed(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    geometry: vtk.Geometry
+    mesh: vtk.Mesh  # which owns the memory of the arrays
+
+
+def _parse(path: Path) -> Parsed:
     geometry = vtk.Geometry(mesh := vtk.read_mesh(path))
     arrays, taken = {"points": geometry.points}, {CELL_CENTERS} if vtk.arrays_in(mesh.GetCellData()) else set()
     for prefix, table in (("point", mesh.GetPointData()), ("cell", mesh.GetCellData()), ("field", mesh.GetFieldData())):
         for name, values in vtk.arrays_in(table).items():
             if values.dtype.kind in REAL and name != "vtkGhostType":
                 arrays[f"{prefix}_{name}" if name in arrays or name in taken else name] = values
-    return arrays, geometry, mesh
+    return Parsed(arrays, geometry, mesh)
 
 
-@contextlib.contextmanager
-def one_mesh() -> Iterator[None]:
-    """Let the arrays of a mesh share one reading of its file, and hold nothing of it afterwards."""
-    with FILE_LOCK:
-        try:
-            yield
-        finally:
-            _parsed.cache_clear()
+def _stored(name: str, parsed: Parsed) -> np.ndarray:
+    return parsed.arrays[name]
 
 
-@functools.cache
-def _scratch() -> IO[bytes]:
-    """A temporary file without a name, which ends with the process."""
-    return tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+def _computed(name: str, of_cells: bool, parsed: Parsed) -> np.ndarray:
+    return getattr(parsed.geometry, name)(of_cells)
 
 
-def _kept(shape: tuple[int, ...], whole: Callable[[], np.ndarray], is_auxiliary: bool = False) -> LazyArray:
-    """Make an array that asks for the `whole` only once for each region. Where the disk is full, it asks again."""
-    places: dict[Hashable, int] = {}
-
-    def read(region: Region) -> np.ndarray:
-        key = tuple(part.indices(n) for part, n in zip(region, shape))
-        with FILE_LOCK:
-            if key in places:
-                _scratch().seek(places[key])
-                return np.load(_scratch())
-            block = np.array(whole()[region])
-            with contextlib.suppress(OSError):
-                start = _scratch().seek(0, 2)
-                np.save(_scratch(), block)
-                places[key] = start
-            return block
-
-    return LazyArray(shape, read, is_auxiliary=is_auxiliary)
+def _edges(of_cells: bool, parsed: Parsed, rows: slice) -> np.ndarray:
+    return parsed.geometry.edges_into(rows, of_cells)
 
 
 def open_mesh(path: Path, limit: Limit) -> Arrays:
     """Open the points and all data. `cell_centers` are the positions of the cells, and a surface has `COMPUTED` too."""
-
-    def stored(name: str) -> np.ndarray:
-        return _parsed(path)[0][name]
-
-    def computed(name: str, *arguments: bool) -> np.ndarray:
-        return getattr(_parsed(path)[1], name)(*arguments)
-
     size = sum(file.stat().st_size for file in (vtk.pieces_of(path) if path.suffix.lower() == ".pvtu" else [path]))
     limit.check(size, f"{path}, which can only be read whole,", ", or save its arrays as HDF5")
-    with one_mesh():
-        found, geometry, mesh = _parsed(path)
-        arrays = {name: _kept(values.shape, functools.partial(stored, name)) for name, values in found.items()}
-        if geometry.cells:
-            has_data = bool(vtk.arrays_in(mesh.GetCellData()))
-            arrays.setdefault(
-                CELL_CENTERS, _kept((geometry.cells, 3), functools.partial(computed, "centers"), not has_data)
-            )
+    file, (found, geometry, mesh) = WholeFile(path, _parse), _parse(path)
+    arrays = {name: file.stored(name, values, partial(_stored, name)) for name, values in found.items()}
+    if geometry.cells and CELL_CENTERS not in arrays:
+        arrays[CELL_CENTERS] = file.array(
+            CELL_CENTERS,
+            (geometry.cells, 3),
+            lambda parsed: parsed.geometry.centers(),
+            arrays["points"].checksum,
+            is_auxiliary=not vtk.arrays_in(mesh.GetCellData()),
+        )
+    triangles = partial(vtk.read_triangles, path) if geometry.is_surface else None
+    for prefix, positions in (("point", "points"), ("cell", CELL_CENTERS)) if geometry.dimension else ():
+        count, of_cells = arrays[positions].shape[0], prefix == "cell"
+        edges = file.rows(f"edges of {positions}", count, partial(_edges, of_cells))
+        cells = Cells(edges, triangles, geometry.is_surface, geometry.dimension if of_cells else 0)
+        arrays[positions] = replace(arrays[positions], cells=cells)
         for name, shape in COMPUTED.items() if geometry.is_surface else ():
-            for prefix, count in (("point", len(geometry.points)), ("cell", geometry.cells)):
-                array = _kept((count, *shape), functools.partial(computed, name, prefix == "cell"), True)
-                arrays.setdefault(f"{prefix}_{name}", array)
+            if (own := f"{prefix}_{name}") not in arrays:
+                of = partial(_computed, name, of_cells)
+                arrays[own] = file.array(own, (count, *shape), of, arrays["points"].checksum, is_auxiliary=True)
     return arrays
