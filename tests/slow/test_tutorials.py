@@ -97,7 +97,7 @@ def test_what_counts_as_the_same_output(shown, printed, expected):
     ("page", "complaint"),
     [
         ("```sh\nfalse\necho on\n```", "ended with status 1"),
-        ("```yaml\n# a.yaml\nb: c\n```\n```sh\ncat a.yaml\n```\n```text\nb: d\n```", "printed:\nb: c\n"),
+        ("```yaml\n# a.yaml\nb: c\n```\n```sh\ncat a.yaml\n```\n```text\nb: d\n```", r"printed:\s+b: c\n"),
         ("```python\n# make_globe.py\npass\n```", "differs from the file"),
     ],
 )
