@@ -19,7 +19,7 @@ from .api.state_dict import full_state_dict
 from .errors import DivergenceError, GatherWarning, LayoutError, strict
 from .interop import watch as _watch_for_other_packages
 from .layout.balance import balanced_sizes
-from .points import Partition, knn, partition, radius_search
+from .points import Partition, knn, partition, radius_search, signed_distance
 from .replay import dynamo as _dynamo  # noqa: F401  (patches torch.compile)
 from .replay.capture import capture
 from .tools.check import check
@@ -64,6 +64,7 @@ __all__ = [
     "scatter_tensor",
     "shard",
     "shard_alike",
+    "signed_distance",
     "strict",
     "sync_module_over_mesh",
     "train",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import UserError
-from .tree import Array, spatial_order
+from .tree import Array
 
 CHUNK = 1 << 18  # points that one step of a search may hold
 
@@ -87,7 +87,6 @@ class Surface:
         distances, faces = np.full(len(points), np.nan), np.zeros(len(points), np.int64)
         is_boxed = (np.abs(points) <= self._extent + NEAR).all(1)
         for rows in _chunks(np.isfinite(points).all(1)):
-            rows = rows[spatial_order(points[rows])]
             squares, faces[rows], _ = self._tree.squared_distance(self._vertices, self._faces, points[rows])
             distances[rows] = np.where(squares > ON_SURFACE**2, np.sqrt(squares), 0)
         faces[np.isinf(distances)] = 0  # where the square overflows, libigl leaves the face unset
