@@ -10,6 +10,20 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
+ROUND_THE_README = """
+import torch
+import domain_parallel as dp
+
+mesh = dp.init_mesh()
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3, padding=1), torch.nn.GroupNorm(4, 16), torch.nn.GELU())
+x = torch.randn(1, 3, 721, 144)
+expected = model(x).square().mean().item()
+{}
+loss = model(x).square().mean()
+loss.backward()
+print(f"ratio {{loss.item() / expected:.3f}} with {{x.to_local().shape[2]}} rows")
+"""
 
 
 def run_example(name):
@@ -25,11 +39,10 @@ def test_example(ranks, name):
 
 
 @pytest.mark.any_device
-def test_the_readme_program_runs_under_torchrun(tmp_path):
+def test_the_two_lines_of_the_readme_run_under_torchrun(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "program.py").write_text("".join(blocks))
+    (tmp_path / "program.py").write_text(ROUND_THE_README.format("".join(blocks)))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*torchrun, "--nproc-per-node=2", "program.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    first, second = re.findall(r"loss (\d\.\d+)", done.stdout)
-    assert first == second
+    assert sorted(re.findall(r"ratio 1.000 with (\d+) rows", done.stdout)) == ["360", "361"]

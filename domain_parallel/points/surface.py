@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ ON_SURFACE = 1e-13  # a shorter distance is a rounding error, and has no directi
 THINNEST = 1e-9  # a triangle that is no higher is a line
 NEAR = 1e-5  # the fast winding number, which is in float32, may put a nearer point on the wrong side
 NEAR_SLIVER = 3e-3  # the same beside a sliver, as a share of its length
+WIDE = 0.02  # an opening's share of the surface's area, and its distance from a plane, that no longer pass for a flaw
 
 
 class Nearest(NamedTuple):
@@ -33,8 +35,8 @@ class Surface:
     A point is inside if the surface covers at least half of all directions from it, that is, by the generalized winding
     number. Unlike the normal of the nearest face, that is right at sharp edges and across cracks. A hole is spanned
     as by a film: a half-model is closed by its plane of symmetry, and a flat sheet has no inside. Between openings in
-    several planes, as in a quarter-model or a short pipe, the film sags and the sign is not the solid's. The distance
-    is always that to the triangles.
+    several planes, as in a quarter-model or a short pipe, the film sags and the sign is not the solid's, so those give a
+    warning. The distance is always that to the triangles.
     """
 
     def __init__(self, vertices: Array, faces: Array) -> None:
@@ -48,7 +50,8 @@ class Surface:
         self._faces = self._faces[_heights(self._vertices[self._faces]) > THINNEST]
         if not len(self._faces):
             raise ValueError("no face of the surface has an area: the corners of each lie on one line.")
-        merged = igl.remove_duplicate_vertices(self._vertices, 0.0)[2][self._faces]
+        welded, _, numbers = igl.remove_duplicate_vertices(self._vertices, 0.0)
+        merged = numbers[self._faces]
         areas = igl.doublearea(self._vertices, self._faces).reshape(-1)
         flipped = _against_their_neighbours(merged, areas)
         self._faces[flipped] = self._faces[flipped, ::-1]
@@ -56,6 +59,18 @@ class Surface:
         self._tree, self._winding = igl.AABB(), igl.FastWindingNumberBVH()
         self._tree.init(self._vertices, self._faces)
         self._winding.init(self._vertices, self._faces)
+        merged[flipped] = merged[flipped, ::-1]
+        if _is_open_in_several_planes(welded, merged, areas.sum() / 2) and self._leaks():
+            warnings.warn(
+                "this surface is wide open in more than one plane, as a quarter-model or a pipe is, so its signed "
+                "distance has the wrong sign in places. Close the surface, or use the absolute value.",
+                stacklevel=2,
+            )
+
+    def _leaks(self) -> bool:
+        """Whether much of the bounding box is neither in nor out. Faces that merely fail to meet have rims too."""
+        probes = np.random.default_rng(0).uniform(-1, 1, (256, 3)) * self._extent
+        return bool(np.mean(np.abs(self._winding.winding_number(probes) % 1 - 0.5) < 0.35) > WIDE)
 
     def signed_distance(self, points: Array) -> Array:
         """The distance (N,) of `points` (N, 3), negative inside. A point that is not finite gets NaN.
@@ -205,3 +220,20 @@ def _against_their_neighbours(faces: Array, areas: Array) -> Array:
     sides, side = connected_components(coo_array((np.ones(links.shape[1]), links), (2 * count,) * 2), directed=False)
     rank = np.bincount(side[:count], areas, sides).argsort(kind="stable").argsort()
     return rank[side[count:]] > rank[side[:count]]
+
+
+def _is_open_in_several_planes(vertices: Array, faces: Array, area: float) -> bool:
+    """Whether the rims of the wide openings leave one plane. A crack has a long rim too, but that encloses no area."""
+    from scipy.sparse import coo_array  # slow to import
+    from scipy.sparse.csgraph import connected_components
+
+    starts, ends = faces.ravel(), np.roll(faces, -1, 1).ravel()
+    passes = coo_array((np.ones(len(starts)), (starts, ends)), (len(vertices),) * 2).tocsr()
+    starts, ends = (rim := passes > passes.T).nonzero()
+    count, opening = connected_components(rim, directed=False)
+    spanned = np.zeros((count, 3))
+    np.add.at(spanned, opening[starts], np.cross(vertices[starts], vertices[ends]) / 2)
+    if not len(wide := vertices[starts[np.linalg.norm(spanned, axis=1)[opening[starts]] > WIDE * area]]):
+        return False
+    wide = wide - wide.mean(0)
+    return bool(np.ptp(wide @ np.linalg.eigh(wide.T @ wide)[1][:, 0]) > WIDE)

@@ -69,6 +69,12 @@ def test_thin_boxes_slivers_and_odd_coordinates(half, centre):
     assert (found * to_box(points, half) > 0)[np.abs(to_box(points, half)) > 1e-12 + 1e-15 * centre].all()
 
 
+@pytest.mark.parametrize(("absent", "warns"), [([], False), ([0], False), ([0, 1], True), ([0, 2], True)])
+def test_openings_in_several_planes_give_a_warning(absent, warns, recwarn):
+    Surface(SOUP[0] @ TURN, np.delete(SOUP[1].reshape(6, 2, 3), absent, 0).reshape(-1, 3))
+    assert any("more than one plane" in str(warning.message) for warning in recwarn) == warns
+
+
 def test_a_trailing_edge():
     wedge = np.where(CORNERS[:, :1] > 0, CORNERS * [1, 1, 0], CORNERS * [1, 1, 1e-3])
     points = np.random.default_rng(2).uniform(-1, 1, (4000, 3)) * [1e-2, 0.9, 1e-5] + [1, 0, 0]
