@@ -29,7 +29,7 @@ from .io.dates import Label, calendar, in_units_of, interval, same_step, span_te
 from .io.readers.conventions import kind_of
 from .io.transforms import taken
 from .outline import Outline, landmarks, restored
-from .points.samples import Dataset
+from .points.samples import Clouds, Dataset
 from .slabs import Slabs
 from .statistics import Statistics, measure
 
@@ -257,6 +257,8 @@ def unusual_values(examples: Dataset, slabs: Slabs, statistics: Statistics) -> I
     names = [name if " change " not in name and name not in skipped else "" for name in first.input_labels]
     names += [label * (field not in first.state) for field in first.targets for label in field.labels]
     varying = {label for field in (*first.inputs, *first.targets) if not field.is_scalar for label in field.labels}
+    if isinstance(examples, Clouds):  # all axes of the positions have one scale, however thin a wing is
+        varying -= set(first.input_labels[-examples.schema.dims :])
     for name, weight, own_mean, own_std, usual_mean, usual_std in zip(
         names, found.weight, found.mean, found.std, mean, std
     ):

@@ -14,6 +14,7 @@ from .grid.fields import Field
 from .grid.source import Source
 from .io.arrays import MOST_LISTED, AxisValues, LazyArray, Limit, listed
 from .io.dates import interval, span_text, step_text, tick
+from .io.readers.meshes import CELL_CENTERS
 from .keys import DataKeys, TaskKeys
 from .loading import open_source, splits_in
 from .points.cloud_loading import FOR_POINTS, load_clouds
@@ -179,19 +180,21 @@ def point_rows(clouds: Clouds, test: Clouds) -> list[Row]:
     state = dict(list(schema.targets.items())[: len(schema.targets) - schema.diagnostics] if schema.history else ())
     series = [cloud.examples.targets[0].size("t") for cloud in clouds.samples if schema.history]
     frames = " to ".join(f"{n:,}" for n in sorted({min(series), max(series)})) if series else ""
+    fields = [*schema.inputs, *schema.targets]
+    fields += [f"cell_{name}" for name in fields if schema.positions == [CELL_CENTERS]]
     step = f", {schema.time_step:g} apart" if schema.time_step else ""
     return [
         ("positions", positions),
         ("inputs", named(state | schema.inputs) or "only the positions"),
         ("targets", after + named(schema.targets)),
+        *clouds.beside.examples(),
         *([("weights", f"{clouds.areas}, in the loss and the scores")] if clouds.areas else []),
         *([("frames", f"{frames} in each of {len(series):,} time series{step}")] if series else []),
         *not_used(
             [name for name, array in clouds.holds.items() if not (array.is_auxiliary or array.cells)],
             {
                 *schema.positions,
-                *schema.inputs,
-                *schema.targets,
+                *fields,
                 *clouds.beside.used,
                 clouds.areas or "",
                 *CELLS,

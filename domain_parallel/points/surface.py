@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import UserError
+from .orientation import against_their_neighbours
 from .tree import Array
 
 CHUNK = 1 << 18  # points that one step of a search may hold
@@ -35,8 +36,8 @@ class Surface:
     A point is inside if the surface covers at least half of all directions from it, that is, by the generalized winding
     number. Unlike the normal of the nearest face, that is right at sharp edges and across cracks. A hole is spanned
     as by a film: a half-model is closed by its plane of symmetry, and a flat sheet has no inside. Between openings in
-    several planes, as in a quarter-model or a short pipe, the film sags and the sign is not the solid's, so those give a
-    warning. The distance is always that to the triangles.
+    several planes, as in a quarter-model or a short pipe, the film sags and the sign is not the solid's, so those
+    give a warning. The distance is always that to the triangles.
     """
 
     def __init__(self, vertices: Array, faces: Array) -> None:
@@ -53,7 +54,7 @@ class Surface:
         welded, _, numbers = igl.remove_duplicate_vertices(self._vertices, 0.0)
         merged = numbers[self._faces]
         areas = igl.doublearea(self._vertices, self._faces).reshape(-1)
-        flipped = _against_their_neighbours(merged, areas)
+        flipped, _ = against_their_neighbours(np.arange(0, merged.size + 1, 3), merged.ravel(), areas)
         self._faces[flipped] = self._faces[flipped, ::-1]
         self._near = max(NEAR, NEAR_SLIVER * igl.edge_lengths(self._vertices, self._faces).max())
         self._tree, self._winding = igl.AABB(), igl.FastWindingNumberBVH()
@@ -198,28 +199,6 @@ def _seen_from(points: Array, triangles: Array) -> tuple[Array, Array, Array]:
     edge = np.linalg.norm(offsets - along[..., None] * edges, axis=2).argmin(1)
     beyond = (offsets * np.cross(edges, normals[:, None])).sum(2) / np.sqrt(squares)
     return edge, beyond.max(1) <= ON_SURFACE, (offsets[:, 0] * normals).sum(1)
-
-
-def _against_their_neighbours(faces: Array, areas: Array) -> Array:
-    """Which faces are oriented unlike most of the connected area that they belong to.
-
-    libigl's `bfs_orient` would follow the first face instead, and turn the wall of a cavity inside out.
-    """
-    from scipy.sparse import coo_array  # slow to import
-    from scipy.sparse.csgraph import connected_components
-
-    count, starts, ends = len(faces), faces.ravel(), np.roll(faces, -1, 1).ravel()
-    keys = np.minimum(starts, ends) * (faces.max() + 1) + np.maximum(starts, ends)
-    order = keys.argsort(kind="stable")
-    _, first, sharers = np.unique(keys[order], return_index=True, return_counts=True)
-    one, other = order[first[sharers == 2]], order[first[sharers == 2] + 1]
-    # Node f is a face as it is, and node f + count its reverse. Two that agree pass their edge in opposite directions.
-    agreeing = other // 3 + count * (starts[one] == starts[other])
-    links = np.stack([one // 3, agreeing])
-    links = np.hstack([links, (links + count) % (2 * count)])
-    sides, side = connected_components(coo_array((np.ones(links.shape[1]), links), (2 * count,) * 2), directed=False)
-    rank = np.bincount(side[:count], areas, sides).argsort(kind="stable").argsort()
-    return rank[side[count:]] > rank[side[:count]]
 
 
 def _is_open_in_several_planes(vertices: Array, faces: Array, area: float) -> bool:

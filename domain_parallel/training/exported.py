@@ -18,7 +18,7 @@ from ..data.grid.forcings import computed_field
 from ..data.grid.geometry import periodic_axes
 from ..data.grid.selection import with_coordinate
 from ..data.io.arrays import AxisValues, missing
-from ..data.io.cells import edges_into
+from ..data.io.cells import edges_of_table
 from ..data.io.dates import as_dates
 from ..data.outline import outlined_examples
 from ..data.points.cloud_loading import schema_of
@@ -135,15 +135,12 @@ class TrainedModel(nn.Module):
 
     def _edges(self, cells: Tensor | None, batch: int, count: int) -> Tensor:
         """Make the graph of training, with the nodes of a batch numbered through."""
-        if cells is None or cells.dim() != 2 or (len(cells) != count if self._shared else cells.max() >= count):
+        table = np.empty(0) if cells is None else torch.as_tensor(cells).numpy(force=True)
+        if table.ndim != 2 or (len(table) != count if self._shared else table.max() >= count):
             raise UserError(
                 "this model was trained on the cells of a mesh. Give them as cells=, of shape (cells, corners)."
             )
-        table = cells.numpy(force=True)
-        offsets, corners = np.r_[0, (table >= 0).sum(1).cumsum()], table[table >= 0]
-        edges = torch.from_numpy(
-            edges_into(slice(0, count), offsets, corners, max(count, table.max() + 1), self._shared)
-        )
+        edges = torch.from_numpy(edges_of_table(slice(0, count), table, max(count, table.max() + 1), self._shared))
         return torch.cat([edges + row * count for row in range(batch)], 1)
 
     def _predict(self, x: Tensor, latest: Tensor, cells: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ TABLES = {
     "grouped": 'case,speed,re\ncar_1,0.5,"1,200"\ncar_2,-31.25,"1,200,000"\n',
     "titled": "sep=;\nRuns;;\nby;7;\n;;\ncase;speed [m/s];re\n;m/s;-\ncar_1;0,5;1 200\n;;\ncar_2;-31,25;1,2E6;\n",
     "tabs": "case\tspeed\tre\n car_1 \t0.5\t1200\ncar_2\t-31.25\t1.2e+06",
+    "comsol": "% Nodes,2\n% case,speed,re,re\ncar_1,.5,1200,1200\n% car_3,1,1,1\ncar_2,-31.25,12e5,12e5\n",
     "numpy": "# case speed re\ncar_1 5.0e-01  1.2e+03\ncar_2 -3.125e+01  1.2e+06\n",
 }
 
@@ -64,9 +65,10 @@ def test_points_in_rows(tmp_path, names):
     assert_allclose(np.r_[back.input[0], back.target[0]].T, values[:, [0, 1, 2, 5]], rtol=1e-6)
 
 
-def test_a_truncated_row_of_points_is_refused(tmp_path):
-    (tmp_path / "a.csv").write_text("x,y,p\n0,1,2\n1,1,2\n2,1")
-    with pytest.raises(UserError, match="line 4 .* truncated"):
+@pytest.mark.parametrize(("last", "message"), [("3,2,1", "line 4 .* truncated"), ("Mean,1,1,2", "line 4 .* 'Mean'")])
+def test_a_row_that_is_no_point_is_refused(tmp_path, last, message):
+    (tmp_path / "a.csv").write_text(f"id,x,y,p\n1,0,1,2\n2,1,1,2\n{last}")
+    with pytest.raises(UserError, match=message):
         everything(tmp_path)
 
 
@@ -84,6 +86,10 @@ def speeds(tmp_path, files, table, *keys):
         (["a.npz", "b.npz"], "speed,file\n20,B.npz\n10,a.npz\n"),
         (["run_1/wing.npz", "run_2/wing.npz"], "folder,speed\nrun_2,20\nrun_1,10\nTotal,30\n"),
         (["x/a.npz", "y/a.npz"], "path,speed\ny\\a.npz,20\nx\\a.npz,10\n"),
+        (["run_1/post/surfaces/500/wall.npz", "run_2/post/surfaces/500/wall.npz"], "id,speed\n1,10\n2,20\n500,5\n"),
+        (["run_1/VTK/wall_212.npz", "run_2/VTK/wall_187.npz"], "index,run,speed\n0,1,10\n1,2,20\n2,212,5\n3,187,5\n"),
+        (["aoa_-5.npz", "aoa_5.npz"], "Name,Case,speed\ndown,-5,20\nup,5,10\n"),
+        (["car-1.npz", "car-2.npz"], "case,speed\n1,10\n# 2,99\n2,20\n"),
         (["run_7/boundary_007.npz", "run_8/boundary_008.npz"], ",run,speed\n7,8,20\n8,7.0,10\n"),
     ],
 )
@@ -98,7 +104,9 @@ def test_each_case_finds_its_row(tmp_path, files, table):
         (["a.npz", "b.npz"], "case,speed\na,10\nb,20\nb,30\n", "'b' fits 2"),
         (["a.npz", "b.npz"], "case,speed,angle\na,10,1\nb,,2\n", "line 3 .* has no speed for .*b.npz"),
         (["x/a.npz", "y/a.npz"], "case,speed\na,10\n", "would have the same row"),
-        (["r1/patch0.npz", "r2/patch0.npz"], "case,speed\n0,5\n1,10\n2,20\n", "would have the same row"),
+        (["r1/patch0.npz", "r2/patch0.npz"], "case,speed\n0,5\n1,10\n", "no single row .*r2"),
+        (["r1/wall_9.npz", "r2/wall_8.npz"], "case,speed\n1,1\n2,2\n8,8\n9,9\n", "several numbers: 1, 9"),
+        (["v2/car_3.npz", "v2/car_4.npz"], "case,speed\n2,1\n3,2\n3,8\n4,9\n", "'3' fits 2"),
         (["car_10.npz", "car_20.npz"], "angle,speed\n10,1\n20,2\n", "no single row"),
         (["a.npz", "b.npz"], "case,Speed\na,10\nb,20\n", r"(?s)no array 'speed'.*cases.csv holds: Speed"),
     ],
@@ -130,3 +138,10 @@ def test_the_signed_distance_to_each_case_s_surface(tmp_path, surface):
     first = [-0.15, 0.95] if "*" in surface else [-0.2, 0.9]
     assert_allclose([read(clouds, index).input[0, 0] for index in (0, 1)], [first, [-0.2, 0.9]], atol=1e-6)
     assert len(load(tmp_path / "run_1", split=False)[0]) == 1  # the surface beside a sample is none
+
+
+def test_a_table_does_not_hide_a_folder_of_arrays(tmp_path):
+    for name, values in sample(20).items():
+        np.save(tmp_path / name, values)
+    (tmp_path / "notes.csv").write_text("x,y,p\n1,2,3\n")
+    assert everything(tmp_path, "data.positions=points").samples[0].points == 20

@@ -93,3 +93,40 @@ def test_a_mesh_is_not_parsed_again_for_rows_that_have_been_read(tmp_path):
         blocks = [read(clouds, 0, rows) for rows in (slice(1, 3), slice(0, 1), slice(1, 3), slice(0, 1))]
     assert parse.call_count == 2
     assert_array_equal([blocks[2].input, blocks[0].input], [[[[10.5, 20.5], [0.5, 0.5], [0.5, 0.5]]]] * 2)
+
+
+@pytest.mark.parametrize("reversed_faces", [[], [0, 1, 2, 3], [1, 2], [4, 5, 6, 7], [0, 5]])
+@pytest.mark.parametrize("merged", [False, True])
+def test_normals_point_out_of_each_body_however_its_faces_are_ordered(tmp_path, reversed_faces, merged):
+    points, faces = np.r_[CORNERS[:4], CORNERS[:4] + 5], np.r_[TETRAHEDRON, np.add(TETRAHEDRON, 4)]
+    faces[reversed_faces] = faces[reversed_faces, ::-1]
+    points, faces = (points, faces) if merged else (points[faces.ravel()], np.arange(24).reshape(8, 3))
+    meshio.Mesh(points, [("triangle", faces)]).write(tmp_path / "a.vtu")
+    block = read(everything(tmp_path, CELLS, "data.targets=normals"), 0)
+    assert_allclose(block.target[0].T, [[0, 0, -1], [0, -1, 0], [3**-0.5] * 3, [-1, 0, 0]] * 2, atol=1e-12)
+
+
+def test_values_are_taken_from_where_the_positions_are(tmp_path):
+    at_cells = {"p": [[5.0, 6, 7, 8]], "q": [np.ones(4)]}
+    meshio.Mesh(CORNERS[:4], [("triangle", TETRAHEDRON)], {"p": np.arange(4.0)}, at_cells).write(tmp_path / "a.vtu")
+    assert read(everything(tmp_path, "data.targets=p"), 0).target.ravel().tolist() == [0, 1, 2, 3]
+    assert read(everything(tmp_path, CELLS, "data.targets=p"), 0).target.ravel().tolist() == [5, 6, 7, 8]
+    with pytest.raises(UserError, match="For values of cells, set data.positions=cell_centers"):
+        everything(tmp_path, "data.targets=q")
+
+
+@pytest.mark.parametrize(("name", "cut"), [("text.vtk", 10), ("binary.stl", 50)])
+def test_a_file_that_vtk_would_fill_up_is_refused(tmp_path, name, cut):
+    mesh = meshio.Mesh(CORNERS[:4], [("triangle", TETRAHEDRON)], {"p": np.arange(4.0)})
+    mesh.write(path := tmp_path / name, binary="binary" in name)
+    assert everything(path, "data.targets=areas").samples[0].points == 4
+    path.write_bytes(path.read_bytes()[:-cut])
+    with pytest.raises(UserError, match=f"cannot read .*{name}"):
+        everything(path, "data.targets=areas")
+
+
+def test_quadratic_cells_that_share_only_an_edge_are_no_neighbours(tmp_path):
+    cells = [range(10), [0, 1, 2, 10, 4, 5, 6, 11, 12, 13], [0, 1, 14, 15, 4, 16, 17, 18, 19, 20]]
+    points = np.random.default_rng(0).random((21, 3))
+    meshio.Mesh(points, [("tetra10", np.array(cells))], cell_data={"p": [np.ones(3)]}).write(tmp_path / "a.vtu")
+    assert everything(tmp_path, CELLS).samples[0].cells.edges_into(slice(0, 1)).tolist() == [[0, 1], [0, 0]]

@@ -5,6 +5,7 @@ from pathlib import Path
 import meshio
 import numpy as np
 import pytest
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 from test_point_files import everything, load, read, save
 
@@ -37,6 +38,8 @@ def write_collection(path, frames, step):
     [
         (["r1/p_10.vtu", "r1/p_9.5.vtu", "r2/p_1.vtu"], {"r1/p.vtu": [9.5, 10], "r2/p.vtu": [1]}),
         (["v/c_100/patch0.vtu", "v/c_20/patch0.vtu"], {"v/c_/patch0.vtu": [20, 100]}),
+        (["CA_-1.vtu", "CA_-8.vtu", "p-2.vtu", "p-1.vtu"], {"CA.vtu": [-8, -1], "p.vtu": [1, 2]}),
+        (["Re100.1.vtu", "Re100.10.vtu", "Re100.2.vtu"], {"Re100.vtu": [1, 2, 10]}),
         (["s/1e-05/w_1e-05.vtp", "s/0/w_0.vtp"], {"s/w.vtp": [0, 1e-5]}),
     ],
 )
@@ -97,3 +100,26 @@ def test_a_missing_frame_and_a_moving_mesh_are_noticed(tmp_path):
     write_frames(tmp_path, [3], lambda frame: POINTS + 0.1)
     with pytest.raises(UserError, match="flow_0.vtu and .*flow_15.vtu move"):
         load(tmp_path, *FORECAST)
+
+
+def test_files_with_times_are_ordered_by_those(tmp_path):
+    for name, frame in enumerate([2, 0, 3, 1, 4]):
+        save(tmp_path / f"{name}.npz", {"points": POINTS, "u": field(frame), "time": np.array(frame / 2)})
+    assert_allclose(read(load(tmp_path, *FORECAST)[0], 0).target, 4 - 1)
+    save(tmp_path / "5.npz", {"points": POINTS, "u": field(0), "time": np.array(0)})
+    with pytest.raises(UserError, match="some have the same time"):
+        load(tmp_path, *FORECAST)
+
+
+def test_named_axes_are_taken_by_their_names(tmp_path):
+    u = np.random.default_rng(0).random((6, 3, 20))
+    fields = {"u": (("time", "layer", "node"), u), "zeta": (("node", "time"), u[:, 0].T)}
+    xarray.Dataset(fields, {"x": ("node", POINTS[:, 0]), "y": ("node", POINTS[:, 1])}).to_netcdf(tmp_path / "a.nc")
+    train, _ = load(tmp_path / "a.nc", *FORECAST, "data.positions=[x,y]")
+    assert_allclose(read(train, 0).target[0], (u[2] - u[1])[[0, 1, 2, 0]])
+
+
+@pytest.mark.parametrize("cells", [QUADS.T, np.c_[[4] * 9, QUADS], np.c_[QUADS, [-1] * 9]])
+def test_a_table_of_cells_in_other_usual_layouts(tmp_path, cells):
+    save(tmp_path / "a.npz", {"points": POINTS, "y": field(0), "faces": cells})
+    assert everything(tmp_path).samples[0].cells.edges_into(slice(19, 20))[0].tolist() == [16, 17, 18, 19]

@@ -1,5 +1,6 @@
 """Forces, area weights and forecasts on meshes, through the commands and on any device mesh."""
 
+import re
 from unittest import mock
 
 import meshio
@@ -82,8 +83,8 @@ def test_forces_and_scores_of_each_case(one, ranks, boxes, tmp_path):
     assert_allclose(lifts, (pushed - data["tau"][0][:, 2] @ areas[1]) / reference[1], rtol=1e-3)
     squares = np.square(data["tau"][0] - data["true_tau"][0]).mean(1)
     assert alone["rmse/tau"]["box_4"] == pytest.approx(np.average(squares, weights=areas[1]) ** 0.5, rel=1e-4)
-    run(ranks, evaluate, *words, "forces.normals=outward", f"table={tmp_path / 'scores.csv'}")
-    assert_allclose(pandas.read_csv(tmp_path / "scores.csv").true_drag, alone.true_drag * [1, 1, -1])
+    run(ranks, evaluate, *words, "forces.normals=inward", f"table={tmp_path / 'scores.csv'}")
+    assert_allclose(pandas.read_csv(tmp_path / "scores.csv").true_drag, -alone.true_drag)
 
 
 def test_the_loss_weighs_points_by_their_areas(three, tmp_path):
@@ -93,6 +94,23 @@ def test_the_loss_weighs_points_by_their_areas(three, tmp_path):
     run(three, train, *keys, f"data.path={tmp_path / 'a.npz'}", "train.steps=1", f"run.dir={tmp_path / 'run'}")
     expected = np.average(np.square((y[0] - y[0].mean()) / y[0].std()), weights=size)
     assert_allclose(losses(tmp_path / "run"), [expected], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"areas": np.zeros(20)}, "areas of b in .* is 0 at all points"),
+        ({"normals": np.full((20, 2), np.nan)}, "b in .* has missing normals"),
+        ({"normals": np.ones((20, 2))}, "b in .* is a sheet that encloses no body"),
+    ],
+)
+def test_a_bad_test_case_is_refused_before_the_first_step(three, tmp_path, second, message):
+    circle = np.c_[np.cos(angles := np.arange(20) * np.pi / 10), np.sin(angles)]
+    for name, changes in (("a", {}), ("b", second)):
+        np.savez(tmp_path / name, **{"pos": circle, "normals": circle, "areas": np.ones(20), "y": angles} | changes)
+    keys = [*SMALL["transolver"], f"data.path={tmp_path}", "data.area_weights=true", "forces.pressure=y"]
+    assert all(re.search(message, text) for text in three.run(train, *keys, f"run.dir={tmp_path / 'run'}"))
+    assert not (tmp_path / "run" / "weights.pt").exists()
 
 
 def counting(*words):
@@ -121,8 +139,12 @@ def series(tmp_path_factory):
 
 def test_a_fixed_geometry_is_partitioned_and_searched_once(three, series, tmp_path):
     keys = [*SMALL["gno"], f"data.path={series}/run[01]_*.vtu", "train.batch_size=3", "train.epochs=3"]
+    keys += ["data.area_weights=true"]
     for partitions, searches, parses in three.run(counting, *keys, f"run.dir={tmp_path}"):
-        assert (partitions, searches) == (1, 1) and parses <= 2 * 9 + 2  # to open each file, and to read its rows
+        assert (partitions, searches) == (
+            1,
+            1,
+        ) and parses <= 2 * 9 + 3  # to open a file and for its rows; more for the first
 
 
 @pytest.mark.parametrize("model", [SMALL["gno"], ["model._target_=test_mesh_runs.OnEdges", "data.positions=points"]])

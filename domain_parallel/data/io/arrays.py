@@ -83,6 +83,7 @@ class LazyArray:
     frames: tuple[int, ...] | None = None  # of each sample, if they differ. Missing values fill up the shorter ones.
     is_auxiliary: bool = False  # whether it is used only if it is named
     checksum: int | None = None  # of its values, if opening the file has read them anyway
+    location: str = ""  # on a mesh: "point" or "cell", if it has a value for each
     cells: Cells | None = None  # if these are the positions of a mesh
     remark: str = ""  # on a choice that the reader had to make, for a warning
     # How the file differs from what `read` returns, so that predictions can be stored the file's way.

@@ -23,3 +23,8 @@ def edges_into(rows: slice, offsets: np.ndarray, corners: np.ndarray, points: in
     common.sort_indices()
     targets, sources = common.nonzero()
     return np.stack([sources, targets + rows.start]).astype(np.int64)
+
+
+def edges_of_table(rows: slice, table: np.ndarray, points: int, shared: int = 0) -> np.ndarray:
+    """The same for a row of corners for each cell. Negative numbers fill up the smaller cells."""
+    return edges_into(rows, np.r_[0, (table >= 0).sum(1).cumsum()], table[table >= 0], points, shared)

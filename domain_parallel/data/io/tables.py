@@ -24,6 +24,7 @@ SAMPLED_LINES = 200
 NUMBER = re.compile(r"[-+]?(?=[.,]?\d)[\d.,]+(e[-+]?\d+)?", re.I)
 IN_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # or with three decimals
 WITH_UNITS = re.compile(r"(.+?)\s*(?:\[\s*(\D.*?)\s*\]|(?<=\s)\(\s*(.*?)\s*\))")
+COMMENT = re.compile("^[#%] +", re.MULTILINE)  # NumPy and COMSOL write their headers as one
 COMPONENT = re.compile(r"(.+)[:_]([0-9]+|[xyzXYZ])")
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
@@ -42,7 +43,7 @@ def _decimal_mark(text: str) -> str | None:
 
 def _delimiter_of(text: str) -> str:
     """Choose the delimiter that cuts most lines into equally many cells."""
-    lines = [line for line in itertools.islice(io.StringIO(text, newline=None), SAMPLED_LINES) if line.strip()]
+    lines = [line for line in itertools.islice(io.StringIO(text), SAMPLED_LINES) if line.strip()]
 
     def agreeing(delimiter: str) -> int:
         widths = Counter(len(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
@@ -52,8 +53,9 @@ def _delimiter_of(text: str) -> str:
     return best if agreeing(best) > len(lines) / 4 else " "  # titles and names have spaces too
 
 
-def _lines_of(path: Path) -> tuple[list[Line], str]:
-    """Return the lines that are not blank, and the delimiter."""
+def _lines_of(path: Path) -> tuple[list[Line], set[int], str]:
+    """Return the lines that are not blank, the numbers of those that are comments, and the delimiter."""
+    comments: set[int] = set()
     if path.suffix.lower() == ".xlsx":
         book = library("openpyxl", "excel", path).load_workbook(path, read_only=True, data_only=True)
         rows = (["" if cell is None else str(cell) for cell in row] for row in book.worksheets[0].values)
@@ -63,15 +65,21 @@ def _lines_of(path: Path) -> tuple[list[Line], str]:
         raw = path.read_bytes()
         if not (encoding := chardet.detect(raw, include_encodings=ENCODINGS, max_bytes=len(raw) or 1)["encoding"]):
             raise UserError(f"cannot read {path} as text. Save it as CSV in UTF-8, or as .xlsx.")
-        text = re.sub(r"(?m)^# ", "", raw.decode(encoding))  # as NumPy writes a header
+        text = io.StringIO(raw.decode(encoding), newline=None).read()
+        comments = {number for number, line in enumerate(text.split("\n"), 1) if COMMENT.match(line)}
+        text = COMMENT.sub("", text)
         delimiter = _delimiter_of(text)
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         lines = [(reader.line_num, row) for row in reader]
-    return [(number, row) for number, row in lines if "".join(row).strip()], delimiter
+    return [(number, row) for number, row in lines if "".join(row).strip()], comments, delimiter
 
 
 def _filled(row: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
+
+
+def _cells(place: int, lines: Iterable[Line]) -> list[str]:
+    return [row[place].strip() if place < len(row) else "" for _, row in lines]
 
 
 class Table:
@@ -80,8 +88,8 @@ class Table:
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
-            lines, delimiter = _lines_of(path)
-        header, self.lines = self._parted(lines)
+            lines, comments, delimiter = _lines_of(path)
+        header, self.lines = self._parted(lines, comments)
         self.width = max(number for number, cell in enumerate(header, 1) if cell.strip())
         for number, row in self.lines:
             if len(row) > self.width and _filled(row[self.width :]):
@@ -94,15 +102,15 @@ class Table:
         self._is_certain = len(self._marks) == 1
         self._marks = self._marks or {"," if delimiter == ";" else "."}
 
-    def _parted(self, lines: list[Line]) -> tuple[list[str], list[Line]]:
+    def _parted(self, lines: list[Line], comments: set[int]) -> tuple[list[str], list[Line]]:
         """The values begin with the first row that has a number and is about as full as most."""
-        widths = Counter(_filled(row) for _, row in lines[:SAMPLED_LINES])
+        widths = Counter(_filled(row) for number, row in lines[:SAMPLED_LINES] if number not in comments)
         usual = max(widths, key=lambda width: (widths[width], width), default=0)
-        for first, (_, row) in enumerate(lines[:SAMPLED_LINES]):
+        for first, (number, row) in enumerate(lines[:SAMPLED_LINES]):
             above = max((own for _, own in lines[:first]), key=_filled, default=[])
-            if any(NUMBER.fullmatch(_plain(cell)) for cell in row):
+            if number not in comments and any(NUMBER.fullmatch(_plain(cell)) for cell in row):
                 if _filled(above) >= max(usual - 1, 2):
-                    return above, lines[first:]
+                    return above, [line for line in lines[first:] if line[0] not in comments]
                 if _filled(row) >= usual:
                     break
         raise UserError(f"{self.path} needs a row of names, and below it rows with numbers.")
@@ -112,6 +120,8 @@ class Table:
         short = Counter(match[1] if match else cell for cell, match in zip(header, matches))
         for place, (cell, match) in enumerate(zip(header, matches)):
             name = match[1] if match and short[match[1]] == 1 else cell
+            if name in self.columns and self.texts(name) == _cells(place, self.lines):
+                continue  # Fluent repeats the coordinates if they are asked for
             if name in self.columns:
                 raise UserError(f"{self.path} has two columns named '{name}'. Rename one.")
             if name:
@@ -130,11 +140,10 @@ class Table:
         }
 
     def texts(self, column: str, lines: Iterable[Line] | None = None) -> list[str]:
-        place = self.columns[column]
-        return [row[place].strip() if place < len(row) else "" for _, row in (self.lines if lines is None else lines)]
+        return _cells(self.columns[column], self.lines if lines is None else lines)
 
     def has_numbers(self, column: str) -> bool:
-        texts = self.texts(column, self.lines[:SAMPLED_LINES])
+        texts = itertools.islice(filter(None, self.texts(column)), SAMPLED_LINES)
         return any(NUMBER.fullmatch(_plain(text)) or text.lower() in ("true", "false", "nan") for text in texts)
 
     def numbers(self, column: str, lines: Sequence[Line] | None = None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Meshes as VTK's own library reads and writes them, and what follows from their cells."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ from xml.sax.saxutils import escape
 import numpy as np
 
 from ...errors import UserError
-from .arrays import Triangles, library, unused
+from ...points.orientation import following, outward
+from .arrays import Triangles, check_length, library, unused
 from .cells import edges_into
 
 Mesh = Any  # a vtkDataSet
@@ -28,6 +30,7 @@ WRITERS = {
     ".vtp": ("vtkIOXML", "vtkXMLPolyDataWriter"),
     ".vtk": ("vtkIOLegacy", "vtkDataSetWriter"),
 }
+END = "domain_parallel_end"
 POLYGONS = (5, 7, 9)  # VTK's numbers for triangles, polygons and quads
 
 
@@ -89,10 +92,24 @@ def read_mesh(path: Path) -> Mesh:
         pieces_of(path)
     for kind in ("Scalars", "Vectors", "Normals", "Tensors", "ColorScalars", "TCoords", "Fields") * (suffix == ".vtk"):
         getattr(reader, f"ReadAll{kind}On")()  # or only the first of each
+    with open(path, "rb") as file:
+        start = file.read(1024)
+    if suffix == ".stl" and len(start) >= 84 and b"facet" not in start.lower():
+        check_length(path, 84 + 50 * int.from_bytes(start[80:84], "little"))
+    if is_text := suffix == ".vtk" and b"".join(start.splitlines()[2:3]).strip().upper() == b"ASCII":
+        # VTK fills up a text that ends too soon with whatever is in memory. It then fails to find this last array.
+        text = path.read_bytes() + f"\n\nFIELD end 1\n{END} 1 1 int\n1\n".encode()
+        reader.ReadFromInputStringOn()
+        reader.SetBinaryInputString(text, len(text))
     with _raising(path):
         reader.Update()
     if (mesh := reader.GetOutput()) is None or not mesh.GetNumberOfPoints():
         raise ValueError("it holds no points")
+    if is_text:
+        tables = [own for own in (mesh.GetPointData(), mesh.GetCellData(), mesh.GetFieldData()) if own.HasArray(END)]
+        if not tables:
+            raise ValueError("it ends before the values that it declares")
+        tables[0].RemoveArray(END)
     if mesh.HasAnyGhostCells() and hasattr(mesh, "RemoveGhostCells"):
         mesh.RemoveGhostCells()
     return mesh
@@ -145,21 +162,29 @@ class Geometry:
         """That of the cells: 0 for mere vertices, 2 for a surface and 3 for a volume."""
         return self._grid.GetMaxSpatialDimension() if self.cells else 0
 
+    @property
+    def shared(self) -> int:
+        """The fewest points that two cells have in common across a face. A quadratic cell has more on each edge."""
+        if self.dimension < 2:
+            return 1
+        cells = map(self._grid.GetCell, range(self.cells))
+        edge = next(cell for cell in cells if cell.GetCellDimension() > 1).GetEdge(0)
+        return edge.GetNumberOfPoints() + (self.dimension == 3)
+
     def edges_into(self, rows: slice, of_cells: bool) -> np.ndarray:
-        """Cells are neighbours across a face, which has at least as many corners as they have dimensions."""
-        return edges_into(rows, self._offsets, self._corners, len(self.points), self.dimension if of_cells else 0)
+        return edges_into(rows, self._offsets, self._corners, len(self.points), self.shared if of_cells else 0)
 
     def centers(self) -> np.ndarray:
         """The mean of each cell's corners."""
         sums = np.add.reduceat(self.points[self._corners], self._offsets[:-1], dtype=np.float64)
         return sums / np.diff(self._offsets)[:, None]
 
+    @functools.cached_property
     def _area_vectors(self) -> np.ndarray:
-        """Each polygon's normal times its area, by the right-hand rule."""
-        following = np.arange(1, len(self._corners) + 1)
-        following[self._offsets[1:] - 1] = self._offsets[:-1]
-        spokes = self.points[self._corners] - self.centers().repeat(np.diff(self._offsets), 0)
-        return np.add.reduceat(np.cross(spokes, spokes[following]), self._offsets[:-1]) / 2
+        """Each polygon's normal times its area."""
+        spokes = self.points[self._corners] - (centers := self.centers()).repeat(np.diff(self._offsets), 0)
+        vectors = np.add.reduceat(np.cross(spokes, spokes[following(self._offsets)]), self._offsets[:-1]) / 2
+        return outward(self.points, self._offsets, self._corners, centers, vectors)
 
     def _at_points(self, values: np.ndarray) -> np.ndarray:
         """Share each cell's values equally among its corners."""
@@ -168,12 +193,12 @@ class Geometry:
         return sums
 
     def areas(self, of_cells: bool) -> np.ndarray:
-        areas = np.linalg.norm(self._area_vectors(), axis=1)
+        areas = np.linalg.norm(self._area_vectors, axis=1)
         return areas if of_cells else self._at_points(areas)
 
     def area_vectors(self, of_cells: bool) -> np.ndarray:
         """What a pressure is multiplied by. At a point on an edge, it is shorter than the normal times the area."""
-        return self._area_vectors() if of_cells else self._at_points(self._area_vectors())
+        return self._area_vectors if of_cells else self._at_points(self._area_vectors)
 
     def normals(self, of_cells: bool) -> np.ndarray:
         vectors = self.area_vectors(of_cells)

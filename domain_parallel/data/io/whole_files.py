@@ -14,7 +14,7 @@ from .arrays import FILE_LOCK, LazyArray, Region, reading
 
 Content = TypeVar("Content")
 
-MOST_HELD = 16  # values of an array that stays in memory, such as a case's parameters
+MOST_CONSTANTS = 16  # values of an array that is the same for all points. It stays in memory.
 
 # The arrays that have been read from any file. The files of a data set are alike, so one parse can serve them all.
 _wanted: set[str] = set()
@@ -79,7 +79,7 @@ class WholeFile(Generic[Content]):
     def stored(self, name: str, values: np.ndarray, of: Callable[[Content], np.ndarray]) -> LazyArray:
         """Make an array of `values`, which have just been parsed and which `of` finds again."""
         checksum = zlib.crc32(np.ascontiguousarray(values).data)
-        if values.size <= MOST_HELD:
+        if values.size <= MOST_CONSTANTS:
             return LazyArray(values.shape, values.copy().__getitem__, checksum=checksum)
         return self.array(name, values.shape, of, checksum)
 

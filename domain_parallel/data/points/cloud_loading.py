@@ -17,7 +17,7 @@ from ..splits import Splits, split
 from .cases import CaseFiles
 from .cloud_source import POSITIONS, PointSource, groups_in
 from .cylinder import cylinder_arrays
-from .frames import Frames, series_among
+from .frames import Frames, by_own_times, series_among
 from .samples import Cloud, Clouds, Schema
 from .series_source import SeriesSource
 
@@ -59,7 +59,8 @@ def _sources(
 ) -> list[PointSource]:
     """Open the files. For a forecast, those without an axis of time are joined along it."""
     limit, files, collections = Limit(data.limit_gb), [], []
-    for file in point_files(path):
+    collected = sorted(path.glob(f"[!.]*{COLLECTION}")) if history and os.path.isdir(path) else []
+    for file in collected or point_files(path):
         if file.suffix.lower() == COLLECTION:
             with reading(file):
                 frames = frames_of(file)
@@ -79,7 +80,7 @@ def _sources(
             series += found
         else:
             single.append(file)
-    joined = [*collections, *series_among(single)]
+    joined = [*collections, *(by_own_times(own, contents) for own in series_among(single))]
     return [*series, *(SeriesSource.of_frames(own, contents, positions, beside, data.time_step) for own in joined)]
 
 
@@ -110,6 +111,7 @@ def open_clouds(
         sources = [
             PointSource(path, str(i), cylinder_arrays(i, data.pde.points), beside) for i in range(data.pde.samples)
         ]
+    beside.meet([source.case.path for source in sources])
     if not schema:
         first = sources[0]
         schema = (

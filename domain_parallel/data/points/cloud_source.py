@@ -12,15 +12,19 @@ from ..grid.fields import Field
 from ..io.arrays import Arrays, LazyArray, Limit, content_error, missing
 from ..io.readers.meshes import CELL_CENTERS, COMPUTED
 from ..io.transforms import broadcast, with_axis
+from ..io.whole_files import MOST_CONSTANTS
 from .cases import SIGNED_DISTANCE, Case, CaseFiles
 from .connectivity import cells_of
 from .samples import Cloud, Schema
 
 POSITIONS = ("positions", "position", "pos", "points", "coordinates", "coords", "xyz", "vertices", "nodes", "mesh_pos")
 INPUTS, TARGETS = ("x", "features", "inputs", "input"), ("y", "targets", "target", "outputs", "output")
-MOST_CONSTANTS = 16  # in an array that is the same for all points
 REMEDIES = {
-    **dict.fromkeys(COMPUTED, "It is computed only for a mesh whose cells are all polygons."),
+    **dict.fromkeys(
+        COMPUTED,
+        "It is computed only for a mesh whose cells are all plain polygons. Take out any lines, and turn strips, "
+        "quadratic cells or a structured grid into triangles, as ParaView's Triangulate does.",
+    ),
     SIGNED_DISTANCE: "Give the surface that it is measured to with data.surface.",
 }
 
@@ -165,14 +169,22 @@ class PointSource:
         places, added = self._places(positions), [name for name in names if name in self.beside.names]
         for name in (name for name in added if name in self.arrays):
             raise self.error(f"{name} is in this file, and data.cases or data.surface gives it too. Rename one.")
-        prefix = "cell_" if positions[0] == CELL_CENTERS else "point_"
-        computed = {
-            name: prefix + name for name in COMPUTED if name not in self.arrays and prefix + name in self.arrays
-        }
-        keys = "data.inputs and data.targets"
-        arrays = {name: self._array(computed.get(name, name), keys) for name in names if name not in added}
+        location = "cell" if positions[0] == CELL_CENTERS else places[0].array.location
+        arrays = {name: self._array_at(name, location or "point") for name in names if name not in added}
         count, places, fields = self._with_axes(places, arrays)
         return count, places, fields | {name: self.beside.field(name, self.case, count, places) for name in added}
+
+    def _array_at(self, name: str, location: str) -> LazyArray:
+        """A mesh may have an array of one name at its points and on its cells. The second is then `cell_NAME`."""
+        own, other = self.arrays.get(name), self.arrays.get(f"{location}_{name}")
+        if own and own.location in ("", location):
+            return self._array(name, "data.inputs and data.targets")
+        if other and other.location == location:
+            return other
+        if own:
+            remedy = f"set data.positions={CELL_CENTERS}" if own.location == "cell" else "leave data.positions out"
+            raise self.error(f"{name} {own} has no value for each {location}. For values of {own.location}s, {remedy}.")
+        return self._array(name, "data.inputs and data.targets")
 
     def _with_axes(self, places: list[Field], arrays: Arrays) -> Found:
         """Tell from their shapes what the arrays' axes mean."""
@@ -193,9 +205,7 @@ class PointSource:
         return count, places, fields
 
     def _misfit(self, name: str, array: LazyArray, positions: Field, samples: str) -> UserError:
-        cells = CELL_CENTERS in self.arrays and self.arrays[CELL_CENTERS].shape[0] in array.shape[:2]
         remedy = "Check data.inputs and data.targets, or for fields on a grid set data.positions=grid."
-        remedy = f"For values of cells, set data.positions={CELL_CENTERS}." if cells else remedy
         return self.error(
             f"{name} {array} does not fit the {samples}{positions.size('x')} points of {positions.name}. {remedy}"
         )

@@ -24,6 +24,13 @@ STAND_INS = {".pvtu": ".vtu", ".stl": ".vtp", ".tsv": ".csv"}  # for the formats
 Write = Callable[[Sequence[int], int, Mapping[int, tuple[np.ndarray, np.ndarray]]], None]
 
 
+def _needs_star(output: Path, what: str, count: int) -> UserError:
+    return UserError(
+        f"a {output.suffix} file holds one {what}, but there are {count:,}. "
+        f"Let a star stand for their names, as in 'output={output.with_suffix('') / f'*{output.suffix}'}'."
+    )
+
+
 def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
     """Return each sample's file. A star stands for its name, and a folder takes files of the input's format."""
     if not output.suffix and "*" not in output.name:
@@ -33,10 +40,7 @@ def output_files(output: Path, samples: Sequence[Cloud]) -> list[Path]:
     if output.suffix.lower() not in WRITERS:
         raise UserError(f"cannot tell a format from the name {output}. End it in one of {', '.join(WRITERS)}.")
     if output.suffix.lower() in (*MESHES, ".csv") and len(samples) > 1 and "*" not in output.name:
-        raise UserError(
-            f"a {output.suffix} file holds one sample, but there are {len(samples):,}. "
-            f"Let a star stand for their names, as in 'output={output.with_suffix('') / f'*{output.suffix}'}'."
-        )
+        raise _needs_star(output, "sample", len(samples))
     return [output.with_name(output.name.replace("*", cloud.name)) for cloud in samples]
 
 
@@ -145,10 +149,7 @@ def writer_for(output: Path, clouds: Clouds, slabs: Slabs, origin: Attributes) -
             yield partial(_write_slabs, [writer], [0])
     elif is_labelled and history:
         if is_one_file and len(clouds.samples) > 1:
-            raise UserError(
-                f"a {output.suffix} file holds one time series, but there are {len(clouds.samples):,}. "
-                f"Let a star stand for their names, as in 'output={output.with_suffix('') / f'*{output.suffix}'}'."
-            )
+            raise _needs_star(output, "time series", len(clouds.samples))
         with ExitStack() as stack:
             writers = [
                 stack.enter_context(PredictionWriter(file, with_coordinates(clouds, cloud), slabs, attrs=origin))

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...errors import UserError
 from ..io.arrays import Arrays, LazyArray, Region
-from ..io.whole_files import MOST_HELD
+from ..io.whole_files import MOST_CONSTANTS
 
-NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+NUMBER = re.compile(r"((?:(?<![^\W_])-)?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")  # a hyphen after a word is no minus
+WHOLE_NUMBER = re.compile(r"(\d+)")
 TIMES = ("TimeValue", "TIME", "Time", "time", "times", "t")  # the names of a file's own time or times
 ROWS_AT_ONCE = 1 << 18
 
@@ -24,11 +26,11 @@ class Frames(NamedTuple):
     numbers: list[float]  # in their names, or the times that a collection gives
 
 
-def series_among(files: Sequence[Path]) -> list[Frames]:
+def series_among(files: Sequence[Path], number: re.Pattern[str] = NUMBER) -> list[Frames]:
     """Group files whose paths differ only in their last number that varies, as do run2/p_0.5.vtu and run2/p_1.vtu."""
     alike: dict[tuple[str, ...], dict[Path, list[str]]] = {}
     for file in files:
-        parts = NUMBER.split(str(file))
+        parts = number.split(str(file))
         alike.setdefault(tuple(parts[::2]), {})[file] = parts
     series: dict[str, list[tuple[float, Path]]] = {}
     for group in alike.values():
@@ -38,8 +40,14 @@ def series_among(files: Sequence[Path]) -> list[Frames]:
         for file, parts in group.items():
             name = "".join(part for place, part in enumerate(parts) if place not in timed)
             series.setdefault(name, []).append((float(parts[timed[0]]) if timed else 0.0, file))
+    for own in (own for own in series.values() if len(dict(own)) < len(own)):
+        if number is WHOLE_NUMBER:
+            raise UserError(
+                f"two files beside {own[0][1]} have the same number, so their order is not clear. Rename one."
+            )
+        return series_among(files, WHOLE_NUMBER)  # in flow100.1 and flow100.10, the dot is no decimal mark
     return [
-        Frames(_tidied(name), [file for _, file in sorted(own)], [number for number, _ in sorted(own)])
+        Frames(_tidied(name), [file for _, file in sorted(own)], [time for time, _ in sorted(own)])
         for name, own in series.items()
     ]
 
@@ -48,6 +56,20 @@ def _tidied(name: str) -> Path:
     path = Path(name)
     stem, suffix = ("", path.name) if path.name.startswith(".") else (path.stem, path.suffix)
     return path.with_name((stem.strip("_-. ") or "series") + suffix)
+
+
+def by_own_times(frames: Frames, files: Mapping[Path, Arrays]) -> Frames:
+    """Order the files by the times that they hold, if they hold any."""
+    found = [times_in(files[file], 1) for file in frames.files]
+    times = [own[1].item() for own in found if own]
+    if len(times) < len(found) or len(set(times)) == 1:
+        return frames
+    if len(set(times)) < len(times):
+        raise UserError(
+            f"the files from {frames.files[0]} to {frames.files[-1]} seem to be one time series, but some have the "
+            "same time. Put each series in a folder of its own."
+        )
+    return Frames(frames.name, [file for _, file in sorted(zip(times, frames.files))], sorted(times))
 
 
 def checksum_of(array: LazyArray) -> int:
@@ -65,7 +87,9 @@ def _stacked(arrays: Sequence[LazyArray]) -> LazyArray:
         return np.stack([own.read(region[1:]) for own in arrays[region[0]]])
 
     first = arrays[0]
-    return LazyArray((len(arrays), *first.shape), read, attrs=first.attrs, is_auxiliary=first.is_auxiliary)
+    return LazyArray(
+        (len(arrays), *first.shape), read, attrs=first.attrs, is_auxiliary=first.is_auxiliary, location=first.location
+    )
 
 
 def joined(frames: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
@@ -77,7 +101,7 @@ def joined(frames: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
     for name, first in frames[0].items():
         if all(name in own and own[name].shape == first.shape for own in frames):
             timed[name] = _stacked([own[name] for own in frames])
-            is_known = first.checksum is not None or np.prod(first.shape) <= MOST_HELD
+            is_known = first.checksum is not None or np.prod(first.shape) <= MOST_CONSTANTS
             if is_known and len({checksum_of(own[name]) for own in frames}) == 1:
                 fixed[name] = first
     return timed, fixed

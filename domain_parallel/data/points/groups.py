@@ -36,7 +36,7 @@ def start_groups(
     def start(group: Sequence[int], weight: float) -> Callable[[], CloudGroup]:
         finish, samples = start_batch(clouds, group, replica, statistics), [clouds.at(index) for index in group]
         distinct = {cloud.geometry: cloud for cloud in samples if on_cells}
-        found = {geometry: _edges(cloud, replica) for geometry, cloud in distinct.items()}
+        found = {geometry: read_edges(cloud, replica) for geometry, cloud in distinct.items()}
         edges = [found[cloud.geometry] for cloud in samples if on_cells]
         return lambda: CloudGroup(flattened(finish()), group, weight, samples, edges)
 
@@ -55,7 +55,7 @@ def check_cells(cloud: Cloud) -> None:
         )
 
 
-def _edges(cloud: Cloud, replica: Slabs) -> np.ndarray:
+def read_edges(cloud: Cloud, replica: Slabs) -> np.ndarray:
     assert cloud.cells
     with reading(cloud.path):
         return cloud.cells.edges_into(*replica.region(cloud.examples.grid))

@@ -11,11 +11,13 @@ from ..grid.examples import Examples, channels
 from ..grid.fields import Field
 from ..io.arrays import Arrays, AxisValues, LazyArray, Limit, missing
 from ..io.dates import interval, seconds_in, tick
+from ..io.readers.conventions import kind_of
 from ..io.readers.meshes import CELL_CENTERS
 from ..io.transforms import without_axis
+from ..io.whole_files import MOST_CONSTANTS
 from ..keys import DataKeys
 from .cases import SIGNED_DISTANCE, Case, CaseFiles
-from .cloud_source import MOST_CONSTANTS, POSITIONS, Found, PointSource, at_each_point, value_shape
+from .cloud_source import POSITIONS, Found, PointSource, at_each_point, value_shape
 from .connectivity import CELLS
 from .frames import Frames, checksum_of, joined, times_in
 from .samples import Cloud, Schema
@@ -69,12 +71,29 @@ class SeriesSource(PointSource):
         return bool(names) and bool(self._timed(names))
 
     def _timed(self, positions: Sequence[str]) -> list[str]:
-        points, taken = self._places(positions)[0].size("x"), (*positions, *CELLS, "points", CELL_CENTERS)
-        return [
-            name
-            for name, own in self.arrays.items()
-            if name not in taken and _ahead(own.shape, points) and not own.is_auxiliary
-        ]
+        places, taken = self._places(positions)[0], (*positions, *CELLS, "points", CELL_CENTERS)
+        location, names = "cell" if positions[0] == CELL_CENTERS else "point", []
+        for name, own in self.arrays.items():
+            axes = self._named_axes(own, places)
+            is_timed = _ahead(own.shape, places.size("x")) if axes is None else {"t", "x"} <= {*axes}
+            if is_timed and name not in taken and not own.is_auxiliary and own.location in ("", location):
+                plain = name.removeprefix("cell_")
+                names.append(plain if own.location == "cell" and plain in self.arrays else name)
+        return names
+
+    def _named_axes(self, array: LazyArray, positions: Field) -> str | None:
+        """Go by the names of the axes, if the file has one for the time. All that are unknown are then channels."""
+
+        def kinds(own: LazyArray) -> list[str | None]:
+            return [kind_of(dim, own.coordinates.get(dim)) for dim in own.dims or ()]
+
+        if not array.dims or not any("t" in kinds(own) for own in self.arrays.values()):
+            return None
+        axes = [kind if kind in ("n", "t") else "c" for kind in kinds(array)]
+        fitting = [axis for axis, size in enumerate(array.shape) if size == positions.size("x") and axes[axis] == "c"]
+        for axis in sorted(fitting, key=lambda axis: (array.dims or ())[axis] not in positions.grid_names)[:1]:
+            axes[axis] = "x"
+        return "".join(map(str, axes))
 
     def choose_series(self, positions: Sequence[str], data: DataKeys, history: int) -> Schema:
         """Choose the fields to forecast: those of `data.inputs` that change, or else all that do."""
@@ -102,12 +121,18 @@ class SeriesSource(PointSource):
 
     def _with_axes(self, places: list[Field], arrays: Arrays) -> Found:
         points = places[0].size("x")
+        named = {name: axes for name, array in arrays.items() if (axes := self._named_axes(array, places[0]))}
+        fields = {name: self._field(name, arrays[name], axes) for name, axes in named.items()}
         leads = {name: _ahead(array.shape, points) for name, array in arrays.items()}
+        for name, own in fields.items():
+            if "x" not in own.axes and own.size("c") > MOST_CONSTANTS:
+                raise self._misfit(name, own.array, places[0], "")
+            leads[name] = tuple(own.size(letter) for letter in "nt" if letter in own.axes and "t" in own.axes)
         longest = max((lead for lead in leads.values() if lead), key=lambda lead: (len(lead), lead), default=(1,))
         count, frames = (None, *longest)[-2:]
         assert frames is not None
-        time, fields = self._time(frames), {}
-        for name, array in arrays.items():
+        time = self._time(frames)
+        for name, array in (item for item in arrays.items() if item[0] not in named):
             is_scalar = (lead := leads[name]) is None
             options = {(frames,): "t"} | ({(count,): "n", (count, frames): "nt"} if count else {}) | {(): ""}
             if lead is None:
@@ -170,10 +195,11 @@ class SeriesSource(PointSource):
         def thinned(own: Field) -> Field:
             return own.taken(own.axes.index("t"), kept) if stride > 1 and "t" in own.axes else own
 
-        leading = lead.axes[: lead.axes.index("x") + 1]
+        leading = "ntx" if count else "tx"
         for own in schema.targets.keys() - fields.keys():
-            absent = missing((*lead.array.shape[: len(leading)], *schema.targets[own]))
-            fields[own] = _labelled(self._field(own, absent, leading), lead.time)
+            absent = missing((*map(lead.size, leading), *schema.targets[own]))
+            dims = dict(zip(lead.axes, lead.dims))
+            fields[own] = _labelled(self._field(own, absent, leading), lead.time, dims)
         targets = [thinned(fields[own]) for own in schema.targets]
         given = [at_each_point(thinned(fields[own]), points) for own in schema.inputs]
         inputs, history = [*targets[: len(targets) - schema.diagnostics], *given, *places], schema.history
@@ -218,12 +244,12 @@ def _step_of(time: AxisValues) -> float:
     return (interval(time) or 1) * (tick(time) or 1)
 
 
-def _labelled(own: Field, time: AxisValues | None) -> Field:
+def _labelled(own: Field, time: AxisValues | None, like: Mapping[str, str] | None = None) -> Field:
     """Name the axes of an array that does not, and give it the times."""
     if own.array.dims:
         return own
-    names = {"n": "sample", "t": "time", "x": "point"}
+    names = {letter: (like or {}).get(letter, name) for letter, name in zip("ntx", ("sample", "time", "point"))}
     dims = tuple(names.get(letter) or f"{own.name}_{dim}" for letter, dim in zip(own.axes, own.dims))
     return replace(
-        own, array=replace(own.array, dims=dims, coordinates={"time": time} if time and "t" in own.axes else {})
+        own, array=replace(own.array, dims=dims, coordinates={names["t"]: time} if time and "t" in own.axes else {})
     )

@@ -16,6 +16,7 @@ from .base import CaseTable, Row, Section, Summary
 from .forces import Forces
 
 MOST_LISTED = 200  # cases in the report
+NOISE = 1e-3  # of the error: a true force below that is zero but for rounding, as the lift of a symmetric body is
 SIDES = ("true", "predicted")
 
 
@@ -99,6 +100,8 @@ def _agreement(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     """A relative error means nothing for a force that passes through zero, nor does R² for one that never varies."""
     errors = np.abs(predicted - true)
     scores = {"mae": float(errors.mean())}
+    if np.abs(true).max() < NOISE * errors.mean():
+        return scores
     if (true > 0).all() or (true < 0).all():
         relative = errors / np.abs(true)
         scores |= {"relative_error": float(relative.mean()), "worst_relative_error": float(relative.max())}

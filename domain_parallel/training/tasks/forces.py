@@ -8,9 +8,8 @@ from ...data.grid.examples import with_channels
 from ...data.io.arrays import Region, listed
 from ...data.points.samples import Cloud, Clouds
 from ...errors import UserError
+from ...points.orientation import SHEET
 from ..config.schema import ForcesConfig
-
-FLAT = 1e-6  # of a cube of the same area: a smaller volume is rounding, and tells no inside
 
 
 class Forces:
@@ -51,6 +50,8 @@ class Forces:
             raise UserError(
                 f"forces need normals of {self.dims} values and areas of one, unlike those in {cloud.path}."
             )
+        if not (np.isfinite(normals).all() and (areas >= 0).all()):
+            raise UserError(f"{cloud.name} in {cloud.path} has missing normals, or areas that are missing or negative.")
         return normals / np.maximum(np.linalg.norm(normals, axis=0), 1e-300) * areas
 
     def _factors(self, cloud: Cloud, step: int) -> np.ndarray:
@@ -78,10 +79,13 @@ class Forces:
     def finished(self, cloud: Cloud, step: int, sums: np.ndarray) -> np.ndarray:
         """Turn the sums of all ranks into the true and the predicted force along each direction."""
         (pushed, dragged, (moment, opening)), (area, flux) = sums[:-2].reshape(3, 2, self.dims), sums[-2:]
-        # By Gauss's theorem. Taken about the centre, the sign is right for half a body too.
-        volume = (flux - moment @ opening / (area or 1)) / self.dims
-        is_inside_out = volume < -FLAT * area ** (self.dims / (self.dims - 1))
-        is_inward = self.keys.normals == "inward" if self.keys.normals else is_inside_out
+        if not self.keys.normals and np.linalg.norm(opening) > SHEET * area:
+            raise UserError(
+                f"{cloud.name} in {cloud.path} is a sheet that encloses no body, so the side of the fluid is unclear. "
+                "Give forces.normals. If it is the domain of a flow in 2-D, forces need its wall's points instead."
+            )
+        # By Gauss's theorem. Taken about the centre, the sign of the volume is right for half a body too.
+        is_inward = self.keys.normals == "inward" if self.keys.normals else flux < moment @ opening / (area or 1)
         return (dragged + (-pushed if is_inward else pushed)) @ self._factors(cloud, step).T
 
 

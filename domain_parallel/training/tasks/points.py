@@ -23,11 +23,12 @@ from ...data.io.arrays import Attributes, Region
 from ...data.outline import Outline
 from ...data.points.cloud_loading import FOR_POINTS, load_cloud_splits, load_unlabelled_clouds, outline_of_clouds
 from ...data.points.cloud_writing import writer_for
-from ...data.points.groups import CloudGroup, check_cells, start_groups
+from ...data.points.groups import CloudGroup, check_cells, read_edges, start_groups
 from ...data.points.samples import Clouds, Dataset
 from ...data.prefetch import read_ahead
 from ...data.rollout import Feedback, feed_back, roll_out
 from ...data.slabs import Slabs
+from ...data.statistics import Statistics
 from ...errors import UserError
 from ...runtime import job
 from ..config.schema import Config, validates
@@ -112,10 +113,41 @@ class PointTask(Task[list[Any]]):
         self.forces, self.geometries = forces_of(config.forces, self.test), Geometries(self.replica, self.dims)
         if wanted.table and not (wanted.scored or self.forces):
             raise UserError("a prediction's table has the forces, and this run has none. Give forces.pressure.")
+        if wanted.table and (not wanted.table.lower().endswith(".csv") or wanted.table == wanted.output):
+            raise UserError(f"table={wanted.table} must end in .csv, and be another file than output.")
         self.on_cells = False  # which the model helps to settle
 
     def _parts(self) -> list[Clouds]:
         return [part for part in (self.examples, self.valid, self.test) if part]
+
+    def compute_statistics(self) -> Statistics:
+        self._check_geometries()
+        return super().compute_statistics()
+
+    def _check_geometries(self) -> None:
+        """Find now what would spoil the scores after the last step: bad weights, cells or normals of a held-out case.
+
+        A training case goes first, so that a format that is parsed whole knows all that is wanted of each file.
+        """
+        cases = [(self.examples, 0), *((part, index) for part in self._parts()[1:] for index in part.firsts[:-1])]
+        if not (self.examples.is_weighted or self.on_cells or self.forces):
+            return
+        sums = np.zeros((len(cases), 1 + (self.forces.width if self.forces else 0)))
+        with job.together():
+            list(self.examples.parts(0, self._region(self.examples, 0)))
+            for own, (part, index) in list(zip(sums, cases))[self.slabs.rows(len(cases))]:
+                cloud, region = part.at(index), self._region(part, index)
+                own[0] = 1 if (weights := part.weights_of([index], region)) is None else weights.sum()
+                if self.on_cells:
+                    read_edges(cloud, self.replica)
+                if self.forces:
+                    block = next(part.read_steps([index], region))
+                    own[1:] = self.forces.sums(cloud, region, block.input[0, -self.dims :], block.target.repeat(2, 0))
+        for own, (part, index) in zip(job.total(sums), cases):
+            if not own[0]:
+                raise UserError(f"{part.areas} of {part.at(index).name} in {part.path} is 0 at all points.")
+            if self.forces:
+                self.forces.finished(part.at(index), 0, own[1:])
 
     def sizes(self) -> dict[str, int | list[int]]:
         points = sum(cloud.points for cloud in self.examples.samples)

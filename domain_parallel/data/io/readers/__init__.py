@@ -73,7 +73,9 @@ def point_files(path: Path) -> list[Path]:
     if len(files) == 1 and files[0].is_dir() and not is_store(files[0]):
         with reading(files[0]):
             inside = find_files(files[0] / "[!.]*") if any(files[0].glob("[!.]*")) else []
-        by_kind = ([file for file in inside if file.suffix.lower() in kind] for kind in SAMPLE_KINDS)
+        # With .npy files, the folder itself is a sample.
+        kinds = SAMPLE_KINDS[:1] if any(file.suffix == ".npy" for file in inside) else SAMPLE_KINDS
+        by_kind = ([file for file in inside if file.suffix.lower() in kind] for kind in kinds)
         files = next(filter(None, by_kind), files)
     pieces = set()
     for file in (file for file in files if file.suffix.lower() == ".pvtu"):
@@ -111,7 +113,8 @@ def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
             if reader is open_npz and not points:  # clouds are opened for each sample
                 check_sums(path)
         elif points:
-            raise UserError(f"cannot read {path}: the known formats for points are {', '.join(POINT_FORMATS)}.")
+            hint = " Give one of its blocks, by a glob such as '*/internal.vtu'." if path.suffix == ".vtm" else ""
+            raise UserError(f"cannot read {path}: the known formats for points are {', '.join(POINT_FORMATS)}.{hint}")
         else:
             formats = f"{', '.join(GRID_FORMATS)}, zarr and a folder of .npy files"
             raise UserError(f"cannot read {path}: the known formats are {formats}.")
@@ -127,6 +130,7 @@ def open_arrays(path: Path, limit: Limit, points: bool = False) -> Arrays:
     fields = {name: as_field(name, array) for name, array in arrays.items() if array.shape and all(array.shape)}
     if not fields:
         is_folder = path.is_dir() and not is_store(path)
-        hint = f" For the files in this folder, give a glob such as '{path}/*.nc'." if is_folder else ""
+        pattern = "*/boundary*.vtp" if points else "*.nc"
+        hint = f" For the files in this folder, give a glob such as '{path}/{pattern}'." if is_folder else ""
         raise UserError(f"{path} holds no array of real numbers at its top level.{hint}")
     return fields

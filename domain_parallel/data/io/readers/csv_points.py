@@ -47,6 +47,8 @@ def open_csv(path: Path, limit: Limit) -> Arrays:
         try:
             array = file.stored(name, _values(columns, table), partial(_values, columns))
         except UserError as error:  # which matters only if the column is used
+            if table.columns[columns[0]] == 0:  # or if it labels a row that is no point, such as a mean
+                raise
             array = LazyArray(
                 (len(table.lines), len(columns))[: 1 + (len(columns) > 1)], partial(_raise, UserError(str(error)))
             )
