@@ -18,6 +18,7 @@ TABLES = {
     "titled": "sep=;\nRuns;;\nby;7;\n;;\ncase;speed [m/s];re\n;m/s;-\ncar_1;0,5;1 200\n;;\ncar_2;-31,25;1,2E6;\n",
     "tabs": "case\tspeed\tre\n car_1 \t0.5\t1200\ncar_2\t-31.25\t1.2e+06",
     "comsol": "% Nodes,2\n% case,speed,re,re\ncar_1,.5,1200,1200\n% car_3,1,1,1\ncar_2,-31.25,12e5,12e5\n",
+    "millions": "#case;speed;re\ncar_1;5e-1;1,200\ncar_2;-3125e-2;1,200,000\n",
     "numpy": "# case speed re\ncar_1 5.0e-01  1.2e+03\ncar_2 -3.125e+01  1.2e+06\n",
 }
 

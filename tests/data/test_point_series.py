@@ -40,6 +40,7 @@ def write_collection(path, frames, step):
         (["v/c_100/patch0.vtu", "v/c_20/patch0.vtu"], {"v/c_/patch0.vtu": [20, 100]}),
         (["CA_-1.vtu", "CA_-8.vtu", "p-2.vtu", "p-1.vtu"], {"CA.vtu": [-8, -1], "p.vtu": [1, 2]}),
         (["Re100.1.vtu", "Re100.10.vtu", "Re100.2.vtu"], {"Re100.vtu": [1, 2, 10]}),
+        (["p_10_t0.5.vtu", "p_20_t1.vtu"], {"p__t.vtu": [0.5, 1]}),
         (["s/1e-05/w_1e-05.vtp", "s/0/w_0.vtp"], {"s/w.vtp": [0, 1e-5]}),
     ],
 )

@@ -23,6 +23,7 @@ SAMPLED_LINES = 200
 
 NUMBER = re.compile(r"[-+]?(?=[.,]?\d)[\d.,]+(e[-+]?\d+)?", re.I)
 IN_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # or with three decimals
+IN_MILLIONS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})+")
 WITH_UNITS = re.compile(r"(.+?)\s*(?:\[\s*(\D.*?)\s*\]|(?<=\s)\(\s*(.*?)\s*\))")
 COMMENT = re.compile("^[#%] +", re.MULTILINE)  # NumPy and COMSOL write their headers as one
 COMPONENT = re.compile(r"(.+)[:_]([0-9]+|[xyzXYZ])")
@@ -96,9 +97,11 @@ class Table:
                 raise UserError(f"line {number} of {path} has more cells than its header has names.")
         self.columns: dict[str, int] = {}  # by name, their places
         self.units: dict[str, str] = {}
-        self._name_columns([cell.strip() for cell in header])
-        cells = (cell for _, row in self.lines[:SAMPLED_LINES] for cell in row)
+        self._name_columns([re.sub(r"^#(?=\w)", "", cell.strip()) for cell in header])
+        cells = [cell for _, row in self.lines[:SAMPLED_LINES] for cell in row]
         self._marks = {mark for cell in cells if (mark := _decimal_mark(_plain(cell)))}
+        grouping = {found[1] for cell in cells if (found := IN_MILLIONS.fullmatch(_plain(cell)))}
+        self._marks |= {"," if mark == "." else "." for mark in grouping}
         self._is_certain = len(self._marks) == 1
         self._marks = self._marks or {"," if delimiter == ";" else "."}
 

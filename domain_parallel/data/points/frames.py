@@ -35,11 +35,12 @@ def series_among(files: Sequence[Path], number: re.Pattern[str] = NUMBER) -> lis
     series: dict[str, list[tuple[float, Path]]] = {}
     for group in alike.values():
         varying = [place for place, own in enumerate(zip(*group.values())) if len(set(own)) > 1]
-        # A path may give the time twice, as in 0.5/wall_0.5.vtp.
-        timed = [i for i in varying if all(own[i] == own[varying[-1]] for own in group.values())]
+        # A path may give the time twice, or the step beside it, as in 0.5/wall_100.vtp.
+        columns = list(zip(*group.values()))
+        timed = [i for i in varying if _go_together(columns[i], columns[varying[-1]])]
         for file, parts in group.items():
             name = "".join(part for place, part in enumerate(parts) if place not in timed)
-            series.setdefault(name, []).append((float(parts[timed[0]]) if timed else 0.0, file))
+            series.setdefault(name, []).append((float(parts[timed[-1]]) if timed else 0.0, file))
     for own in (own for own in series.values() if len(dict(own)) < len(own)):
         if number is WHOLE_NUMBER:
             raise UserError(
@@ -50,6 +51,10 @@ def series_among(files: Sequence[Path], number: re.Pattern[str] = NUMBER) -> lis
         Frames(_tidied(name), [file for _, file in sorted(own)], [time for time, _ in sorted(own)])
         for name, own in series.items()
     ]
+
+
+def _go_together(one: Sequence[str], other: Sequence[str]) -> bool:
+    return len(set(one)) == len(set(other)) == len(set(zip(one, other)))
 
 
 def _tidied(name: str) -> Path:

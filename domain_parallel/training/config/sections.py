@@ -166,15 +166,15 @@ class DataConfig(OpenKeys):
     Levels and samples are listed, while the grid and the time are given by their two ends."""
     time_step: Annotated[Positive | str | None, must_be("a duration such as 6h, or a number in the file's units")]
     """If set, only frames this far apart are used. It is a duration such as `6h`, or a number in the units of the
-    file's time."""
+    file's time; at points without times, it counts frames."""
     inputs: Names
     """The fields that the model is given, such as `[u,v]`. By default a regression takes `x`, and a forecast takes
     every time series that has no other role."""
     targets: Names
     """The fields that the model predicts, by default `y`. A forecast has none, because it predicts its own inputs."""
     forcings: Names
-    """The fields that the model is given at every step and never predicts. `time_of_day`, `day_of_year`, `cos_zenith`,
-    `latitude` and `longitude` are computed from the dates and the coordinates."""
+    """The fields that the model is given at every step and never predicts. On a grid, `time_of_day`, `day_of_year`,
+    `cos_zenith`, `latitude` and `longitude` are computed from the dates and the coordinates."""
     diagnostics: Names
     """The fields that a forecast predicts but is never given, such as precipitation."""
     conditions: Names
@@ -333,7 +333,7 @@ class ForcesConfig(Keys):
     `[0.6,speed,speed,area]`."""
     normals: Annotated[Literal["outward", "inward"], must_be("outward or inward")] | None
     """Which way the surface's normals point: `outward` if into the fluid, and otherwise `inward`. By default the fluid
-    is taken to be outside the body."""
+    is taken to be outside the body. A duct or an open sheet needs this key."""
 
 
 class ReportConfig(Keys):
@@ -363,7 +363,7 @@ class PredictConfig(Keys):
 
     output: PathText = ""
     """Where to write: a new `.nc` file or `.zarr` store. Predictions at points may also go to a folder, a `.npz`,
-    `.pt`, `.h5`, `.vtu` or `.vtp` file, or a pattern such as `'out/*.vtu'`."""
+    `.pt`, `.h5`, `.csv`, `.vtu`, `.vtp` or `.vtk` file, or a pattern such as `'out/*.vtu'`."""
     steps: Annotated[Count, Field(lt=10**6), must_be("a whole number from 1 to 999999")] = 1
     """The number of frames that a forecast predicts, each from the one before. By default `predict` takes one, and
     `evaluate` takes the run's `task.rollout`."""
