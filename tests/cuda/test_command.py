@@ -23,7 +23,7 @@ TASKS = {
 RUNS = {f"{model}, {task}": GRID_MODELS[model] + TASKS[task] for model in GRID_MODELS for task in TASKS}
 RUNS |= {
     "dit with a window": [*GRID_MODELS["dit"], "model.window=3", "data.pde.grid=[32,16]"],
-    "transolver": ["model=transolver", "model.slices=4", "data.pde.points=50"],  # at points there is only regression
+    "transolver": ["model=transolver", "model.slices=4", "data.pde.points=50"],
     "gno": ["model=gno", "model.neighbors=4", "data.pde.points=50"],
     "sharded": ["model=unet", "train.shard_parameters=true", "train.activation_checkpointing=true", "train.ema=0.9"],
 }
@@ -46,6 +46,14 @@ def test_the_losses_and_scores_are_the_cpus(tmp_path, name):
     on_cpu, on_gpu = (run_on(device, tmp_path / device, *RUNS[name]) for device in ("cpu", "cuda"))
     assert_allclose(losses(on_gpu), losses(on_cpu), rtol=1e-3)
     assert_allclose(rmse(on_gpu), rmse(on_cpu), rtol=1e-3)
+
+
+def test_a_forecast_on_the_cells_of_a_mesh_with_area_weights(tmp_path):
+    arrays = {"pos": torch.rand(21, 2), "u": torch.randn(12, 21), "areas": torch.rand(21)}
+    torch.save(arrays | {"cells": torch.arange(19)[:, None] + torch.arange(3)}, tmp_path / "mesh.pt")
+    keys = "model=gno", "task=forecast", "task.steps=2", "data.area_weights=true", f"data.path={tmp_path}/mesh.pt"
+    on_cpu, on_gpu = (run_on(device, tmp_path / device, *keys) for device in ("cpu", "cuda"))
+    assert_allclose([*losses(on_gpu), rmse(on_gpu)], [*losses(on_cpu), rmse(on_cpu)], rtol=1e-3)
 
 
 def test_a_run_moves_between_devices(tmp_path):
