@@ -1,4 +1,4 @@
-# Hourly 2 m temperatures of March 2019 over the UK, from ERA5. docs/emulators.md has the commands and the scores.
+# Hourly 2 m temperatures of March 2019 over the UK, from ERA5. docs/command/forecasts.md has the commands and scores.
 model: {name: unet, width: 16, depth: 2}
 task: {name: forecast, history: 25, rollout: 6}  # so the model sees the changes of the same hours a day before
 data:

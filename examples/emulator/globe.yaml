@@ -1,25 +1,19 @@
-# A small global emulator. In this folder:
-#
-#   python make_globe.py
-#   domain-parallel train globe.yaml run.dir=runs/one_step
-#   domain-parallel train globe.yaml run.dir=runs/tuned train.init_from=runs/one_step task.steps=4 optimizer.lr=0.0005 train.epochs=2
-#   domain-parallel evaluate run.dir=runs/tuned output=scores.nc page=scores.html steps=12
-#   domain-parallel predict run.dir=runs/tuned data.path=globe.nc start=last steps=40 output=forecast.nc
+# A small global emulator, which docs/tutorials/weather-emulator.md explains.
 model:
   name: unet
   width: 16
-  depth: 2
+  depth: 1
 
 task:
   name: forecast
-  history: 2
-  rollout: 8
+  history: 2  # the model is given the last two frames
+  rollout: 4  # and is scored up to four steps ahead
 
 data:
   path: globe.nc
   select: {level: [500, 850]}
   time_step: 6h
-  inputs: [z, t2m, orography]  # orography has no time, so it is only given
+  inputs: [z, t2m, orography]
   forcings: [cos_zenith, time_of_day]
   diagnostics: [tp]
   bounds: {tp: [0, null]}
@@ -35,8 +29,8 @@ loss:
   weights: {z500: 2, tp: 0.5}
 
 optimizer:
-  lr: 0.004
+  lr: 0.008
 
 train:
-  epochs: 10
-  patience: 3
+  epochs: 4
+  batch_size: 16

@@ -116,7 +116,7 @@ def test_two_nodes_give_one_processs_losses_though_one_is_late(nodes, reference,
 
 def test_a_killed_node_is_replaced_and_the_run_resumes_in_its_default_folder(nodes, reference, tmp_path):
     folder = tmp_path / "runs/custom-regression-job"
-    options = {"restarts": 2, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # as docs/nodes.md has it
+    options = {"restarts": 2, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # as docs/command/jobs.md has it
     nodes[0].start(**options)
     nodes[1].start(**options, FAULT="hang 1 11")
     until(lambda: logged_steps(folder) == 10 and saved_steps(folder) == [4, 8])

@@ -217,7 +217,8 @@ def test_a_coarse_file_is_refined_to_the_grid_of_training(ranks, run_of, tmp_pat
 
 
 def test_the_manuals_plain_pytorch_gives_what_predict_writes(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/prediction.md").read_text(), re.S)
+    page = Path(__file__).parents[2] / "docs/command/prediction.md"
+    (code,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     x = torch.rand(5, 6, 7, generator=torch.Generator().manual_seed(0))
     torch.save({"x": x, "y": 3 + x.cumsum(1)}, tmp_path / "train.pt")
     torch.save({"x": x}, tmp_path / "new.pt")

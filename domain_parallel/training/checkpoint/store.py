@@ -1,6 +1,6 @@
 """One checkpoint on disk: torch.distributed.checkpoint's files, a record in JSON, and the checksums of them all.
 
-Reading runs no code from any of them. docs/checkpoints.md describes the format.
+Reading runs no code from any of them. docs/command/jobs.md describes the format.
 """
 
 import dataclasses
