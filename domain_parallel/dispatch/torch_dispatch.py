@@ -218,6 +218,8 @@ def _plan(call: Call, args: Args) -> OpPlan:
         if op.is_view or isinstance(error, IndexError) or not is_lacking:
             raise
         return fallback(call)
-    if op.is_view or isinstance(plan, Deferring) or private.written_arguments(op) or saved_specs.in_derivative():
+    # A product unflattens its result by `_unsafe_view`. Until then, the dims that the input's cut fits are merged.
+    only_reshapes = op.is_view or op is torch.ops.aten._unsafe_view.default
+    if only_reshapes or isinstance(plan, Deferring) or private.written_arguments(op) or saved_specs.in_derivative():
         return plan
     return functools.partial(_with_lost_cuts, op, plan) if lost_cuts.meet_no_cut(call.specs) else plan

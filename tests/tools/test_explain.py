@@ -203,3 +203,14 @@ def test_balanced_cuts_of_plain_counts_and_bad_input():
     for bad in ((-1, 2), (4, 0), ([1, math.nan], 2), (4, [0, 0]), (torch.ones(2, 2), 2), (4, 2, 0), (4.5, 2)):
         with pytest.raises(dp.LayoutError, match="balanced_sizes"):
             dp.balanced_sizes(*bad)
+
+
+def test_a_field_made_from_few_coefficients_is_cut_along_both_axes():
+    """With a fixed piece, a rank's memory must not grow with the ranks along either axis."""
+
+    def peak(side):
+        x = torch.empty(1, 3, 180 * side, 360 * side, device="meta")
+        model = FNO(3, 3, 2, depth=2, width=64, modes=16)
+        return dp.explain(model, x, domain=(side, side), ranks=[0], quiet=True).ranks[0].peak_bytes
+
+    assert peak(16) < 1.1 * peak(2)
