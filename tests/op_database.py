@@ -205,7 +205,7 @@ def main():
         "",
         f"`make op-table` writes this page. It runs torch {torch.__version__}'s op database on four CPU ranks:",
         f"up to {SAMPLES} samples of each op, with all operands cut unevenly along each dim in turn, on a line with an",
-        "empty rank and on a 2 x 2 mesh. Values and gradients are compared with one process; for random ops, shapes",
+        "empty rank and on 2 x 2 ranks. Values and gradients are compared with one process; for random ops, shapes",
         f"and dtypes. Left out: {len(by_verdict[UNTESTED])} entries without a dense sample to compare.",
         "",
         "A sample that gathers, in either pass, may only be too small: a single matrix has no other dim to move a cut",

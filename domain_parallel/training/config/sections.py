@@ -362,7 +362,7 @@ class PredictConfig(Keys):
     """The keys of the commands `predict` and `evaluate`, which are typed without the section's name."""
 
     output: PathText = ""
-    """Where to write: a new `.nc` file or `.zarr` store. Predictions at points may also go to a folder, a `.npz`,
+    """Where to write: a new `.nc` file or `.zarr` store. For points, `predict` also takes a folder, a `.npz`,
     `.pt`, `.h5`, `.csv`, `.vtu`, `.vtp` or `.vtk` file, or a pattern such as `'out/*.vtu'`."""
     steps: Annotated[Count, Field(lt=10**6), must_be("a whole number from 1 to 999999")] = 1
     """The number of frames that a forecast predicts, each from the one before. By default `predict` takes one, and
