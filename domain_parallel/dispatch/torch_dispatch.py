@@ -152,7 +152,9 @@ def _require_replayable(op: private.Op, tensor: Any, is_written: bool) -> None:
     base: Any = private.base_of(tensor)
     is_rebased = is_written and base._has_reshaped_view and torch.Tag.inplace_view not in op.tags
     is_tracked = tensor.requires_grad and op is not torch.ops.aten.detach.default
-    if is_tracked and (is_rebased or tensor._reshapes != base._reshapes):
+    # A view that was made a leaf, after its own change of shape, is never taken again.
+    is_stale = tensor._reshapes != base._reshapes and (base.requires_grad or base._reshapes)
+    if is_tracked and (is_rebased or is_stale):
         raise _reshaped_in_place(f"{op} has no gradient for this tensor ({tensor._layout})")
 
 

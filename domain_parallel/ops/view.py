@@ -215,8 +215,8 @@ def rebind(tensor: Any, other: Any) -> torch.Tensor:
     (tensor._value.root or tensor._value).reshaped = True
     if private.is_view(tensor):
         vars(private.base_of(tensor))["_has_reshaped_view"] = True
-    if not private.is_view(tensor) or (tensor.requires_grad and not torch.is_grad_enabled()):
-        tensor._reshapes += 1  # of a view, that now differs from its base's count
+    if not (private.is_view(tensor) and tensor.requires_grad and torch.is_grad_enabled()):
+        tensor._reshapes += 1  # of a view whose change autograd has not recorded, that now differs from its base's
     return tensor
 
 

@@ -355,6 +355,19 @@ def test_a_view_whose_base_was_transposed_in_place_has_no_wrong_gradient():
 
 
 @on_ranks
+def test_a_view_that_was_transposed_before_its_base_got_a_gradient_has_no_wrong_one():
+    values = torch.randn(6, 6, dtype=torch.float64)
+    base = cut_up(values.clone(), (0,), "thin")
+    view = base[:].t_()
+    base[0].copy_(torch.ones(6, dtype=torch.float64, requires_grad=True))
+    with pytest.raises(dp.LayoutError, match="transposed or reshaped in place"):
+        view.sum()
+    leaf = cut_up(values.clone(), (0,), "thin")[:, 0].unsqueeze_(1).requires_grad_()
+    leaf[1:].square().sum().backward()
+    assert_same(leaf.grad, 2 * values[:, :1].index_fill(0, torch.tensor(0), 0))
+
+
+@on_ranks
 def test_autograd_notices_a_write_to_a_piece_that_was_asked_for_after_the_forward_pass():
     x, weight = dp.shard(torch.ones(8), mesh_of(4), 0), torch.ones(1, requires_grad=True)
     loss = (x * weight).sum()
