@@ -177,7 +177,6 @@ def point_rows(clouds: Clouds, test: Clouds) -> list[Row]:
     if clouds.grid is not None:
         positions = f"those of a grid of {' x '.join(map(str, clouds.grid.grid))}, taken as scattered points"
     after = f"the frame after every {schema.history} of " if schema.history else ""
-    state = dict(list(schema.targets.items())[: len(schema.targets) - schema.diagnostics] if schema.history else ())
     series = [cloud.examples.targets[0].size("t") for cloud in clouds.samples if schema.history]
     frames = " to ".join(f"{n:,}" for n in sorted({min(series), max(series)})) if series else ""
     fields = [*schema.inputs, *schema.targets]
@@ -185,7 +184,7 @@ def point_rows(clouds: Clouds, test: Clouds) -> list[Row]:
     step = f", {schema.time_step:g} apart" if schema.time_step else ""
     return [
         ("positions", positions),
-        ("inputs", named(state | schema.inputs) or "only the positions"),
+        ("inputs", named(schema.state | schema.inputs) or "only the positions"),
         ("targets", after + named(schema.targets)),
         *clouds.beside.examples(),
         *([("weights", f"{clouds.areas}, in the loss and the scores")] if clouds.areas else []),

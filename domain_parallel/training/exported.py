@@ -60,8 +60,7 @@ def _at_points(schema: Schema) -> Examples:
     given, targets = (
         [field(name, math.prod(shape)) for name, shape in side.items()] for side in (schema.inputs, schema.targets)
     )
-    state = targets[: len(targets) - schema.diagnostics] if schema.history else []
-    inputs = [*state, *given, field("position", schema.dims)]
+    inputs = [*targets[: len(schema.state)], *given, field("position", schema.dims)]
     return Examples(inputs, targets, schema.history, range(1), range(1), diagnostics=schema.diagnostics)
 
 

@@ -1,7 +1,6 @@
 """The graph that a mesh's cells make, between its points or between the cells themselves."""
 
 import numpy as np
-from scipy import sparse
 
 
 def edges_into(rows: slice, offsets: np.ndarray, corners: np.ndarray, points: int, shared: int = 0) -> np.ndarray:
@@ -10,6 +9,8 @@ def edges_into(rows: slice, offsets: np.ndarray, corners: np.ndarray, points: in
     Cell `i` has `corners[offsets[i] : offsets[i + 1]]`. The nodes are the points, which are neighbours if they share a
     cell; or with `shared` they are the cells, which are neighbours if they have so many corners in common.
     """
+    from scipy import sparse  # start-up that a run without cells need not pay
+
     shape = len(offsets) - 1, points
     incidence = sparse.csr_array((np.ones(len(corners), np.int32), corners, offsets), shape, copy=True)
     incidence.sum_duplicates()

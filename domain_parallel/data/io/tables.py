@@ -31,6 +31,11 @@ COMPONENT = re.compile(r"(.+)[:_]([0-9]+|[xyzXYZ])")
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
 
+def encoding_of(raw: bytes) -> str | None:
+    """Tell the encoding of a text that a user has saved, or None if it is no text."""
+    return chardet.detect(raw, include_encodings=ENCODINGS, max_bytes=len(raw) or 1)["encoding"]
+
+
 def _plain(cell: str) -> str:
     """Drop the spaces and apostrophes that group digits."""
     return re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", cell.strip()).replace("−", "-")
@@ -64,7 +69,7 @@ def _lines_of(path: Path) -> tuple[list[Line], set[int], str]:
         book.close()
     else:
         raw = path.read_bytes()
-        if not (encoding := chardet.detect(raw, include_encodings=ENCODINGS, max_bytes=len(raw) or 1)["encoding"]):
+        if not (encoding := encoding_of(raw)):
             raise UserError(f"cannot read {path} as text. Save it as CSV in UTF-8, or as .xlsx.")
         text = io.StringIO(raw.decode(encoding), newline=None).read()
         comments = {number for number, line in enumerate(text.split("\n"), 1) if COMMENT.match(line)}

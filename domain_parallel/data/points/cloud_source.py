@@ -101,8 +101,7 @@ class PointSource:
         positions = schema.positions
         if positions[0] not in self.arrays and len(positions) == 1 and positions[0] in POSITIONS:
             positions = self.usual(POSITIONS, "positions") or positions  # formats differ in the name
-        state = list(schema.targets)[: len(schema.targets) - schema.diagnostics] if schema.history else []
-        shapes = schema.inputs | {own: shape for own, shape in schema.targets.items() if labelled or own in state}
+        shapes = schema.inputs | (schema.targets if labelled else schema.state)
         count, places, fields = self._fields(positions, list(shapes))
         if (dims := channels(places)) != schema.dims:
             raise self.error(f"these positions have {dims} coordinates, but the first training sample's {schema.dims}.")

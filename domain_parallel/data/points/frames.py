@@ -34,9 +34,9 @@ def series_among(files: Sequence[Path], number: re.Pattern[str] = NUMBER) -> lis
         alike.setdefault(tuple(parts[::2]), {})[file] = parts
     series: dict[str, list[tuple[float, Path]]] = {}
     for group in alike.values():
-        varying = [place for place, own in enumerate(zip(*group.values())) if len(set(own)) > 1]
-        # A path may give the time twice, or the step beside it, as in 0.5/wall_100.vtp.
         columns = list(zip(*group.values()))
+        varying = [place for place, own in enumerate(columns) if len(set(own)) > 1]
+        # A path may give the time twice, or the step beside it, as in 0.5/wall_100.vtp.
         timed = [i for i in varying if _go_together(columns[i], columns[varying[-1]])]
         for file, parts in group.items():
             name = "".join(part for place, part in enumerate(parts) if place not in timed)

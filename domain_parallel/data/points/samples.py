@@ -32,6 +32,11 @@ class Schema(NamedTuple):
     forcings: Sequence[str] = ()  # the inputs that change with time
     time_step: float | None = None  # between frames, in the files' units or in seconds, if the files have times
 
+    @property
+    def state(self) -> Shapes:
+        """The targets that a forecast is given too."""
+        return dict(list(self.targets.items())[: len(self.targets) - self.diagnostics]) if self.history else {}
+
 
 class Cloud(NamedTuple):
     """One sample. A file's has a grid of one axis, and a grid of more axes gives its points in row-major order.

@@ -202,7 +202,7 @@ class SeriesSource(PointSource):
             fields[own] = _labelled(self._field(own, absent, leading), lead.time, dims)
         targets = [thinned(fields[own]) for own in schema.targets]
         given = [at_each_point(thinned(fields[own]), points) for own in schema.inputs]
-        inputs, history = [*targets[: len(targets) - schema.diagnostics], *given, *places], schema.history
+        inputs, history = [*targets[: len(schema.state)], *given, *places], schema.history
         if (times := range(history, len(kept) + (not labelled))).stop <= history:
             raise UserError(
                 f"task.history={history} needs at least {history + labelled} frames, but {self.case} has {len(kept)}."

@@ -7,13 +7,13 @@ from importlib import resources
 from pathlib import Path
 from typing import cast
 
-import chardet
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ...data.io.tables import encoding_of
 from ...errors import UserError
 from .schema import Values
 
@@ -22,7 +22,6 @@ OURS, THEIRS = "train", "_user_"  # our defaults, whose name a user's file may h
 GROUPS = ("model", "task", "data", "mesh", "optimizer")
 NAMED = ("model", "task")  # the groups whose keys depend on their `name`
 SUFFIXES = (".yaml", ".yml")
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 MOST_BYTES, MOST_VALUES = 1 << 20, 10_000
 
 
@@ -114,7 +113,7 @@ def read_text(file: Path) -> str:
             raw = stream.read(MOST_BYTES + 1)
         if len(raw) > MOST_BYTES:
             raise UserError(f"{file} is too large for a configuration. Data is given as data.path=...")
-        if not (encoding := chardet.detect(raw, include_encodings=ENCODINGS, max_bytes=MOST_BYTES)["encoding"]):
+        if not (encoding := encoding_of(raw)):
             raise UserError(f"cannot read {file} as text. Save it as UTF-8.")
         return raw.decode(encoding)
     except (OSError, UnicodeDecodeError) as error:

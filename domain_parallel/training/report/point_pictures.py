@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from ...data.io.arrays import Triangles
 from .pictures import Style, panels
@@ -29,6 +28,8 @@ class Places:
     @functools.cached_property
     def surface(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The corners of each triangle, and the positions whose values colour it."""
+        from scipy.spatial import KDTree  # only the one rank that draws pays for the import
+
         if not (found := self._triangles(MOST_TRIANGLES) if self._triangles else None) or not len(found[1]):
             return None
         vertices, faces = found[0][:, : len(self.positions)], found[1]
